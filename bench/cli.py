@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.config import DEFAULT_MODEL
+from ..frontend.cli.lifecycle import SIGNAL_STATUS_BASE
 from ..frontend.cli.parser import Parser
-from ..frontend.cli.process import SIGNAL_STATUS_BASE
 from .load.flags import add_load_flags, add_output_flags, amount, positive
 from .workloads import WORKLOADS
 
@@ -51,7 +51,7 @@ def run(words: list[str]) -> int:
 
 def _compare(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
     """The speed targets, as ratios to plain transformers"""
-    from .compare import ROWS, compare
+    from .speed.compare import ROWS, compare
 
     _add_model(parser)
     parser.add_argument("--rounds", type=positive, default=1, help="Take the median of this many")
@@ -83,7 +83,7 @@ def _report(parser: Parser, words: list[str], _: list[str]) -> bool:
 
 def _soak(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
     """Mixed traffic with disconnects, bad input and kills"""
-    from .soak import SoakOptions, soak
+    from .endurance.soak import SoakOptions, soak
 
     _add_model(parser)
     parser.add_argument("--duration", type=positive, default=300, metavar="S")
@@ -101,32 +101,32 @@ def _accuracy(parser: Parser, words: list[str], _: list[str]) -> bool:
     """How far the fast default is from the exact mode"""
     _add_model(parser)
     arguments = parser.parse_strictly(words)
-    from . import accuracy
+    from .quality import accuracy
 
     return accuracy.run(arguments.model)
 
 
 def _grammar(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
     """The speed of constrained decoding beside that of free decoding"""
-    from . import grammar
+    from .speed import structured_output
 
     _add_model(parser)
-    return grammar.run(parser.parse_strictly(words).model, serve_flags)
+    return structured_output.run(parser.parse_strictly(words).model, serve_flags)
 
 
 def _kernels(parser: Parser, words: list[str], _: list[str]) -> bool:
     """Each kernel beside this host's ceilings"""
     parser.parse_strictly(words)
-    from . import kernels
+    from .speed import cpu_kernels
 
-    kernels.run()
+    cpu_kernels.run()
     return True
 
 
 def _overhead(parser: Parser, words: list[str], _: list[str]) -> bool:
     """The frontend and the core over a worker that computes nothing"""
     parser.parse_strictly(words)
-    from . import overhead
+    from .speed import overhead
 
     return overhead.run()
 

@@ -34,13 +34,13 @@ def main() -> int:
     if not arguments.interpret:
         gpu = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
     if arguments.only != "engine":
-        from .gpu_kernels import check_kernels
+        from .gpu.kernel_check import check_kernels
 
         sound = check_kernels(arguments.interpret)
         torch.cuda.empty_cache()
     if arguments.only != "kernels":
         if all(map(find_spec, ["llguidance", "msgspec", "tokenizers", "zmq"])):
-            from .gpu_engine import check_engine
+            from .gpu.engine_check import check_engine
 
             sound &= check_engine(gpu)
         else:

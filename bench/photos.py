@@ -9,7 +9,7 @@ import numpy as np
 import pybase64
 from PIL import Image, ImageDraw, ImageFont
 
-from ..frontend.media.pixels import upright_rgb
+from ..frontend.media.rgb import upright_rgb
 from .client import Json
 from .extra import require_photos
 

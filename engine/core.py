@@ -19,8 +19,8 @@ from .protocol import (
     StepResult,
     Submit,
 )
-from .request import Request
-from .scheduler import Scheduler, Step
+from .scheduler.request import Request
+from .scheduler.scheduler import Scheduler, Step
 
 
 class Core:

@@ -7,11 +7,11 @@ import zmq
 
 from .core import Core
 from .errors import StartupError
-from .executor import Executor, Worker, start_local_workers
-from .heap import settle_heap
-from .memory import plan_memory
+from .ipc.executor import Executor, Worker, start_local_workers
+from .ipc.heap import settle_heap
+from .ipc.transport import Channel
 from .protocol import Allocate, Device, Load, Loaded, Progress, Ready, Start, StepResult, ToCore
-from .transport import Channel
+from .sizing.memory import plan_memory
 
 
 async def main(socket: zmq.Socket) -> None:
@@ -47,7 +47,7 @@ async def _start_workers(start: Start) -> list[Worker]:
         return await start_local_workers(start)
     if not find_spec("ray"):
         raise StartupError("Ray is not installed. Install Vergence with its extra, [ray].")
-    from .ray_workers import start_ray_workers
+    from .ipc.ray_workers import start_ray_workers
 
     return await start_ray_workers(start)
 

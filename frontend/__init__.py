@@ -20,11 +20,11 @@ from .errors import (
     UnsupportedParameter,
 )
 from .outputs import Answer, Delta, ImageCost, Logprob, Tokenization, ToolCall, Usage
-from .sampling import SamplingParams
+from .params.sampling import SamplingParams
 
 if TYPE_CHECKING:
     from .async_engine import AsyncEngine
-    from .blocking import Engine
+    from .sync_engine import Engine
 
 __all__ = [
     "Answer",
@@ -55,7 +55,7 @@ __all__ = [
 ]
 
 # Imported on first use, since the image decoders' processes pass through this package too.
-_LAZY = {"AsyncEngine": ".async_engine", "Engine": ".blocking"}
+_LAZY = {"AsyncEngine": ".async_engine", "Engine": ".sync_engine"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,24 +10,24 @@ from ..engine.checkpoint import Checkpoint
 from ..engine.config import DEFAULT_MODEL, EngineConfig, parse_options
 from ..engine.errors import StartupError
 from ..engine.protocol import Limits, Stats
-from .admission import Admission
-from .bulk import BatchItem, BatchRunner, Messages
 from .errors import EngineUnavailable, InvalidValue, RequestError
-from .generation import Generation
-from .grammar_checker import GrammarChecker
-from .grammars import GrammarWriter
-from .intake import Build, Intake
-from .journal import Journal
+from .grammar.checker import GrammarChecker
+from .grammar.writer import GrammarWriter
 from .media import ImageSource
-from .options import ChatOptions, RequestOptions, prompt_options
 from .outputs import Answer, Delta, Tokenization
+from .params.options import ChatOptions, RequestOptions, prompt_options
+from .params.sampling import SamplingParams
+from .params.tool_choice import read_tool_use
 from .prompts import Prompt, PromptBuilder, PromptOptions
-from .sampling import SamplingParams
+from .requests.admission import Admission
+from .requests.generation import Generation
+from .requests.intake import Build, Intake
+from .requests.journal import Journal
+from .requests.offline_batch import BatchItem, BatchRunner, Messages
+from .requests.supervisor import Supervisor
 from .startup import prepare
-from .supervisor import Supervisor
 from .telemetry.monitor import Monitor
 from .telemetry.stages import showing_stages
-from .tools import read_tool_use
 
 
 class AsyncEngine:

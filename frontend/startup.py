@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from ..engine.checkpoint import Checkpoint
 from ..engine.config import EngineConfig
-from ..engine.host import free_memory_bytes, has_gpu, usable_cores
-from ..engine.memory import MemoryPlan, fit_media_budgets, plan_memory
-from ..engine.precision import choose_precision, describe_cpu, describe_gpu
 from ..engine.protocol import Start, Vocabulary
-from ..engine.shards import head_share
+from ..engine.sizing.host import free_memory_bytes, has_gpu, usable_cores
+from ..engine.sizing.memory import MemoryPlan, fit_media_budgets, plan_memory
+from ..engine.sizing.precision import choose_precision, describe_cpu, describe_gpu
+from ..engine.sizing.shards import head_share
 from ..engine.specs import ModelSpec, read_spec
+from .params.sampling import SamplingResolver
 from .prompts import PromptBuilder
-from .sampling import SamplingResolver
 from .telemetry.stages import Stages
 
 logger = logging.getLogger("vergence")

@@ -10,16 +10,16 @@ import zmq
 from msgspec.structs import replace
 
 from ..engine.errors import StartupError
-from ..engine.heap import settle_heap
+from ..engine.ipc.heap import settle_heap
+from ..engine.ipc.transport import Channel
 from ..engine.protocol import Allocate, Join, Limits, Load, Loaded, Plan, Progress, ToWorker
-from ..engine.transport import Channel
-from .devices import open_hardware
-from .draws import PendingStep
-from .grammar import Grammars
+from .hardware.devices import open_hardware
+from .hardware.peak_memory import run_largest_encode, run_largest_prefill
 from .models import load_network
-from .profile import run_largest_encode, run_largest_prefill
 from .ranks import Ranks, Rendezvous
 from .runner import Runner
+from .sampling.draws import PendingStep
+from .sampling.grammar import Grammars
 
 PROGRESS_INTERVAL_S = 0.1
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.blocks import blocks_for
 from ..engine.protocol import BLOCK_SIZE, Chunk, Limits, MediaSpan, NewRow, Sampling
+from ..engine.scheduler.blocks import blocks_for
 from ..kernels.ops import PagedBatch
-from .grammar import Grammar
-from .transfer import upload
+from .hardware.transfer import upload
+from .sampling.grammar import Grammar
 
 POSITION_AXES = 3
 PLANS_IN_FLIGHT = 2

@@ -9,15 +9,15 @@ from torch import Tensor
 from ..engine.protocol import Chunk, Encode, Limits, NewRow, Plan, Sampling
 from ..engine.specs import ModelSpec
 from ..kernels.ops import Ops
-from .draws import Draws, PendingStep
-from .embeddings import MediaEmbeddings
-from .grammar import Grammars
-from .layers import MediaRows, StepInputs
+from .encoder import MediaEmbeddings
+from .hardware.stopwatch import Stopwatch
+from .hardware.transfer import Download
+from .layers.linear import MediaRows, StepInputs
 from .models import Network
 from .ranks import Ranks
 from .rows import RowTable
-from .stopwatch import Stopwatch
-from .transfer import Download
+from .sampling.draws import Draws, PendingStep
+from .sampling.grammar import Grammars
 
 
 class Runner:

@@ -8,17 +8,17 @@ import uvloop
 
 from ...engine.config import DEFAULT_MODEL
 from ...engine.errors import VergenceError
-from ...frontend.cli.process import allow_many_connections
+from ...frontend.cli.lifecycle import allow_many_connections
 from ..client import Client
 from ..extra import require_photos, require_plots
 from ..server import LocalServer
 from ..workloads import QUESTION, WORKLOADS, Inputs, Workload
 from .arrivals import Load
 from .checks import unequal_work
+from .driver import MAX_REQUESTS, Plan, Runner
 from .files import own_workload
 from .flags import DEFAULT_DURATION_S
 from .report import Report, read_reports
-from .runner import MAX_REQUESTS, Plan, Runner
 from .target import Target, base_url
 from .terminal import show
 

@@ -11,11 +11,11 @@ from ..errors import StartupError
 from .cogvlm2 import read_cogvlm2
 from .internvl import read_internvl, read_internvl_hf
 from .llama import read_text_model
+from .model import DecoderSpec, ModelSpec, VisionSpec
 from .quantization import QuantizationSpec, read_quantization
 from .qwen_vl import limit_pixels, read_qwen2_5_vl, read_qwen2_vl, read_qwen3_vl
 from .rope import RopeSpec, stretch
 from .settings import Settings, decoder_section, read_config
-from .shapes import DecoderSpec, ModelSpec, VisionSpec
 from .smolvlm import read_smolvlm
 
 __all__ = [

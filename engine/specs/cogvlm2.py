@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from ..errors import StartupError
 from .llama import read_decoder
+from .model import ModelSpec, VisionSpec, block_parameters
 from .settings import Settings, read_activation, require
-from .shapes import ModelSpec, VisionSpec, block_parameters
 
 FIRST_COGVLM_VOCABULARY = 32000
 MERGE_SIZE = 2

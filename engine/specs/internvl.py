@@ -3,8 +3,8 @@
 from typing import Any
 
 from .llama import read_decoder
+from .model import DecoderSpec, ModelSpec, VisionSpec, block_parameters
 from .settings import Settings, decoder_section, read_activation, require
-from .shapes import DecoderSpec, ModelSpec, VisionSpec, block_parameters
 
 DECODERS = {
     "InternLM2ForCausalLM": "internlm2",

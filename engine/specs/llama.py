@@ -1,8 +1,8 @@
 """Reads the config of a decoder: Llama, or one of those that differ from it in details."""
 
+from .model import DecoderSpec, ModelSpec
 from .rope import read_rope
 from .settings import Settings, require
-from .shapes import DecoderSpec, ModelSpec
 
 QWEN3_HEAD_DIM = 128
 

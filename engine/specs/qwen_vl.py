@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from ..errors import StartupError
 from .llama import read_decoder
+from .model import DecoderSpec, ModelSpec, VisionSpec, block_parameters
 from .settings import Settings, decoder_section, read_activation, require
-from .shapes import DecoderSpec, ModelSpec, VisionSpec, block_parameters
 
 FRAMES_PER_ITEM = 2
 VISION_ROPE_BASE = 10_000

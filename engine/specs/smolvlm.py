@@ -1,8 +1,8 @@
 """Reads the config of SmolVLM, SmolVLM2 and Idefics3."""
 
 from .llama import read_decoder
+from .model import ModelSpec, VisionSpec, block_parameters
 from .settings import Settings, decoder_section, read_activation, require
-from .shapes import ModelSpec, VisionSpec, block_parameters
 
 # Published configs leave out the values that equal these.
 VISION_DEFAULTS = {

@@ -6,6 +6,8 @@ import math
 import time
 from fractions import Fraction
 
+from ..apis.openai.completions import Completions
+from ..apis.openai.responses import Json
 from ..async_engine import AsyncEngine
 from ..errors import (
     EngineUnavailable,
@@ -15,8 +17,6 @@ from ..errors import (
     internal_error,
 )
 from ..http.body import MIB
-from ..http.completions import Completions
-from ..http.formats import Json
 from .errors import BatchError
 from .lines import Request, as_list
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any, BinaryIO, NamedTuple
 
 import msgspec
 
+from ..apis.openai.completions import CHAT_PATH, TEXT_PATH
 from ..errors import InvalidValue, RequestTooLarge, UnsupportedParameter
 from ..http.body import MAX_BODY_BYTES, MIB, JsonGauge
-from ..http.completions import CHAT_PATH, TEXT_PATH
-from ..validation import convert
+from ..params.validation import convert
 
 ENDPOINTS = (CHAT_PATH, TEXT_PATH)
 MAX_LINE_BYTES = MAX_BODY_BYTES

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ..apis.openai.responses import Json
 from ..async_engine import AsyncEngine
 from ..errors import InvalidValue
-from ..http.formats import Json
 from .answerer import Answerer
 from .lines import Request, as_list
 

@@ -10,8 +10,8 @@ from typing import Any, Self
 import msgspec
 from msgspec import Struct
 
+from ..apis.openai.responses import error_json
 from ..errors import RequestError
-from ..http.formats import error_json
 from .disk import open_locked, sync_folder
 from .errors import BatchCancelled, BatchError, BatchExpired
 from .ledger import ID_PREFIX, Entry

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from ..async_engine import AsyncEngine
 from ..errors import RequestError, internal_error
 from .answerer import Answerer
+from .batch_run import Batch
 from .errors import BatchCancelled, BatchError, BatchExpired, Conflict
 from .folder import DataFolder, storage_errors_explained
 from .records import Job, Outcome
 from .results import Failure
-from .runner import Batch
 
 STORAGE_RETRY_S = 15.0
 

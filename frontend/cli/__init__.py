@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from ...engine.errors import VergenceError
-from ...engine.host import limit_library_threads
+from ...engine.sizing.host import limit_library_threads
 
 # Each module has `run(words) -> exit status`, and is imported only when asked for.
 COMMANDS = {

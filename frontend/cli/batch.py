@@ -16,15 +16,15 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from ...engine.logs import configure_logging
 from ..async_engine import AsyncEngine
+from ..batches.batch_run import Batch
 from ..batches.errors import BatchError
 from ..batches.fingerprint import fingerprint
 from ..batches.local import LocalAnswerer
-from ..batches.runner import Batch
 from ..http.config import ServerConfig
 from ..http.server import first_of
 from .flags import add_engine_flags, add_flags, add_log_level, engine_config, read_flags
+from .lifecycle import SIGNAL_STATUS_BASE, exit_if_loading
 from .parser import Parser
-from .process import SIGNAL_STATUS_BASE, exit_if_loading
 
 SOME_FAILED_STATUS = 3
 BAR_EVERY_S, LOG_EVERY_S = 0.2, 30.0

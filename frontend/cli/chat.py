@@ -12,15 +12,15 @@ import msgspec
 
 from ...engine.config import EngineConfig
 from ...engine.logs import configure_logging
-from ..blocking import Engine
 from ..errors import InvalidValue
 from ..media.limits import MIB, mebibytes
-from ..sampling import SamplingParams
-from ..validation import convert
+from ..params.sampling import SamplingParams
+from ..params.validation import convert
+from ..sync_engine import Engine
 from .conversation import Conversation, Picture
 from .flags import add_engine_flags, add_log_level, engine_config
+from .lifecycle import SIGNAL_STATUS_BASE
 from .parser import Parser
-from .process import SIGNAL_STATUS_BASE
 from .remote import RemoteEngine
 from .repl import converse
 from .terminal import note

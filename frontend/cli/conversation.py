@@ -12,11 +12,11 @@ from typing import Any, Self
 import pybase64
 
 from ...engine.errors import VergenceError
-from ..blocking import Engine
 from ..errors import InvalidImage
 from ..media.sources import file_size, read_file
 from ..outputs import Answer, Delta
-from ..sampling import SamplingParams
+from ..params.sampling import SamplingParams
+from ..sync_engine import Engine
 from .remote import RemoteEngine
 from .terminal import note, printable, show
 

@@ -6,7 +6,7 @@ A row lists flags as they are typed. A word in capitals stands for any value, an
 from collections.abc import Callable
 from typing import Any
 
-from ...engine.memory import GIB
+from ...engine.sizing.memory import GIB
 from .values import mapping, whole_number
 
 # Automatic or moot, by the reason.

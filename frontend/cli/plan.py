@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable
 
 from ...engine.errors import StartupError
-from ...engine.footprint import kv_bytes_per_token, weights_bytes
-from ...engine.memory import GIB, size
 from ...engine.protocol import BLOCK_SIZE, Device
+from ...engine.sizing.footprint import kv_bytes_per_token, weights_bytes
+from ...engine.sizing.memory import GIB, size
 from ...engine.specs import ModelSpec
 from ..http.config import ServerConfig
 from ..prompts import PromptBuilder

@@ -12,9 +12,9 @@ from urllib.request import Request, urlopen
 import msgspec
 
 from ...engine.errors import VergenceError
-from ..bulk import Messages
 from ..outputs import Delta, Tokenization, Usage
-from ..sampling import SamplingParams
+from ..params.sampling import SamplingParams
+from ..requests.offline_batch import Messages
 from .terminal import printable
 
 SILENCE_S = 300  # a stream that pauses has a comment every two seconds, but images may queue first

@@ -11,11 +11,11 @@ from ...engine.logs import configure_logging
 from ..async_engine import AsyncEngine
 from ..http.config import ServerConfig
 from ..http.server import serve
-from ..telemetry.outlet import Outlet
+from ..telemetry.log_handler import Outlet
 from .flags import add_engine_flags, add_flags, add_log_level, engine_config, read_flags
 from .foreign import notify
+from .lifecycle import allow_many_connections, exit_if_loading
 from .parser import Parser
-from .process import allow_many_connections, exit_if_loading
 
 STDERR = 2
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from PIL import Image
 
-from ...engine.host import usable_cores
+from ...engine.sizing.host import usable_cores
 
 MAX_THREADS = 8
 MIN_SIDE = 128  # smaller images are not worth the hand-over

@@ -10,14 +10,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ..apis.openai.completions import REQUESTS, TOKENIZE_PATH, Completions
+from ..apis.openai.responses import Json
 from ..async_engine import AsyncEngine
 from ..errors import EngineUnavailable, RequestError
 from ..playground.routes import playground_routes
 from .body import BodyBudget
-from .completions import REQUESTS, TOKENIZE_PATH, Completions
 from .config import ServerConfig
 from .exchange import Endpoint, error_response, json_response
-from .formats import Json
 from .middleware import PROBES, middleware_for
 from .openapi import describe
 

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ..apis.openai.responses import Json, error_json
 from ..errors import (
     EngineCrashed,
     EngineUnavailable,
@@ -20,7 +21,6 @@ from ..errors import (
     internal_error,
 )
 from .body import BodyBudget
-from .formats import Json, error_json
 
 KEEP_ALIVE_S = 2.0
 LAST_WRITE_S = 10.0  # beyond the request's own timeout, for a client that has stopped reading

@@ -7,14 +7,14 @@ from importlib.metadata import version
 import msgspec
 from starlette.routing import Route
 
+from ..apis.openai.completions import CHAT_BATCH_PATH, CHAT_PATH, REQUESTS, TEXT_PATH, TOKENIZE_PATH
+from ..apis.openai.requests import TokenizeRequest
+from ..apis.openai.responses import Json
 from ..outputs import Tokenization
 from . import shapes
-from .batches import BatchQuery, BatchRequest
-from .completions import CHAT_BATCH_PATH, CHAT_PATH, REQUESTS, TEXT_PATH, TOKENIZE_PATH
-from .files import FileQuery
-from .formats import Json
+from .batch_routes import BatchQuery, BatchRequest
+from .file_routes import FileQuery
 from .middleware import PROBES
-from .schemas import TokenizeRequest
 
 REFERENCE = "#/components/schemas/{name}"
 SHAPES = {

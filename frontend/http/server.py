@@ -21,9 +21,9 @@ from ...engine.logs import show_activity
 from ..async_engine import AsyncEngine
 from ..batches.jobs import Jobs
 from .app import create_app
-from .batches import BatchRoutes
+from .batch_routes import BatchRoutes
 from .config import ServerConfig
-from .files import FileRoutes
+from .file_routes import FileRoutes
 
 BACKLOG = 2048
 FLUSH_TIMEOUT_S = 2  # for the last errors to reach their clients

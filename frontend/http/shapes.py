@@ -1,6 +1,6 @@
 """JSON Schemas of what has no declared type: messages, and the responses."""
 
-from .formats import Json
+from ..apis.openai.responses import Json
 
 TEXT: Json = {"type": "string"}
 INTEGER: Json = {"type": "integer"}

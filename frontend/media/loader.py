@@ -18,19 +18,19 @@ from blake3 import blake3
 
 from ...engine.config import EngineConfig
 from ...engine.errors import StartupError
-from ...engine.host import usable_cores
 from ...engine.protocol import EncoderItem
+from ...engine.sizing.host import usable_cores
 from ..errors import RequestError
 from ..families import FAMILIES, Clip, Layout, Preprocessor, Size
+from ..threads import Threads
 from . import limits, sources
 from .addresses import HostGuard
 from .budget import FetchBudget, PixelBudget, Reservation
 from .cache import SharedCache
-from .jobs import Decode, Decoded, Header, ReadHeader
 from .limits import Kind
+from .messages import Decode, Decoded, Header, ReadHeader
 from .pool import DecoderPool
 from .sources import ImageSource
-from .threads import Threads
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ...engine.process import Child, ProcessFailed
+from ...engine.ipc.process import Child, ProcessFailed
 from ..errors import EngineUnavailable, InvalidImage, ServerOverloaded
-from .jobs import Job, Refused, Reply
+from .messages import Job, Refused, Reply
 
 logger = logging.getLogger("vergence")
 
@@ -57,7 +57,7 @@ class Decoder:
         if self._child:
             await self._child.stop()
         try:
-            self._child = await Child.start(f"{__package__}.decoder", self._name, Reply)
+            self._child = await Child.start(f"{__package__}.main", self._name, Reply)
             await self._child.receive(START_TIMEOUT_S)
         except (ProcessFailed, OSError) as error:
             logger.error("Cannot start %s: %s", self._name, error)

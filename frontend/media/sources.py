@@ -13,7 +13,7 @@ from PIL import Image
 
 from ..errors import ImageFetchFailed, InvalidImage
 from .limits import MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, Kind, mebibytes
-from .pixels import check_size, upright_rgb
+from .rgb import check_size, upright_rgb
 
 # A string is an http(s), data or file URL, bare base64, or for Python callers a path.
 ImageSource = Image.Image | os.PathLike | bytes | str

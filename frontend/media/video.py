@@ -19,10 +19,10 @@ from av.container import InputContainer
 from av.stream import Disposition
 from PIL import Image
 
-from ...engine.host import usable_cores
+from ...engine.sizing.host import usable_cores
 from ..errors import InvalidImage
 from ..families import Clip
-from .formats import IMAGE_SIGNATURE, SIGNATURES, describe
+from .image import IMAGE_SIGNATURE, SIGNATURES, describe
 from .limits import MAX_FRAME_PIXELS, MAX_VIDEO_FRAMES
 
 # FFmpeg is told the format and never guesses it: playlists and the like would open other files.

@@ -14,15 +14,15 @@ from ..errors import InvalidValue
 from ..families import FAMILIES, Preprocessor
 from ..media import ImageSource
 from ..media.loader import MediaLoader, MediaRequest, OpenMedia
-from ..media.threads import Threads
-from ..tokenizer import END_THINK, THINK, Tokenizer
-from .drafts import Draft, Drafter
+from ..text.tokenizer import END_THINK, THINK, Tokenizer
+from ..threads import Threads
 from .messages import MediaPart, Message, MessageReader, Part, media_in, read_media
 from .overflow import overflow_error
 from .prompt import Dropped, Prompt, PromptOptions
 from .quota import Quota
 from .template import RESERVED_VARIABLES, ChatTemplate
 from .template_files import TemplateFile, find_template
+from .tokenizing import Draft, Drafter
 from .truncation import shorten
 
 CHARACTERS_PER_TOKEN = 4  # a guess, used only to space truncation's cuts

@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import InvalidValue, RequestTooLarge, UnsupportedParameter
 from ..media import ImageSource
 from ..media.limits import Kind
-from ..validation import log_ignored
+from ..params.validation import log_ignored
 
 ROLES = {
     "system": "system",

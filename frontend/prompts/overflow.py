@@ -10,8 +10,8 @@ from operator import methodcaller
 from ..errors import ContextLengthExceeded
 from ..families import Layout, Preprocessor
 from ..media.loader import OpenMedia
-from .drafts import Draft
 from .placeholders import counted
+from .tokenizing import Draft
 
 # A data URL, or the first bytes of a JPEG, PNG, GIF or WebP file.
 BASE64_IMAGE = re.compile(r"(;base64,|/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/\\-]{64}")

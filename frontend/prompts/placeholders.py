@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..errors import ImagePlaceholderMismatch
 from ..families import Preprocessor
-from ..tokenizer import any_of
+from ..text.tokenizer import any_of
 from .messages import Message, Part, media_in
 
 COMMON_PLACEHOLDERS = ("<image>", "<IMAGE_TOKEN>")

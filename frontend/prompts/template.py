@@ -11,11 +11,11 @@ import msgspec
 
 from ...engine.errors import StartupError
 from ..errors import InvalidValue
-from ..tokenizer import Tokenizer
+from ..text.tokenizer import Tokenizer
+from ..tool_formats.hermes import with_calls_written, with_results_from_user, with_tools_described
 from .abilities import Turn, probe
 from .messages import Message, Part
 from .template_files import TemplateFile
-from .tools import with_calls_written, with_results_from_user, with_tools_described
 
 RESERVED_VARIABLES = {
     "messages",

@@ -15,7 +15,7 @@ from ...engine.logs import ACTIVITY_LOGGER
 from ...engine.protocol import Limits, Outputs, Started, Stats
 from ..errors import EngineCrashed, RequestError
 from .activity import Activity
-from .lines import Summary, describe_request
+from .log_lines import Summary, describe_request
 from .metrics import Metrics
 from .trace import Lane, Trace
 

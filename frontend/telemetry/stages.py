@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
 
-from ...engine.memory import size
+from ...engine.sizing.memory import size
 
 # A stage that goes on says so: often at first, and less often as it gets long.
 FIRST_REMINDER_S, LAST_REMINDER_S, REMINDER_SHARE = 2.0, 30.0, 0.25

@@ -11,9 +11,9 @@ from PIL import Image
 
 from support.serving import wait_for
 from support.tiny import save_with_random_weights
-from vergence.bench.compare import ROWS, compare, copied_share, longest_pause
 from vergence.bench.server import LocalServer
-from vergence.bench.targets import table
+from vergence.bench.speed.compare import ROWS, compare, copied_share, longest_pause
+from vergence.bench.speed.targets import table
 from vergence.bench.workloads import PASSAGE, WORKLOADS, Inputs
 from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.specs import read_spec

@@ -4,9 +4,9 @@ import json
 import re
 
 import pytest
-from quantized.writers import SCHEMES, copy_quantized, load_config, save_config
 
 from support.photos import ask, noise
+from support.quantized_writers import SCHEMES, copy_quantized, load_config, save_config
 from support.serving import CHAT, http, sdk
 from support.tiny_families import PUBLISHED
 from vergence.bench.server import LocalServer  # which adds loopback and a free port, and those win

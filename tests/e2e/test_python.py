@@ -21,7 +21,7 @@ from vergence.frontend import (
     SamplingParams,
     StartupError,
 )
-from vergence.frontend.http.completions import CHAT_BATCH_PATH, TEXT_PATH, Completions
+from vergence.frontend.apis.openai.completions import CHAT_BATCH_PATH, TEXT_PATH, Completions
 
 FIXED = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 ENDLESS = SamplingParams(ignore_eos=True, n=8)
@@ -62,7 +62,7 @@ async def test_leaving_the_loop_cancels_the_request(engine):
 
 
 async def test_logprobs_are_bounded_and_only_the_largest_holder_is_ended(engine, monkeypatch):
-    monkeypatch.setattr("vergence.frontend.admission.MAX_HELD_LOGPROBS", 2000)
+    monkeypatch.setattr("vergence.frontend.requests.admission.MAX_HELD_LOGPROBS", 2000)
     modest = SamplingParams(max_tokens=60, ignore_eos=True, logprobs=0)
     greedy = SamplingParams(ignore_eos=True, logprobs=20, n=2)
     for _ in range(2):  # the second time shows that the count came back
@@ -73,7 +73,7 @@ async def test_logprobs_are_bounded_and_only_the_largest_holder_is_ended(engine,
 
 
 async def test_a_list_with_too_many_logprobs_is_not_told_to_retry(engine, monkeypatch):
-    monkeypatch.setattr("vergence.frontend.admission.MAX_HELD_LOGPROBS", 2000)
+    monkeypatch.setattr("vergence.frontend.requests.admission.MAX_HELD_LOGPROBS", 2000)
     body = {"prompt": ["Hi"] * 8, "max_tokens": 40, "ignore_eos": True, "logprobs": 20}
     with pytest.raises(InvalidValue, match="logprobs"):
         await Completions(engine, []).answer(TEXT_PATH, body, "list")

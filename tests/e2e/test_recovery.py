@@ -14,8 +14,8 @@ import pytest
 from support.faults.sitecustomize import GIVES_NAN, RAISES, RUNS_OUT_OF_MEMORY
 from support.photos import ask, noise
 from support.serving import CHAT, http, is_at_rest, sdk, wait_for, with_faults
+from vergence.bench.endurance.soak import SoakOptions, soak
 from vergence.bench.server import LocalServer
-from vergence.bench.soak import SoakOptions, soak
 
 
 def request(number=0, **fields):

@@ -23,7 +23,7 @@ from support.serving import CHAT, eventually, http, wait_for, with_faults
 from vergence.bench.server import LocalServer
 from vergence.engine.logs import ACTIVITY_LOGGER
 from vergence.frontend import AsyncEngine, EngineUnavailable, RequestTimeout, SamplingParams
-from vergence.frontend.telemetry import lines, monitor
+from vergence.frontend.telemetry import log_lines, monitor
 
 SECRET = "xylophone"  # in every prompt and URL
 KV_TOKENS = 512
@@ -315,7 +315,7 @@ def test_a_restart_loses_no_count_and_doubles_none(server, web, set_fault):
 
 async def test_the_periodic_line_goes_on_in_a_stall(tiny_llm, monkeypatch, caplog):
     monkeypatch.setattr(monitor, "SUMMARY_EVERY_S", 0.05)
-    monkeypatch.setattr(lines, "LONG_S", 1)
+    monkeypatch.setattr(log_lines, "LONG_S", 1)
     caplog.set_level(logging.INFO, ACTIVITY_LOGGER)
     others, bystander = psutil.Process().children(recursive=True), AsyncEngine("another")
     params = SamplingParams(max_tokens=4, ignore_eos=True)

@@ -4,8 +4,15 @@ import pytest
 import torch
 
 from support.tiny import SMOLVLM
-from vergence.bench.accuracy import PASSAGES, Comparison, Reading, Score, photo_case, text_case
-from vergence.engine.host import usable_cores
+from vergence.bench.quality.accuracy import (
+    PASSAGES,
+    Comparison,
+    Reading,
+    Score,
+    photo_case,
+    text_case,
+)
+from vergence.engine.sizing.host import usable_cores
 from vergence.kernels.cpu import CpuOps
 
 

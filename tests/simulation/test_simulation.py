@@ -16,12 +16,12 @@ from support.fake_worker import (
     item,
     undisturbed,
 )
-from vergence.engine.blocks import blocks_for
 from vergence.engine.config import EngineConfig
 from vergence.engine.core import Core
 from vergence.engine.protocol import Limits, MediaSpan, Outputs, Ping, Sampling
+from vergence.engine.scheduler.blocks import blocks_for
 from vergence.frontend.errors import EngineCrashed
-from vergence.frontend.journal import Entry, Journal
+from vergence.frontend.requests.journal import Entry, Journal
 
 SEEDS = int(os.environ.get("VERGENCE_SIMULATION_SEEDS", "400"))
 CONTEXT = 160

@@ -22,9 +22,9 @@ from vergence.engine.protocol import (
 from vergence.engine.specs import read_spec
 from vergence.kernels.reference import ReferenceOps
 from vergence.kernels.select import select_ops
-from vergence.workers.devices import graph_buckets, require_gpus
+from vergence.workers.hardware.devices import graph_buckets, require_gpus
+from vergence.workers.hardware.peak_memory import run_largest_encode, run_largest_prefill
 from vergence.workers.models import load_network
-from vergence.workers.profile import run_largest_encode, run_largest_prefill
 from vergence.workers.ranks import Ranks
 from vergence.workers.runner import Runner
 

@@ -6,8 +6,8 @@ from typing import Any
 from ...engine.checkpoint import Checkpoint
 from ...engine.specs import ModelSpec
 from ...kernels.ops import Ops
+from ..loading.weights import DummyWeights, Weights
 from ..ranks import Ranks
-from ..weights import DummyWeights, Weights
 from .cogvlm2 import load_cogvlm2
 from .internvl import load_internvl
 from .network import Network, load_text_model

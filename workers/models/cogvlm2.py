@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ...engine.specs import DecoderSpec, ModelSpec, VisionSpec
-from ..layers import Linear, Stack, StepInputs, load_norm
-from ..transfer import upload
-from ..weights import Weights
+from ..hardware.transfer import upload
+from ..layers.linear import Linear, Stack, StepInputs, load_norm
+from ..loading.weights import Weights
 from .decoder import Decoder, DecoderNames, Expert
 from .network import Network
-from .pixels import CLIP, Tiles, load_convolution
+from .patches import CLIP, Tiles, load_convolution
 from .positions import collapsed_positions
 from .vision import BlockNames, Patches, VisionBlock, VisionEncoder
 

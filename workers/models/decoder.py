@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...engine.specs import DecoderSpec
-from ..layers import Stack, StepInputs, load_norm
-from ..projections import (
+from ..layers.attention import (
     Embedding,
     Head,
     PagedAttention,
@@ -16,8 +15,9 @@ from ..projections import (
     load_gate_up,
     load_qkv,
 )
-from ..rotary import Rotary
-from ..weights import Weights
+from ..layers.linear import Stack, StepInputs, load_norm
+from ..layers.rotary import Rotary
+from ..loading.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...engine.specs import DecoderSpec, ModelSpec, VisionSpec
-from ..layers import Linear, Stack, load_norm
-from ..weights import Weights
+from ..layers.linear import Linear, Stack, load_norm
+from ..loading.weights import Weights
 from .decoder import Decoder, DecoderNames
 from .network import Network, locate
-from .pixels import IMAGENET, Tiles
+from .patches import IMAGENET, Tiles
 from .vision import BlockNames, Patches, VisionBlock, VisionEncoder
 
 CONNECTOR_NORM_EPS = 1e-5

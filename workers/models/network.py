@@ -7,7 +7,7 @@ import numpy as np
 
 from ...engine.protocol import MediaSpan
 from ...engine.specs import ModelSpec
-from ..weights import Weights
+from ..loading.weights import Weights
 from .decoder import Decoder
 from .positions import consecutive_positions
 from .vision import VisionEncoder

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ...engine.specs import ModelSpec, VisionSpec
 from ...engine.specs.qwen_vl import FRAMES_PER_ITEM, VISION_ROPE_BASE
-from ..layers import Linear, Stack, StepInputs, load_norm
-from ..rotary import plain_frequencies
-from ..transfer import upload
-from ..weights import Weights
+from ..hardware.transfer import upload
+from ..layers.linear import Linear, Stack, StepInputs, load_norm
+from ..layers.rotary import plain_frequencies
+from ..loading.weights import Weights
 from .decoder import Decoder
 from .network import Network, locate
-from .pixels import CENTRED, CLIP, PixelNormalizer, PixelStatistics, load_convolution
+from .patches import CENTRED, CLIP, PixelNormalizer, PixelStatistics, load_convolution
 from .positions import grid_positions
 from .vision import BlockNames, Patches, VisionBlock, VisionEncoder
 

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from ...engine.specs import ModelSpec, VisionSpec
-from ..layers import Linear, Stack, load_norm
-from ..weights import Weights
+from ..layers.linear import Linear, Stack, load_norm
+from ..loading.weights import Weights
 from .decoder import Decoder
 from .network import Network
-from .pixels import CENTRED, Tiles
+from .patches import CENTRED, Tiles
 from .vision import BlockNames, Patches, VisionBlock, VisionEncoder
 
 SIGLIP = BlockNames(

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...engine.specs import VisionSpec
 from ...kernels.ops import Norm
-from ..layers import Linear, Stack, activation_named, load_norm
-from ..weights import Weights
+from ..layers.linear import Linear, Stack, activation_named, load_norm
+from ..loading.weights import Weights
 
 
 @dataclass(slots=True)

@@ -11,12 +11,12 @@ import pytest
 
 from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.config import EngineConfig
+from vergence.frontend.apis.openai.completions import Completions
 from vergence.frontend.batches.jobs import Jobs
 from vergence.frontend.http.app import create_app
-from vergence.frontend.http.batches import BatchRoutes
-from vergence.frontend.http.completions import Completions
+from vergence.frontend.http.batch_routes import BatchRoutes
 from vergence.frontend.http.config import ServerConfig
-from vergence.frontend.http.files import FileRoutes
+from vergence.frontend.http.file_routes import FileRoutes
 
 USAGE = {"prompt_tokens": 3, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 1}}
 

@@ -8,7 +8,8 @@ import openai
 import pytest
 
 from support.serving import eventually
-from vergence.frontend.batches import jobs, upload
+from vergence.frontend.batches import jobs
+from vergence.frontend.http import upload
 
 FORM = {"content-type": "multipart/form-data; boundary=B"}
 PURPOSE = b'--B\r\nContent-Disposition: form-data; name="purpose"\r\n\r\nbatch\r\n'

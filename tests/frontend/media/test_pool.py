@@ -13,7 +13,7 @@ from support.photos import encoded, noise
 from vergence.frontend.errors import EngineUnavailable, InvalidImage, ServerOverloaded
 from vergence.frontend.families import ItemShape, SmolVLM
 from vergence.frontend.media import pool as module
-from vergence.frontend.media.jobs import Decode, Header, ReadHeader
+from vergence.frontend.media.messages import Decode, Header, ReadHeader
 from vergence.frontend.media.pool import DecoderPool
 
 SETTINGS = SmolVLM(

@@ -7,8 +7,8 @@ import tokenizers
 import transformers
 
 from support.photos import ask, image_part, noise
-from vergence.frontend.detokenizer import Detokenizer
 from vergence.frontend.errors import InvalidValue
+from vergence.frontend.text.detokenizer import Detokenizer
 
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 TOOLS = [

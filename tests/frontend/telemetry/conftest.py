@@ -2,13 +2,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from vergence.frontend.telemetry import lines, monitor, stages, trace
+from vergence.frontend.telemetry import monitor, stages, trace
 
 
 @pytest.fixture
 def clock(monkeypatch):
     """Time moves only when the test sets `now`."""
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
-    for module in (lines, monitor, stages, trace):
+    for module in (log_lines, monitor, stages, trace):
         monkeypatch.setattr(module, "time", clock)
     return clock

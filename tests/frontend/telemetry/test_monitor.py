@@ -10,9 +10,9 @@ from vergence.engine.config import EngineConfig
 from vergence.engine.logs import ACTIVITY_LOGGER
 from vergence.engine.protocol import Limits, Output, Outputs, Sample, Sampling, Started, Stats
 from vergence.frontend import InvalidImage
-from vergence.frontend.journal import Entry, Journal
+from vergence.frontend.requests.journal import Entry, Journal
 from vergence.frontend.telemetry.instruments import Histogram
-from vergence.frontend.telemetry.lines import Summary
+from vergence.frontend.telemetry.log_lines import Summary
 from vergence.frontend.telemetry.metrics import SECONDS
 from vergence.frontend.telemetry.monitor import Monitor
 from vergence.frontend.telemetry.trace import Lane

@@ -16,7 +16,7 @@ def install(folder):
     if (folder / "broken").exists():
         os.abort()
 
-    from vergence.workers.projections import PagedAttention
+    from vergence.workers.layers.attention import PagedAttention
     from vergence.workers.runner import Runner
 
     forward, attend = Runner._forward, PagedAttention.__call__

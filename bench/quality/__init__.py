@@ -1,0 +1,1 @@
+"""How far reduced precision moves the answers."""

@@ -1,0 +1,1 @@
+"""Child processes, local or on Ray, and the channels to them."""

@@ -1,0 +1,69 @@
+"""The entry point of every child process. `process.py` is the other side."""
+
+import faulthandler
+import importlib
+import logging
+import os
+import shutil
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import uvloop
+import zmq
+from setproctitle import setproctitle
+
+from ..errors import StartupError
+from ..logs import configure_logging
+from ..sizing.host import limit_library_threads
+from .process import LINK_KEY_VARIABLE, STARTUP_ERROR_STATUS, ProcessFailed
+from .transport import ChannelClosed, open_socket
+
+LIFELINE = 0
+
+
+def main(module: str, name: str, address: str, log_level: str) -> NoReturn:
+    setproctitle(f"vergence: {name}")
+    faulthandler.enable()
+    limit_library_threads()
+    configure_logging(int(log_level))
+    threading.Thread(target=_exit_with_parent, args=[address], daemon=True).start()
+    link = open_socket()
+    if key := os.environ.pop(LINK_KEY_VARIABLE, None):
+        link.curve_serverkey = key.encode()
+        link.curve_publickey, link.curve_secretkey = zmq.curve_keypair()
+    link.connect(address)
+    link.send(msgspec.msgpack.encode(None))
+    try:
+        uvloop.run(importlib.import_module(module).main(link))
+    except ChannelClosed:
+        _exit(1, f"{name} could not reach its parent")
+    except StartupError as error:
+        _exit(STARTUP_ERROR_STATUS, str(error))
+    except ProcessFailed as error:
+        _exit(1, str(error))
+    except Exception as error:
+        logging.getLogger("vergence").exception("%s failed", name)
+        _exit(1, f"{name} raised {type(error).__name__}: {error}")
+    os._exit(0)
+
+
+def _exit_with_parent(address: str) -> NoReturn:
+    with suppress(OSError):
+        os.read(LIFELINE, 1)  # the parent never writes
+    if address.startswith("ipc://"):  # the parent may have died before it could remove the folder
+        shutil.rmtree(Path(address.removeprefix("ipc://")).parent, ignore_errors=True)
+    os._exit(0)
+
+
+def _exit(status: int, last_words: str) -> NoReturn:
+    with suppress(OSError):
+        os.write(LIFELINE, bytes([status]) + last_words.encode(errors="replace"))
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,61 @@
+"""Collective RPC: every call goes to every worker, and every worker answers it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+from ..protocol import FromWorker, Join, Progress, Start, ToWorker
+from .process import Child
+
+WORKER_MODULE = "vergence.workers.main"
+
+Answer = TypeVar("Answer")
+
+
+class Worker(Protocol):
+    """A worker, wherever it runs. It dies with the core."""
+
+    name: str
+
+    def send(self, message: object) -> None: ...
+
+    async def receive(self, timeout_s: float | None) -> FromWorker: ...
+
+
+async def start_local_workers(start: Start) -> list[Worker]:
+    """Starts each worker, in the core's process group, and sends it its Join."""
+    ranks = start.config.tensor_parallel_size
+
+    async def start_one(rank: int) -> Worker:
+        worker = await Child.start(WORKER_MODULE, f"worker {rank}", FromWorker, own_group=False)
+        worker.send(Join(start, rank, "127.0.0.1", local_ranks=ranks, local_gpu=rank))
+        return worker
+
+    return await asyncio.gather(*map(start_one, range(ranks)))
+
+
+class Executor:
+    """Its waits have no deadline of their own: the supervisor's covers the core and the workers."""
+
+    def __init__(self, workers: Sequence[Worker], on_progress: Callable[[], None]) -> None:
+        self._workers = workers
+        self._on_progress = on_progress
+
+    def broadcast(self, call: ToWorker) -> None:
+        for worker in self._workers:
+            worker.send(call)
+
+    async def collect(self, kind: type[Answer]) -> list[Answer]:
+        """Each worker's answer to the oldest open call. Any one's failure is raised at once."""
+        return await asyncio.gather(*(self._answer(worker, kind) for worker in self._workers))
+
+    async def call(self, call: ToWorker, kind: type[Answer]) -> list[Answer]:
+        self.broadcast(call)
+        return await self.collect(kind)
+
+    async def _answer(self, worker: Worker, kind: type[Answer]) -> Answer:
+        while isinstance(message := await worker.receive(None), Progress):
+            self._on_progress()
+        if not isinstance(message, kind):
+            raise TypeError(f"{worker.name} sent {type(message).__name__} for {kind.__name__}")
+        return message

@@ -1,0 +1,174 @@
+"""A child process, as its parent sees it. `child.py` is the other side.
+
+The two share a lifeline: a socket pair that is the child's standard input. Each learns of the
+other's death when it closes, and a failing child leaves its last words on it.
+"""
+
+import asyncio
+import logging
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Generic, Self
+
+from ..errors import StartupError, VergenceError
+from .transport import Channel, ChannelClosed, Incoming, open_socket
+
+CONNECT_TIMEOUT_S = 60.0
+EXIT_TIMEOUT_S = 10.0
+MAX_LAST_WORDS_BYTES = 1 << 14
+STARTUP_ERROR_STATUS = os.EX_CONFIG
+MAX_SOCKET_FOLDER_LENGTH = 70  # a Unix socket's whole path must fit in about 100 bytes
+LINK_KEY_VARIABLE = "VERGENCE_LINK_KEY"  # for a link between hosts
+
+
+class ProcessFailed(VergenceError):
+    """A child died or missed a deadline. The message names it and the cause."""
+
+
+class Process:
+    """Runs `module.main(socket)`, titled "vergence: NAME", with its socket connected to `address`.
+
+    With `own_group` it is out of reach of the terminal's Ctrl-C, and killing it also kills those
+    of its descendants that stay in its group.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        name: str,
+        address: str,
+        on_exit: Callable[[], None],
+        *,
+        own_group: bool = True,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self.name = name
+        self._on_exit = on_exit
+        self._own_group = own_group
+        self._last_words = b""
+        self._lifeline, far_end = socket.socketpair()
+        log_level = str(logging.getLogger("vergence").getEffectiveLevel())
+        with far_end:
+            # -P: a file in the user's working folder must not shadow a module.
+            self._process = subprocess.Popen(
+                [sys.executable, "-Pm", f"{__package__}.child", module, name, address, log_level],
+                stdin=far_end.fileno(),
+                process_group=0 if own_group else None,
+                env=environment and {**os.environ, **environment},
+            )
+        asyncio.get_running_loop().add_reader(self._lifeline.fileno(), self._read_lifeline)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._lifeline.fileno() >= 0
+
+    async def stop(self) -> None:
+        """Kills the child and reaps it. Safe to call again."""
+        self._kill()
+        self._hang_up()
+        await asyncio.to_thread(self._reap)
+
+    def cause_of_death(self) -> VergenceError:
+        """Once it is stopped: its own StartupError, or else a ProcessFailed."""
+        status = self._process.returncode or 0
+        if self._last_words:
+            kind, words = self._last_words[0], self._last_words[1:].decode(errors="replace")
+            return StartupError(words) if kind == STARTUP_ERROR_STATUS else ProcessFailed(words)
+        if status == -signal.SIGKILL:
+            return ProcessFailed(f"{self.name} was killed (SIGKILL), perhaps for lack of memory")
+        if status < 0:
+            return ProcessFailed(f"{self.name} died: {signal.strsignal(-status)}")
+        return ProcessFailed(f"{self.name} exited with status {status}")
+
+    def _kill(self) -> None:
+        if self._process.returncode is None:  # not reaped, so the id is still its own
+            with suppress(ProcessLookupError, PermissionError):
+                (os.killpg if self._own_group else os.kill)(self.pid, signal.SIGKILL)
+
+    def _reap(self) -> None:
+        # Only a process stuck in the kernel outlasts SIGKILL, and waiting would not cure it.
+        with suppress(subprocess.TimeoutExpired, ChildProcessError):
+            self._process.wait(EXIT_TIMEOUT_S)
+            # A container's first process inherits the orphans of the group.
+            while self._own_group and os.getpid() == 1:
+                os.waitpid(-self.pid, 0)
+
+    def _read_lifeline(self) -> None:
+        words = b""
+        with suppress(ConnectionError):
+            words = self._lifeline.recv(MAX_LAST_WORDS_BYTES)
+        self._last_words = (self._last_words + words)[:MAX_LAST_WORDS_BYTES]
+        if not words:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        if self.alive:
+            asyncio.get_running_loop().remove_reader(self._lifeline.fileno())
+            self._lifeline.close()
+            self._on_exit()
+
+
+class Child(Process, Generic[Incoming]):
+    """A process on this host, with the channel to it."""
+
+    @classmethod
+    async def start(cls, module: str, name: str, incoming: Any, *, own_group: bool = True) -> Self:
+        root = tempfile.gettempdir()
+        folder = tempfile.mkdtemp(
+            prefix="vergence-", dir=root if len(root) <= MAX_SOCKET_FOLDER_LENGTH else "/tmp"
+        )
+        try:
+            child = cls(module, name, incoming, f"ipc://{folder}/link", own_group)
+            try:
+                await child.receive(CONNECT_TIMEOUT_S)  # its greeting
+            except BaseException:
+                await child.stop()
+                raise
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)  # the connection outlives its path
+        return child
+
+    def __init__(
+        self, module: str, name: str, incoming: Any, address: str, own_group: bool
+    ) -> None:
+        link = open_socket()
+        self._channel = Channel[Incoming](link, incoming | None)
+        try:
+            link.bind(address)
+            super().__init__(module, name, address, self._channel.close, own_group=own_group)
+        except BaseException:
+            self._channel.close()
+            raise
+
+    def send(self, message: object) -> None:
+        """Never blocks or fails: a child that cannot take it is killed, and `receive` says so."""
+        try:
+            self._channel.send(message)
+        except ChannelClosed:
+            self._kill()
+
+    async def wait(self, timeout_s: float) -> bool:
+        """Waits for a message or the child's death; False if neither came."""
+        return await self._channel.wait(timeout_s)
+
+    async def receive(self, timeout_s: float | None) -> Incoming:
+        """The next message. Otherwise it stops the child, and raises the cause."""
+        try:
+            return await self._channel.receive(timeout_s)
+        except TimeoutError:
+            await self.stop()
+            raise ProcessFailed(f"{self.name} made no progress for {timeout_s:g} s") from None
+        except ChannelClosed:
+            await self.stop()
+            raise self.cause_of_death() from None

@@ -1,0 +1,79 @@
+"""The pages of the KV cache, and the prefix cache over them."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from ..protocol import BLOCK_SIZE
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+class BlockPool:
+    """Every block is in use, cached but idle, or blank; the three always add up to the total."""
+
+    def __init__(self, total: int) -> None:
+        self._users: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._blank = list(reversed(range(total)))  # a stack, so that few pages are ever touched
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._users)
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
+        """The cached blocks of the longest run of leading keys."""
+        blocks = []
+        for key in keys:
+            if key not in self._block_of:
+                break
+            blocks.append(self._block_of[key])
+        return blocks
+
+    def available_beside(self, shared: list[int]) -> int:
+        """How many blocks could be allocated once these cached ones are shared."""
+        return self.available - sum(block in self._idle for block in shared)
+
+    def share(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._users[block] = self._users.get(block, 0) + 1
+
+    def allocate(self, count: int) -> list[int]:
+        blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        self.share(blocks)
+        return blocks
+
+    def release(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # so a prefix outlives its continuations
+            self._users[block] -= 1
+            if not self._users[block]:
+                del self._users[block]
+                if block in self._key_of:
+                    self._idle[block] = None
+                else:
+                    self._blank.append(block)
+
+    def cache(self, block: int, key: bytes) -> None:
+        """Offers a full block, which is in use and will not be written again."""
+        if key not in self._block_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+
+    def uncache(self, blocks: list[int]) -> None:
+        """Withdraws blocks that are in use from the prefix cache."""
+        for block in blocks:
+            if block in self._key_of:
+                del self._block_of[self._key_of.pop(block)]
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        self.uncache([block])
+        return block

@@ -1,0 +1,1 @@
+"""The wire dialects. Each parses requests and writes responses, and knows nothing of HTTP."""

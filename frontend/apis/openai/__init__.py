@@ -1,0 +1,1 @@
+"""OpenAI's API, with the extensions of vLLM that clients rely on."""

@@ -1,0 +1,83 @@
+"""Image files, known by their content. This runs native code, so only decoder processes call it."""
+
+import io
+import re
+
+from PIL import Image, UnidentifiedImageError
+
+from ..errors import InvalidImage
+from .rgb import SIDEWAYS, check_size, orientation, upright_rgb
+
+FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
+PNG_METADATA = (b"eXIf", b"exif\0", b"adobe.xmp")
+IMAGE_SIGNATURE = rb"(?s)\xff\xd8|\x89PNG|GIF8|BM|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(avi|hei|mif)"
+SIGNATURES = {
+    rb"\Z": "empty",
+    rb"%PDF": "a PDF document",
+    rb"(?is).{0,200}<(!doctype html|html|head|body)": "an HTML page",
+    rb"(?is).*<svg": "an SVG drawing",
+    rb"\s*<\?xml": "an XML document",
+    rb"\s*[{\[]": "JSON",
+    rb"PK\x03\x04": "a ZIP archive",
+    IMAGE_SIGNATURE: "an image that is cut off or damaged",
+    rb"(?s)....ftyp|\x1aE\xdf\xa3": "a video",
+    rb"[\s -~]+\Z": "text",
+}
+
+
+def read_size(data: bytes) -> tuple[int, int]:
+    """The upright width and height. Pixels are decoded only to confirm that a file is cut off."""
+    with _open(data) as image:
+        width, height = image.size
+        if _is_sideways(image, data):
+            width, height = height, width
+        if _seems_cut_off(image, data):
+            image.draft(None, (1, 1))
+            image.load()
+    return width, height
+
+
+def read_pixels(data: bytes) -> Image.Image:
+    return upright_rgb(_open(data))
+
+
+def describe(data: bytes, signatures: dict[bytes, str]) -> str:
+    """What a file that cannot be read seems to be."""
+    kinds = (kind for pattern, kind in signatures.items() if re.match(pattern, data[:1024]))
+    return next(kinds, "in an unknown format")
+
+
+def _open(data: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError:
+        raise InvalidImage(
+            f"The file ({len(data)} bytes) is {describe(data, SIGNATURES)}. "
+            "Send a whole JPEG, PNG, WebP, AVIF, HEIC, GIF, TIFF or BMP image."
+        ) from None
+    check_size(*image.size)
+    if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
+        raise InvalidImage(f"The TIFF has {pages} pages. Send each page as an image of its own.")
+    return image
+
+
+def _is_sideways(image: Image.Image, data: bytes) -> bool:
+    if image.format == "TIFF":  # Pillow gives its upright size
+        return False
+    # To look for a PNG's metadata, Pillow decodes all of it.
+    if image.format == "PNG" and not any(mark in data for mark in PNG_METADATA):
+        return False
+    return orientation(image) in SIDEWAYS
+
+
+def _seems_cut_off(image: Image.Image, data: bytes) -> bool:
+    match image.format:
+        case "JPEG" | "MPO":  # no end marker follows the last scan
+            return data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda")
+        case "PNG":
+            return data.rfind(b"IEND") < 0
+        case "GIF":
+            return not data.endswith(b"\0;")
+        case "BMP":
+            return len(data) < int.from_bytes(data[2:6], "little")
+    return False

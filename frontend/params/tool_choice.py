@@ -1,0 +1,92 @@
+"""The tools that a request offers, and which of them its answer may or must call."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Required, TypedDict
+
+from msgspec import Meta
+
+from ..errors import InvalidValue
+from .structured import Schema
+from .validation import convert
+
+MAX_TOOLS = 1024
+
+
+class Function(TypedDict, total=False):
+    name: Required[Annotated[str, Meta(min_length=1, max_length=256)]]
+    description: str | None
+    parameters: Schema | None
+    strict: bool | None
+
+
+class Tool(TypedDict):
+    type: Literal["function"]
+    function: Function
+
+
+class AllowedTools(TypedDict):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class ChosenTools(TypedDict, total=False):
+    type: Required[Literal["function", "allowed_tools"]]
+    function: Function
+    allowed_tools: AllowedTools
+
+
+Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
+ToolChoice = Literal["auto", "none", "required"] | ChosenTools
+
+
+class ToolOptions(TypedDict, total=False):
+    tools: Tools | None
+    tool_choice: ToolChoice | None
+    parallel_tool_calls: bool | None
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    shown: list[Any] | None = None  # in the prompt
+    functions: list[Function] = field(default_factory=list)  # that may be called
+    required: bool = False
+    parallel: bool = True
+
+    @property
+    def strict(self) -> bool:
+        return any(function.get("strict") for function in self.functions)
+
+
+def read_tool_use(options: Mapping[str, Any]) -> ToolUse:
+    given = convert(options, ToolOptions)
+    tools, choice = given.get("tools") or [], given.get("tool_choice") or "auto"
+    offered = {tool["function"]["name"]: tool["function"] for tool in tools}
+    if len(offered) < len(tools):
+        ((name, count),) = Counter(tool["function"]["name"] for tool in tools).most_common(1)
+        raise InvalidValue(f"{count} tools are named {name!r}. Give each its own name.", "tools")
+
+    parallel = given.get("parallel_tool_calls") is not False
+    match choice:
+        case "none":
+            return ToolUse()  # a model that is shown tools writes calls, allowed or not
+        case "auto" | "required":
+            names, required = list(offered), choice == "required"
+        case {"type": "function", "function": {"name": name}}:
+            names, required, parallel = [name], True, False
+        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": allowed}}:
+            names, required = [tool["function"]["name"] for tool in allowed], mode == "required"
+        case _:
+            raise InvalidValue(f"tool_choice needs the field {choice['type']}.", "tool_choice")
+
+    if unknown := [name for name in names if name not in offered]:
+        raise InvalidValue(
+            f"tool_choice names {unknown[0]!r}, which is not among the tools. Add it to tools.",
+            "tool_choice",
+        )
+    if required and not names:
+        raise InvalidValue("tool_choice requires a call, but there is no tool.", "tool_choice")
+    return ToolUse(
+        tools or None, [offered[name] for name in dict.fromkeys(names)], required, parallel
+    )

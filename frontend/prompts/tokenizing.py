@@ -1,0 +1,212 @@
+"""A prompt's text as tokens, before its images are known. All of this runs in threads."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...engine.errors import StartupError
+from ...engine.protocol import MediaSpan
+from ..errors import ImagePlaceholderMismatch, InvalidValue, RequestError
+from ..families import Layout, Preprocessor
+from ..text.tokenizer import END_THINK, THINK, Tokenizer, any_of
+from .messages import MediaPart, Message, check_text, media_in, strings_in
+from .placeholders import Placeholders, counted
+from .template import ChatTemplate
+
+# Text with more characters than this for each token of context is counted before it is tokenized.
+SUSPECT_CHARACTERS_PER_TOKEN = 8
+EXACTLY_COUNTED_EXCESS = 1 << 13  # tokens beyond the context, at which counting stops
+
+
+@dataclass(frozen=True)
+class Draft:
+    tokens: list[int] | None  # with one placeholder an image or video; None if far too many to list
+    text_tokens: int  # a lower bound if `tokens` is None
+    media: list[MediaPart]  # in the order of their placeholders
+    texts: list[str]  # what the client wrote
+
+
+class Drafter:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate | None,
+        preprocessor: Preprocessor | None,
+        vocab_size: int,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._template = template
+        self._preprocessor = preprocessor
+        self._vocab_size = vocab_size
+        self._placeholders = preprocessor and Placeholders(preprocessor)
+        names = (preprocessor.placeholder, preprocessor.video_placeholder) if preprocessor else ()
+        self._placeholder_ids = {i for i in map(tokenizer.token_id, names) if i is not None}
+        self._encode_layout = functools.lru_cache(maxsize=256)(tokenizer.encode)
+
+    def chat(
+        self,
+        messages: list[Message],
+        variables: dict[str, Any],
+        literal: bool,
+        limit: int,
+        layouts: Mapping[MediaPart, Layout] | None = None,
+    ) -> Draft:
+        """Until its `layouts` are known, a prompt lacks the text around its videos."""
+        assert self._template
+        texts = [
+            *(text for message in messages for text in message.texts()),
+            *strings_in(variables),
+        ]
+        if len(messages) > limit + EXACTLY_COUNTED_EXCESS:  # each costs a token, even if empty
+            return Draft(None, len(messages), media_in(messages), texts)
+        if count := self._count_if_hopeless(texts, limit):
+            return Draft(None, count, media_in(messages), texts)
+        if self._placeholders and not literal:
+            messages = list(map(self._placeholders.place_images, messages))
+        text, images = self._template.render(messages, variables), media_in(messages)
+        if layouts:
+            text = self._with_captions(text, [layouts[part] for part in images])
+        # As in transformers, a processor adds the start token and a bare tokenizer does not.
+        tokens = self._tokenizer.encode(text, add_start=self._preprocessor is not None)
+        if (written := self._count_placeholders(tokens)) != len(images):
+            raise ImagePlaceholderMismatch(
+                f"The chat template wrote {counted(written, 'placeholder')} for "
+                f"{counted(len(images), 'image')}. It may take images only in user messages: "
+                "move them there, or start the server with another --chat-template.",
+                "messages",
+            )
+        return self._checked(tokens, images, texts, "messages")
+
+    def raw(self, prompt: Any, images: list[MediaPart], literal: bool, limit: int) -> Draft:
+        """A raw prompt is its own template, so the control tokens in it are real."""
+        if isinstance(prompt, list | tuple):
+            if len(prompt) > limit + EXACTLY_COUNTED_EXCESS:
+                return Draft(None, len(prompt) - len(images), images, [])
+            tokens, texts = list(prompt), []
+        else:
+            texts = [check_text(prompt, "prompt")]
+            if count := self._count_if_hopeless(texts, limit):
+                return Draft(None, count, images, texts)
+            if self._placeholders and self._preprocessor:
+                image_text, escape = self._preprocessor.image_text, self._tokenizer.escape
+                prompt = self._placeholders.pattern.sub(
+                    lambda typed: escape(typed[0]) if literal and not images else image_text, prompt
+                )
+            tokens = self._tokenizer.encode(prompt, add_start=True) if prompt else []
+        if (typed := self._count_placeholders(tokens)) != len(images):
+            assert self._preprocessor
+            raise ImagePlaceholderMismatch(
+                f"The prompt has {counted(typed, 'image placeholder')}, but the request has "
+                f"{counted(len(images), 'image')}. Write {self._preprocessor.image_text} once for "
+                "each image.",
+                "prompt",
+            )
+        return self._checked(tokens, images, texts, "prompt")
+
+    def opens_reasoning(self, tokens: list[int]) -> bool:
+        """Whether the prompt's last turn has a <think> that it does not close."""
+        opening, closing = map(self._tokenizer.token_id, (THINK, END_THINK))
+        if opening is None:  # then typed text looks the same, and only the very end is ours
+            return self._tokenizer.decode(tokens[-2 * len(THINK) :]).rstrip().endswith(THINK)
+        marks = self._tokenizer.special_ids | {opening, closing}
+        return next((token for token in reversed(tokens) if token in marks), None) == opening
+
+    def image_tokens(self, layout: Layout) -> int:
+        return len(self._encode_layout(layout.text)) + sum(i.tokens - 1 for i in layout.items)
+
+    def expand(
+        self, tokens: list[int], layouts: Iterable[Layout], digests: Iterable[bytes]
+    ) -> tuple[list[int], list[MediaSpan]]:
+        """Replaces each placeholder with its image's tokens, and says where each item went."""
+        layouts, digests = iter(layouts), iter(digests)
+        expanded: list[int] = []
+        spans = []
+        for token in tokens:
+            if token not in self._placeholder_ids:
+                expanded.append(token)
+                continue
+            layout = next(layouts)
+            items = iter(layout.items)
+            for marker in self._encode_layout(layout.text):
+                if marker in self._placeholder_ids:
+                    item = next(items)
+                    place = len(expanded), item.tokens, item.grid, item.seconds
+                    spans.append(MediaSpan(next(digests), *place))
+                    expanded += [marker] * item.tokens
+                else:
+                    expanded.append(marker)
+        return expanded, spans
+
+    def check_agreement(self, config: dict[str, Any]) -> None:
+        """Stops start-up unless tokenizer, preprocessor and template agree on two images."""
+        if not self._preprocessor:
+            return
+        placeholder = self._preprocessor.placeholder
+        found, path = self._tokenizer.token_id(placeholder), self._tokenizer.path
+        expected = config.get("image_token_id", found)
+        layouts = [self._preprocessor.layout(*size) for size in [(640, 480), (300, 900)]]
+        tokens = self._tokenizer.encode("".join(layout.text for layout in layouts))
+        items = sum(len(layout.items) for layout in layouts)
+        if self._count_placeholders(tokens) != items or expected != found:
+            raise StartupError(
+                f"{path} does not encode {placeholder} as the model's "
+                f"image token (id {expected}). Use the tokenizer that came with the model."
+            )
+        if max(tokens) >= self._vocab_size:
+            raise StartupError(
+                f"{path} gives an image the token {max(tokens)}, but "
+                f"the model has only {self._vocab_size}. Use the tokenizer that came with it."
+            )
+        if self._template:
+            parts = (MediaPart(b"", ""), "or", MediaPart(b"", ""), "Which?")
+            try:
+                text = self._template.render([Message("user", parts, "")], {})
+                written = self._count_placeholders(self._tokenizer.encode(text))
+                fault = written != 2 and f"it writes {placeholder} {counted(written, 'time')}"
+            except RequestError as error:
+                fault = error.message
+            if fault:
+                raise StartupError(
+                    f"The chat template in {self._template.path} fails on a message with 2 "
+                    f"images: {fault}. Mend it, or give another with --chat-template."
+                )
+
+    def _with_captions(self, text: str, layouts: list[Layout]) -> str:
+        family = self._preprocessor
+        assert family
+        written = {
+            family.image_text,
+            family.video_text,
+            family.placeholder,
+            family.video_placeholder,
+        }
+        captions = (layout.caption for layout in layouts)
+        return any_of(written - {""}).sub(
+            lambda found: found[0].join(next(captions, ("", ""))), text
+        )
+
+    def _count_if_hopeless(self, texts: list[str], limit: int) -> int | None:
+        """A lower bound on the tokens, if it is so far over the limit that no more is needed."""
+        enough = limit + EXACTLY_COUNTED_EXCESS
+        if sum(map(len, texts)) <= max(SUSPECT_CHARACTERS_PER_TOKEN * limit, enough):
+            return None
+        count = self._tokenizer.count_at_least(texts, enough)
+        return count if count > enough else None
+
+    def _count_placeholders(self, tokens: list[int]) -> int:
+        return sum(map(tokens.count, self._placeholder_ids))
+
+    def _checked(
+        self, tokens: list[int], images: list[MediaPart], texts: list[str], param: str
+    ) -> Draft:
+        if not tokens:
+            raise InvalidValue("The prompt is empty. Give at least one token.", param)
+        for index, token in enumerate(tokens):
+            if type(token) is not int or not 0 <= token < self._vocab_size:
+                raise InvalidValue(
+                    f"Token {index} of the prompt is {token!r:.40}, but this model's ids are the "
+                    f"integers from 0 to {self._vocab_size - 1}.",
+                    param,
+                )
+        return Draft(tokens, len(tokens) - len(images), images, texts)

@@ -1,0 +1,117 @@
+"""Keeps one core alive: replaces it when it or a worker dies or stalls."""
+
+import asyncio
+import logging
+import time
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from ...engine.errors import StartupError, VergenceError
+from ...engine.ipc.process import Child, ProcessFailed
+from ...engine.protocol import FromCore, Limits, Outputs, Ping, Ready, Start, Started
+from ..telemetry.monitor import Monitor
+from ..telemetry.stages import Stages, showing_stages
+from .journal import Journal
+
+CORE_MODULE = "vergence.engine.main"
+START_SILENCE_S = 120.0  # importing torch from a cold disk gives no sign of progress
+PING_AFTER_S = 1.0
+CRASH_LOOP_LENGTH = 6  # crashes in a row with no token between them and no request to blame
+STABLE_AFTER_S = 60.0
+RETRY_DELAY_S = 0.5
+
+logger = logging.getLogger("vergence")
+
+
+class CrashLoop(VergenceError):
+    """The engine keeps dying, and has been given up."""
+
+
+class Supervisor:
+    """Each core gets a socket of its own, so nothing that an older one sent can arrive."""
+
+    def __init__(self, start: Start, journal: Journal, monitor: Monitor) -> None:
+        self._start = start
+        self._journal = journal
+        self._monitor = monitor
+        self._core: Child[FromCore] | None = None
+        self._ready = False
+        self._crashes_in_a_row = 0
+
+    @property
+    def ready(self) -> bool:
+        return self._ready and self._core is not None and self._core.alive
+
+    async def start(self, stages: Stages) -> Limits:
+        """Starts the first core. Any failure is final."""
+        try:
+            ready = await self._spawn(stages)
+        except ProcessFailed as error:
+            raise StartupError(f"The engine did not start: {error}.") from None
+        stages.say("The model is loaded")
+        for note in ready.notes:
+            logger.info(note)
+        self._start = replace(self._start, limits=ready.limits)  # what was admitted must still fit
+        return ready.limits
+
+    async def run(self) -> NoReturn:
+        """Relays the core's outputs to the journal, across restarts, until a CrashLoop."""
+        while True:
+            try:
+                if not self._ready:
+                    began = time.monotonic()
+                    async with showing_stages() as stages:
+                        await self._spawn(stages)
+                    logger.warning(
+                        "The engine is ready again after %.1f s", time.monotonic() - began
+                    )
+                await self._relay()
+            except (ProcessFailed, StartupError, OSError) as error:
+                await self._recover(str(error).rstrip("."))
+
+    async def stop(self) -> None:
+        self._ready = False
+        if self._core:
+            await self._core.stop()
+
+    async def _spawn(self, stages: Stages) -> Ready:
+        stages.begin("starting the workers")
+        core = self._core = await Child.start(CORE_MODULE, "core", FromCore)
+        core.send(self._start)
+        silence_s = max(START_SILENCE_S, self._start.config.stall_timeout)
+        while not isinstance(message := await core.receive(silence_s), Ready):
+            stages.advance("loading weights")
+        self._ready = True
+        self._monitor.core_is_ready()
+        self._journal.connect(core.send)
+        return message
+
+    async def _relay(self) -> NoReturn:
+        core, stable_at = self._core, time.monotonic() + STABLE_AFTER_S
+        assert core is not None
+        while True:
+            if not await core.wait(PING_AFTER_S):
+                core.send(Ping())
+            message = await core.receive(self._start.config.stall_timeout)
+            if isinstance(message, Started | Outputs):
+                self._monitor.observe(message, self._journal.lane_of)
+                self._journal.apply(message)
+            if isinstance(message, Outputs) and (message.outputs or time.monotonic() > stable_at):
+                self._crashes_in_a_row = 0
+
+    async def _recover(self, cause: str) -> None:
+        self._ready = False
+        blamed = self._journal.disconnect(cause)
+        self._crashes_in_a_row = 0 if blamed else self._crashes_in_a_row + 1
+        hopeless = self._crashes_in_a_row >= CRASH_LOOP_LENGTH
+        self._monitor.core_has_failed(restarting=not hopeless)
+        if hopeless:
+            raise CrashLoop(f"The engine failed {CRASH_LOOP_LENGTH} times in a row: {cause}.")
+        logger.error(
+            "The engine failed: %s. Restarting it; %d open request(s) will resume%s",
+            cause,
+            len(self._journal),
+            ", without the one that caused this" if blamed else "",
+        )
+        await asyncio.sleep(RETRY_DELAY_S * max(self._crashes_in_a_row - 1, 0))

@@ -1,0 +1,53 @@
+"""One answer's tokens, turned into content, reasoning and tool calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..outputs import Delta
+from ..params.tool_choice import ToolUse
+from .detokenizer import Detokenizer
+from .reasoning import Reasoning, ReasoningParser, ToolCallParser
+from .tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    stop_strings: list[str]
+    reasoning: Reasoning
+    tools: ToolUse
+
+
+class ReplyReader:
+    def __init__(
+        self, tokenizer: Tokenizer, form: ReplyFormat, min_tokens: int, prompt: Sequence[int]
+    ) -> None:
+        names = {function["name"] for function in form.tools.functions}
+        self._detokenizer = Detokenizer(tokenizer, form.stop_strings, min_tokens, prompt)
+        self._reasoning = ReasoningParser(form.reasoning)
+        self._calls = ToolCallParser(names, form.tools.parallel)
+
+    @property
+    def stopped(self) -> bool:
+        return self._detokenizer.stopped or self._calls.done
+
+    @property
+    def has_calls(self) -> bool:
+        return self._calls.calls > 0
+
+    def push(self, token: int, delta: Delta) -> None:
+        """Adds to `delta` what this token makes certain."""
+        self._add(*self._reasoning.push(self._detokenizer.push(token)), delta)
+
+    def finish(self, delta: Delta) -> None:
+        """Adds to `delta` all that was held back."""
+        self._add(*self._reasoning.push(self._detokenizer.finish()), delta)
+        self._add(*self._reasoning.finish(), delta)
+        text, calls = self._calls.finish()
+        delta.text += text
+        delta.tool_calls += calls
+
+    def _add(self, reasoning: str, content: str, delta: Delta) -> None:
+        text, calls = self._calls.push(content)
+        delta.reasoning += reasoning
+        delta.text += text
+        delta.tool_calls += calls

@@ -1,0 +1,203 @@
+"""Grammars as the frontend writes them, followed as a worker does."""
+
+import json
+import signal
+from string import ascii_lowercase
+
+import psutil
+import pytest
+
+from support.tiny import tiny_tokenizer
+from vergence.engine.checkpoint import Checkpoint
+from vergence.engine.protocol import Vocabulary
+from vergence.frontend import InvalidValue, SamplingParams
+from vergence.frontend.grammar.checker import GrammarChecker
+from vergence.frontend.grammar.writer import GrammarWriter
+from vergence.frontend.params.tool_choice import read_tool_use
+from vergence.frontend.text.reasoning import Reasoning
+from vergence.frontend.text.tokenizer import Tokenizer
+from vergence.workers.sampling.grammar import Grammars
+
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+POINT = {
+    "type": "object",
+    "properties": {"x": {"$ref": "#/$defs/small"}},
+    "required": ["x"],
+    "additionalProperties": False,
+    "$defs": {"small": {"type": "integer", "maximum": 9}},
+}
+VOCAB_SIZE = 333  # more than the tokenizer has
+
+
+class Model:
+    def __init__(self, folder, tags):
+        tiny_tokenizer(tags, "<|im_end|>").save_pretrained(folder)
+        (folder / "config.json").write_text("{}")
+        self.tokenizer = Tokenizer(Checkpoint.open(str(folder)))
+        (self.end,) = self.tokenizer.eos_token_ids
+        vocabulary = Vocabulary(self.tokenizer.to_json(), [self.end])
+        self.checker = GrammarChecker(vocabulary)
+        self.writer = GrammarWriter(self.tokenizer, self.checker)
+        self.grammars = Grammars(vocabulary, VOCAB_SIZE)
+
+    async def grammar(self, reasoning=Reasoning.NEVER, options=None, **fields):
+        structure, tools = SamplingParams(**fields).structure(), read_tool_use(options or {})
+        return self.writer.after_reasoning(await self.writer.write(structure, tools), reasoning)
+
+    def allowed(self, grammar, *texts):
+        """Those of the texts that can be a whole answer."""
+
+        def allows(text):
+            state = self.grammars.start(grammar, self.tokenizer.encode(text))
+            return (mask := state.forbidden()) is not None and not mask[self.end]
+
+        return list(filter(allows, texts))
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    made = [Model(tmp_path_factory.mktemp("tokens"), tags) for tags in ([], TAGS)]
+    yield made
+    for each in made:
+        each.checker.close()
+
+
+@pytest.fixture(params=[0, 1], ids=["spelled tags", "tag tokens"])
+def model(request, models):
+    return models[request.param]
+
+
+@pytest.fixture
+def plain(models):
+    return models[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        ({"response_format": {"type": "json_object"}}, ['{"a": [1]}', "{}"], ["[]", "{} "]),
+        ({"guided_json": POINT}, ['{"x":1}', '{\n  "x": 1\n}'], ['{"x": 10}', '{"x":  1}']),
+        ({"guided_json": json.dumps(POINT)}, ['{"x": 1}'], ["{}", '{\n\n"x": 1}']),
+        ({"guided_regex": r"a/\d|b\n"}, ["a/1", "b\n"], ["a/", "ab\n"]),
+        ({"guided_choice": ["a", "ab", '"é\n', ""]}, ["a", "ab", '"é\n', ""], ["b", "aa"]),
+        ({"guided_grammar": 'start: "(" start? ")"'}, ["(())"], ["(()"]),
+        ({"structured_outputs": {"grammar": 'root ::= "a"+ [0-9]'}}, ["aa1"], ["a"]),
+    ],
+)
+async def test_formats(plain, fields, good, bad):
+    assert plain.allowed(await plain.grammar(**fields), *good, *bad) == good
+
+
+async def test_a_complete_grammar_allows_only_the_end(plain):
+    grammar = await plain.grammar(guided_choice=["a"])
+    state = plain.grammars.start(grammar, plain.tokenizer.encode("a"))
+    for _ in range(2):
+        assert [i for i in range(VOCAB_SIZE) if not state.forbidden()[i]] == [plain.end]
+        state.accept([plain.end])
+    assert plain.grammars.start(grammar, plain.tokenizer.encode("b")).forbidden() is None
+    assert plain.grammars.start("not a grammar(", []).forbidden() is None
+
+
+async def test_a_format_binds_only_what_follows_the_reasoning(model):
+    answers = ['Hm {.\n</think>\n\n{"x": 1}', '</think>{"x": 1}']
+    spelled = model.tokenizer.escape("</think>")
+    wrong = ["Hm", "Hm</think>no", f'a{spelled}b</think>{{"x": 1}}', '</think>{"x":  1}']
+    opened = await model.grammar(Reasoning.OPEN, guided_json=POINT)
+    assert model.allowed(opened, *answers, *wrong, '{"x": 1}') == answers
+    possible = await model.grammar(Reasoning.POSSIBLE, guided_json=POINT)
+    whole = [f"<think>{answers[0]}", '{"x": 1}']
+    assert model.allowed(possible, *whole, *answers) == whole
+
+
+def tool(name, parameters=None, **fields):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
+
+
+def call(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+GO, GO_ON = call("go", '{"x": 1}'), call("go_on", "{}")
+BOTH, CHATTY, WRONG = f"{GO}\n{GO_ON}", f"Well.\n{GO}\n", call("go", "{}")
+TOOLS = [tool("go", POINT), tool("go_on")]
+
+
+@pytest.mark.parametrize(
+    ("options", "fields", "good"),
+    [
+        ({"tool_choice": "required"}, {}, [GO, GO_ON, BOTH]),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, {}, [GO, GO_ON]),
+        ({"tool_choice": tool("go_on")}, {"guided_choice": ["Hi"]}, [GO_ON]),
+        (
+            {
+                "tool_choice": {
+                    "type": "allowed_tools",
+                    "allowed_tools": {"mode": "required", "tools": [tool("go")]},
+                }
+            },
+            {},
+            [GO],
+        ),
+        ({}, {"guided_choice": ["Hi"]}, [GO, GO_ON, BOTH, "Hi"]),
+        ({"tool_choice": "none"}, {"guided_choice": ["Hi"]}, ["Hi"]),
+        ({"tools": [tool("go", POINT, strict=True)]}, {}, [GO, CHATTY, "Hi"]),
+    ],
+)
+async def test_tool_choices(model, options, fields, good):
+    grammar = await model.grammar(options={"tools": TOOLS} | options, **fields)
+    assert model.allowed(grammar, GO, GO_ON, BOTH, CHATTY, WRONG, "Hi") == good
+
+
+async def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(plain):
+    schema = {"properties": {"x": {"type": "array", "uniqueItems": True}}}
+    options = {"tools": [tool("go", schema)], "tool_choice": "required"}
+    assert plain.allowed(await plain.grammar(options=options), GO, WRONG) == [WRONG]
+    with pytest.raises(InvalidValue, match=r"tools cannot be enforced.*uniqueItems"):
+        await plain.grammar(options={"tools": [tool("go", schema, strict=True)]})
+
+
+def wide(prefix):
+    return {"properties": {f"{prefix}{n}": True for n in range(2500)}}
+
+
+def chain(length):
+    links = {f"{n}": {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {f"{length}": {}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "phrase"),
+    [
+        ({"guided_json": {"type": "text"}}, "text"),
+        ({"guided_json": {"$ref": "#/missing"}}, "/missing"),
+        ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"guided_json": "{"}, "truncated"),
+        ({"guided_json": {"const": object()}}, "object"),
+        ({"guided_json": {"const": "x" * 2**20}}, "the limit is 1048576"),
+        ({"guided_json": chain(15_000)}, "nested too deeply"),
+        (
+            {"guided_json": {"prefixItems": [wide(letter) for letter in ascii_lowercase]}},
+            "too long",
+        ),
+        ({"guided_regex": "(?=a)"}, "look-around"),
+        ({"guided_regex": r"[^\s\S]"}, ""),
+        ({"guided_grammar": "start: missing"}, "missing"),
+        ({"guided_grammar": "start: <no_such_token>"}, "no_such_token"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_refusals_name_the_field_and_the_fault(plain, fields, phrase):
+    with pytest.raises(InvalidValue, match=phrase or None) as caught:
+        await plain.grammar(**fields)
+    assert [caught.value.param] == list(fields)
+
+
+async def test_a_lost_compiler_is_replaced(plain):
+    await plain.grammar(guided_regex="first")
+    compilers = [
+        child for child in psutil.Process().children() if "vergence: grammars" in child.cmdline()
+    ]
+    assert compilers
+    for compiler in compilers:
+        compiler.send_signal(signal.SIGKILL)
+    assert plain.allowed(await plain.grammar(guided_regex="second"), "second") == ["second"]

@@ -1,0 +1,69 @@
+"""Each format gives the model that its dequantized weights make."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from safetensors.torch import load_file
+
+from support.quantized_models import logprobs, mean_kl, reference_logprobs
+from support.quantized_writers import (
+    SCHEMES,
+    copy_quantized,
+    load_config,
+    pack_awq,
+    pack_words,
+    save_quantized,
+)
+from support.reference import TOLERANCE, downloaded
+from support.tiny import SMOLVLM
+from vergence.bench.quality.accuracy import MAX_KL, PASSAGES
+from vergence.engine.sizing.host import usable_cores
+from vergence.kernels.cpu import CpuOps
+from vergence.kernels.reference import ReferenceOps
+
+
+def test_the_writers_pack_the_documented_words():
+    values = torch.arange(8)
+    assert pack_awq(values).item() == 0x75316420
+    assert pack_words(values, 4).item() == 0x76543210
+    assert pack_to_int32(values[None].char() - 8, 4).item() == 0x76543210
+    stored, _ = SCHEMES["gptq"].quantize(torch.ones(8, 32))
+    assert stored["qzeros"].item() == 0x77777777  # a zero of 8, stored one too small
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_tiny_model(tiny_llm, tmp_path, name):
+    weights = copy_quantized(tiny_llm, SCHEMES[name], tmp_path)
+    expected = reference_logprobs(load_config(tiny_llm), weights)
+    for ops in (CpuOps(False, 1), ReferenceOps()):
+        torch.testing.assert_close(logprobs(tmp_path, ops), expected, rtol=0, atol=1e-4)
+    assert mean_kl(expected, logprobs(tmp_path, CpuOps(True, 1))) < MAX_KL
+
+
+@pytest.fixture(scope="module")
+def smolvlm_decoder():
+    """Its config and tensors as a text model's, and the tokens of some text."""
+    folder = downloaded(SMOLVLM)
+    tensors = {
+        name.replace("text_model.", ""): tensor
+        for name, tensor in load_file(Path(folder, "model.safetensors")).items()
+        if name.startswith(("model.text_model.", "lm_head."))
+    }
+    config = transformers.AutoConfig.from_pretrained(folder).text_config.to_dict()
+    text = "<|im_start|>User: " + " ".join(PASSAGES[:2])
+    ids = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
+    return config | {"architectures": ["LlamaForCausalLM"]}, tensors, torch.tensor(ids)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq", "w8a8", "w4a16"])
+def test_the_real_smolvlm_decoder(smolvlm_decoder, tmp_path, name):
+    config, tensors, ids = smolvlm_decoder
+    scheme = replace(SCHEMES[name], group=SCHEMES[name].group and 64)  # 576 is 9 of these
+    expected = reference_logprobs(config, save_quantized(tensors, config, scheme, tmp_path), ids)
+    exact, default = (logprobs(tmp_path, CpuOps(on, usable_cores()), ids) for on in (False, True))
+    torch.testing.assert_close(exact, expected, rtol=0, atol=TOLERANCE)
+    assert mean_kl(expected, default) < MAX_KL

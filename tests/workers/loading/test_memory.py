@@ -1,0 +1,58 @@
+"""The forecast of the weights' size is what a worker really holds."""
+
+from collections import Counter
+
+import pytest
+
+from support.quantized_models import load
+from support.quantized_writers import SCHEMES, save_config
+from vergence.engine.checkpoint import Checkpoint
+from vergence.engine.config import EngineConfig
+from vergence.engine.sizing.footprint import weights_bytes
+from vergence.engine.sizing.precision import choose_precision, describe_cpu
+from vergence.engine.specs import read_spec
+from vergence.kernels.cpu import CpuOps
+
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "dtype": "float32",
+    "vocab_size": 2048,
+    "hidden_size": 1024,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 8,
+    "max_position_embeddings": 512,
+}
+BLOCK_WEIGHTS = 1024 * (4 * 1024 + 3 * 2048)
+
+
+class CountingOps(CpuOps):
+    def __init__(self, int8):
+        super().__init__(int8, threads=1)
+        self.bytes_by_role = Counter()
+
+    def pack_linear(self, spec):
+        layer = super().pack_linear(spec)
+        self.bytes_by_role[spec.role] += layer.memory.nbytes
+        return layer
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype", "tied", "block_bits"),
+    [
+        (None, "auto", True, 8.5),
+        (None, "float32", False, 32.1),
+        (SCHEMES["awq"].settings() | {"group_size": 128}, "auto", True, 4.3),
+        (SCHEMES["gptq"].settings(), "float32", False, 5.1),
+        (SCHEMES["w8a8"].settings(), "float32", True, 8.3),
+    ],
+)
+def test_the_forecast_is_what_is_held(tmp_path, settings, dtype, tied, block_bits):
+    save_config(tmp_path, CONFIG | {"quantization_config": settings, "tie_word_embeddings": tied})
+    spec = read_spec(Checkpoint.open(str(tmp_path)))
+    precision = choose_precision(EngineConfig(dtype=dtype, device="cpu"), spec)
+    ops = CountingOps(precision.int8)
+    table = load(tmp_path, ops, dummy=True).decoder.embed.table
+    forecast = weights_bytes(spec, describe_cpu(precision, 1, 0))
+    assert forecast == pytest.approx(ops.bytes_by_role.total() + table.nbytes, rel=0.02)
+    assert 8 * ops.bytes_by_role["decoder"] / BLOCK_WEIGHTS == pytest.approx(block_bits, abs=0.1)

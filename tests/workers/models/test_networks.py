@@ -1,0 +1,99 @@
+"""The networks by themselves: other layouts, batches, precisions and dummy weights."""
+
+import numpy as np
+import pytest
+import torch
+
+from support.tiny_families import PUBLISHED
+from support.tiny_internvl import save_tiny_internvl_hf
+from support.tiny_qwen import save_tiny_qwen
+from vergence.engine.checkpoint import Checkpoint
+from vergence.engine.config import EngineConfig
+from vergence.engine.protocol import BLOCK_SIZE
+from vergence.engine.specs import read_spec
+from vergence.kernels.ops import PagedBatch
+from vergence.kernels.reference import ReferenceOps
+from vergence.workers.layers.linear import MediaRows, StepInputs
+from vergence.workers.models import load_network
+
+
+class Model:
+    def __init__(self, folder, dtype=torch.float32, dummy=False, **overrides):
+        checkpoint = Checkpoint.open(folder)
+        self.spec = read_spec(checkpoint, EngineConfig(hf_overrides=overrides))
+        self.network = load_network(checkpoint, self.spec, ReferenceOps(dtype), dummy=dummy)
+
+    def items(self):
+        """Three, of as many shapes as the encoder takes."""
+        vision, shapes = self.spec.vision, [(1, 48, 48)] * 3
+        if vision.native_resolution:
+            cell = vision.patch_size * vision.merge_size
+            shapes = [(1, 5 * cell, 9 * cell), (2, 6 * cell, cell), (1, cell, cell)]
+        random = np.random.default_rng(0)
+        return [torch.tensor(random.integers(256, size=(*s, 3), dtype=np.uint8)) for s in shapes]
+
+    def encode(self, items):
+        encoder = self.network.vision
+        patches = encoder.embed(items)
+        encoder.advance(patches, 0, len(encoder.blocks))
+        return encoder.project(patches)
+
+    def logits(self):
+        """Of a token, then the items, then a token."""
+        decoder, width = self.network.decoder, self.spec.decoder.width
+        features = self.encode(self.items())
+        length, blocks = len(features) + 2, len(features) // BLOCK_SIZE + 2
+        x = decoder.embed(torch.arange(length))
+        x[1:-1] = features[:, :width]
+        decoder.allocate_cache(blocks)
+        indices = [[0, length], [length], [0], [range(blocks)], range(length)]
+        batch = PagedBatch(*(torch.tensor(each, dtype=torch.int32) for each in indices))
+        media = [MediaRows(slice(1, length - 1), features[:, width:], ends_item=True)]
+        step = StepInputs(*decoder.rotary(torch.arange(length)), batch, media)
+        return decoder.logits(decoder(x, step)).float()
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_items_in_a_batch_do_not_affect_each_other(tiny, name):
+    model = Model(tiny(name))
+    items = model.items()
+    alone = torch.cat([model.encode([item]) for item in items])
+    torch.testing.assert_close(model.encode(items), alone, atol=1e-4, rtol=0)
+    assert alone.shape[1] == model.spec.embedding_width
+    if not model.spec.vision.native_resolution:
+        assert len(alone) == len(items) * model.spec.vision.max_item_tokens
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_half_precision_is_near_float32(tiny, name, dtype):
+    exact, half = Model(tiny(name)).logits(), Model(tiny(name), dtype).logits()
+    assert (half - exact).norm() / exact.norm() < 16 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_dummy_weights_need_no_tensor_names(tiny, name):
+    assert Model(tiny(name), dummy=True).logits().isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl-hf"])
+def test_a_checkpoint_saved_again_by_transformers_is_the_same_model(tiny, tmp_path, name):
+    if name == "internvl-hf":
+        folder = save_tiny_internvl_hf(tmp_path, resaved=True)
+    else:
+        folder = save_tiny_qwen(tmp_path, name, resaved=True)
+    assert b'"model.language_model.norm.weight"' in (tmp_path / "model.safetensors").read_bytes()
+    published, resaved = Model(tiny(name)), Model(folder)
+    assert resaved.spec == published.spec
+    assert torch.equal(resaved.logits(), published.logits())
+
+
+def test_the_large_internvit_is_the_same_in_both_layouts(tiny, tmp_path):
+    converted = Model(save_tiny_internvl_hf(tmp_path, "qwen2", "6B"))
+    assert torch.equal(converted.logits(), Model(tiny("internvl-qwen2-6B")).logits())
+
+
+def test_the_first_pixel_shuffle_leaves_a_tile_transposed(tiny):
+    first, second = (Model(tiny("internvl-llama-6B"), ps_version=v) for v in ("v1", "v2"))
+    grids = [model.encode(model.items()).view(3, 6, 6, -1) for model in (first, second)]
+    torch.testing.assert_close(grids[0], grids[1].transpose(1, 2))

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from vergence.engine.protocol import Sampling
+from vergence.workers.rows import Row
+from vergence.workers.sampling import sampler
+from vergence.workers.sampling.sampler import sample
+
+PROMPT = [3, 3, 9]
+
+
+def row(output=(), **fields):
+    tokens = torch.tensor([*PROMPT, *output], dtype=torch.int32)
+    return Row(
+        tokens, len(tokens), len(PROMPT), [], Sampling(max_tokens=99, **fields), positions=None
+    )
+
+
+def logits_of(size, spread=2.0):
+    return spread * torch.randn(1, size, generator=torch.Generator().manual_seed(0))
+
+
+def tokens_of(logits, rows):
+    return sample(logits.repeat(len(rows), 1), rows).tolist()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 0.7},
+        {"temperature": 1.0, "top_k": 5},
+        {"temperature": 1.0, "top_k": 400, "top_p": 0.8},
+        {"temperature": 2.0, "top_p": 0.95},  # keeps more than the likely candidates
+        {"temperature": 1.3, "min_p": 0.1},
+        {"temperature": 1.0, "top_k": 10**6, "top_p": 0.5, "min_p": 0.3, "repetition_penalty": 1.5},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution_of_transformers(monkeypatch, fields):
+    logits, draws = logits_of(600), 4000
+    logits[0, 3], logits[0, 9] = 6.0, -1.0
+    steps = {
+        "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    warp = transformers.LogitsProcessorList(steps[k](fields[k]) for k in steps if k in fields)
+    expected = warp(torch.tensor([PROMPT]), logits.clone()).softmax(-1)[0]
+
+    # Evenly spaced points in place of random ones make the counts exact to within one.
+    monkeypatch.setattr(sampler, "uniform", lambda sampling, _: (sampling.seed + 0.5) / draws)
+    tokens = tokens_of(logits, [row(seed=seed, **fields) for seed in range(draws)])
+    counts = torch.tensor(tokens).bincount(minlength=600)
+    assert (counts - expected * draws).abs().max() <= 1.01
+    assert counts[expected == 0].sum() == 0
+
+
+def test_the_uniform_numbers_are_uniform_and_depend_on_all_three_inputs():
+    points = [
+        sampler.uniform(Sampling(max_tokens=1, seed=seed, choice=choice), index)
+        for seed in range(-10, 10)
+        for choice in range(20)
+        for index in range(25)
+    ]
+    assert len(set(points)) == 10_000
+    assert np.abs(np.histogram(points, 10, (0, 1))[0] - 1000).max() < 120
+
+
+def test_a_row_draws_the_same_in_any_batch():
+    logits = logits_of(2000)
+    settings = [{}, {"top_k": 7}, {"top_p": 0.99}, {"top_p": 0.0}, {"min_p": 0.2}, {"top_k": 900}]
+    rows = [row(seed=seed, temperature=1.5, **each) for seed in range(8) for each in settings]
+    rows += [row(), row(temperature=1e-9)]
+    assert tokens_of(logits, rows) == [tokens_of(logits, [each])[0] for each in rows]
+    assert tokens_of(logits, rows)[-2:] == [logits.argmax().item()] * 2
+
+
+def test_presence_and_frequency_penalties_count_only_the_output():
+    logits = torch.zeros(1, 10)
+    sample(logits, [row([1, 1, 1, 2], presence_penalty=0.5, frequency_penalty=0.25)])
+    assert logits[0].tolist() == [0, -1.25, -0.75, 0, 0, 0, 0, 0, 0, 0]
+
+
+def test_a_grammar_overrules_bias_and_min_tokens():
+    fields = {"logit_bias": {4: 100}, "min_tokens": 9, "stop_token_ids": frozenset([7])}
+    rows = [row(**fields), row(temperature=2.0, **fields), row(**fields)]
+    only_the_end = np.arange(12) != 7
+    tokens = sample(logits_of(12).repeat(3, 1), rows, {0: only_the_end, 1: only_the_end})
+    assert tokens.tolist() == [7, 7, 4]

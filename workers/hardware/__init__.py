@@ -1,0 +1,1 @@
+"""What differs between a CPU and a GPU, beyond the kernels."""

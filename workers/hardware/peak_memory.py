@@ -1,0 +1,42 @@
+"""The step that needs the most memory, for a device to measure before the KV cache is sized."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from msgspec.structs import replace
+
+from ...engine.protocol import Chunk, Limits, NewRow, Plan, Sampling
+from ...engine.scheduler.blocks import blocks_for
+from ...engine.sizing.shards import even_share
+from ...engine.specs import VisionSpec
+from ..models.vision import VisionEncoder
+from ..runner import Runner
+
+COSTLIEST = Sampling(max_tokens=1, temperature=1.0, top_p=0.9, logprobs=20)
+
+
+def run_largest_prefill(limits: Limits, make_runner: Callable[[Limits], Runner]) -> Runner:
+    """The runner holds its recordings' memory for as long as it is kept."""
+    sequences = limits.step_sequences
+    lengths = [len(even_share(limits.step_tokens, row, sequences)) for row in range(sequences)]
+    lengths = [min(length, limits.max_model_len - 1) for length in lengths]
+    # What is written does not matter, so all the rows share their blocks.
+    runner = make_runner(replace(limits, kv_blocks=blocks_for(lengths[0])))
+    rows = [NewRow(row, [0] * n, n, [], COSTLIEST) for row, n in enumerate(lengths)]
+    chunks = [Chunk(row, 0, n, [*range(blocks_for(n))]) for row, n in enumerate(lengths)]
+    runner.warm_up(record_all=True)
+    runner.launch(Plan(new_rows=rows, chunks=chunks)).result()
+    return runner
+
+
+def run_largest_encode(
+    encoder: VisionEncoder, spec: VisionSpec, limits: Limits, device: torch.device
+) -> None:
+    side = math.isqrt(spec.max_item_patches) // spec.merge_size * spec.merge_size * spec.patch_size
+    count = min(limits.step_items, max(limits.step_patches // spec.max_item_patches, 1))
+    patches = encoder.embed(
+        [torch.zeros(1, side, side, 3, dtype=torch.uint8, device=device)] * count
+    )
+    encoder.advance(patches, 0, spec.layers)
+    encoder.project(patches)

@@ -1,0 +1,125 @@
+"""Hands a checkpoint's tensors to the layers, and accounts for every one."""
+
+import pickle
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ...engine.checkpoint import Checkpoint
+from ...engine.errors import StartupError
+from ...engine.specs import ModelSpec
+from ...kernels.ops import Ops
+from ..ranks import Ranks
+
+# Older checkpoints store this buffer, which is derived from the config.
+DERIVED_SUFFIX = "rotary_emb.inv_freq"
+FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+MAX_NAMES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors under a prefix, and what layers need to run them. `weights / "mlp"` descends."""
+
+    checkpoint: Checkpoint
+    spec: ModelSpec
+    ops: Ops[Any, Any]
+    ranks: Ranks
+    report_progress: Callable[[], None]
+    _readers: dict[str, Callable[[], Tensor]] = field(default_factory=dict)  # by tensor name
+    _unread: set[str] = field(default_factory=set)
+    _prefix: str = ""
+
+    @contextmanager
+    def open(self) -> Iterator[Self]:
+        """Leaving the block with a tensor unread is an error: it belongs to some other model."""
+        with ExitStack() as stack:
+            for path in map(self.checkpoint.path, self.checkpoint.weight_files()):
+                self._readers.update(_map_file(path, stack))
+            self._unread.update(name for name in self._readers if not name.endswith(DERIVED_SUFFIX))
+            yield self
+        if self._unread:
+            raise StartupError(
+                f"{self.checkpoint.name} has {len(self._unread)} tensor(s) that its config.json "
+                f"does not account for: {', '.join(sorted(self._unread)[:MAX_NAMES_SHOWN])}."
+            )
+
+    def __truediv__(self, name: str | int) -> Self:
+        return self if name == "" else replace(self, _prefix=f"{self._prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._readers
+
+    def describe(self, name: str = "") -> str:
+        """A tensor, or without a name this module, as an error should call it."""
+        return f"{(self._prefix + name).removesuffix('.')} of {self.checkpoint.name}"
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self._readers[self._prefix + name]().shape) if name in self else None
+
+    def skip(self, name: str) -> None:
+        """Accounts for a tensor that says nothing new, if it is there."""
+        self._unread.discard(self._prefix + name)
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor as stored, by default of floats. It maps the file, so copy what is kept."""
+        name = self._prefix + name
+        if name not in self._readers:
+            raise StartupError(
+                f"{self.checkpoint.name} lacks the tensor {name}, which its config.json implies."
+            )
+        tensor = self._readers[name]()
+        if tensor.dtype not in ((dtype,) if dtype else FLOAT_TYPES):
+            raise StartupError(
+                f"The tensor {name} of {self.checkpoint.name} holds {tensor.dtype}, "
+                f"but its config.json implies {dtype or 'floats of 16 bits or more'}."
+            )
+        if tensor.shape != shape:
+            raise StartupError(
+                f"The tensor {name} of {self.checkpoint.name} has the shape {list(tensor.shape)}, "
+                f"but its config.json implies {list(shape)}."
+            )
+        self._unread.discard(name)
+        self.report_progress()
+        return tensor
+
+    def load(self, name: str, *shape: int) -> Tensor:
+        """A tensor on the device, in the dtype of activations."""
+        return self.read(name, *shape).to(self.ops.device, self.ops.dtype, copy=True)
+
+
+class DummyWeights(Weights):
+    """Random tensors of whatever shape is asked for, to measure speed with no checkpoint."""
+
+    @contextmanager
+    def open(self) -> Iterator[Self]:
+        yield self
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        self.report_progress()
+        device = self.ops.device
+        generator = torch.Generator(device).manual_seed(zlib.crc32((self._prefix + name).encode()))
+        values = torch.randn(shape, generator=generator, dtype=self.ops.dtype, device=device)
+        return values.mul_((values.numel() / len(values)) ** -0.5 if len(shape) > 1 else 0.5)
+
+
+def _map_file(path: Path, stack: ExitStack) -> dict[str, Callable[[], Tensor]]:
+    """What reads each tensor of a file, for as long as the stack is open."""
+    try:
+        if path.suffix == ".bin":
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=True)  # which runs no code
+            return {name: tensor.detach for name, tensor in tensors.items()}
+        file = stack.enter_context(safe_open(path, "pt"))
+        return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+    except (pickle.UnpicklingError, AttributeError):
+        raise StartupError(f"{path} holds more than tensors. Convert it to safetensors.") from None
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise StartupError(f"Cannot read {path}: {error}. Download it again.") from None

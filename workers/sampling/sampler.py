@@ -1,0 +1,108 @@
+"""Chooses the next token of every row in a batch. On a GPU it never waits for the device."""
+
+import struct
+from typing import Any
+
+import torch
+from blake3 import blake3
+from torch import Tensor
+
+from ...engine.protocol import Sampling
+from ..hardware.transfer import upload
+from ..rows import Row
+
+GREEDY_BELOW = 1e-5  # temperatures under this would overflow the logits
+BANNED = torch.finfo(torch.float32).min
+# Enough for nearly every top-k or top-p cut, and far cheaper than sorting a vocabulary.
+LIKELY_CANDIDATES = 256
+
+
+def sample(logits: Tensor, rows: list[Row], forbidden: dict[int, Any] | None = None) -> Tensor:
+    """Takes finite float32 logits [rows, vocabulary], which it overwrites, and gives the tokens.
+
+    `forbidden` holds a grammar's mask for some of the rows, and overrules min_tokens.
+    """
+    for index, row in enumerate(rows):
+        _adjust(logits, index, row)
+    for index, mask in (forbidden or {}).items():
+        # Sinks these below all that is allowed. A CPU adds twice as fast as it fills by a mask.
+        flags = upload(mask.view("uint8"), logits.device, torch.uint8)
+        logits[index].clamp_(min=BANNED / 4).add_(flags, alpha=BANNED / 2)
+
+    tokens = _argmax(logits)
+    drawing = [index for index, row in enumerate(rows) if row.sampling.temperature >= GREEDY_BELOW]
+    if drawing:
+        at = upload(drawing, logits.device)
+        tokens[at] = _draw(logits[at], [rows[index] for index in drawing])
+    return tokens
+
+
+def uniform(sampling: Sampling, output_index: int) -> float:
+    """A number in [0, 1) that depends on nothing else, so any rerun draws the same."""
+    key = struct.pack("<QQQ", sampling.seed % 2**64, sampling.choice, output_index)
+    return (int.from_bytes(blake3(key).digest(8)) >> 11) / 2**53
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    if logits.is_cpu:  # NumPy's is vectorised, and many times faster
+        return torch.from_numpy(logits.numpy().argmax(-1))
+    return logits.argmax(-1)
+
+
+def _adjust(logits: Tensor, index: int, row: Row) -> None:
+    """Penalties, bias and min_tokens. Each touches few entries, so they go row by row."""
+    sampling, device = row.sampling, logits.device
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = row.tokens[: row.length]
+        values = logits[index, seen]
+        logits[index, seen] = torch.where(values > 0, values / penalty, values * penalty)
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        seen = row.tokens[row.prompt_length : row.length]
+        logits[index, seen] -= sampling.presence_penalty  # once, however often it was seen
+        logits[index].index_add_(0, seen, logits.new_full(seen.shape, -sampling.frequency_penalty))
+    if bias := sampling.logit_bias:
+        amounts = upload([*bias.values()], device, logits.dtype)
+        logits[index].index_add_(0, upload([*bias], device), amounts)
+    if row.output_length < sampling.min_tokens and sampling.stop_token_ids:
+        logits[index].index_fill_(0, upload([*sampling.stop_token_ids], device), BANNED)
+
+
+def _column(values: list[Any], like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return upload(values, like.device, dtype)[:, None]
+
+
+def _draw(logits: Tensor, rows: list[Row]) -> Tensor:
+    samplings = [row.sampling for row in rows]
+    temperatures = _column([sampling.temperature for sampling in samplings], logits)
+    weights = logits.sub_(logits.amax(-1, keepdim=True)).div_(temperatures).exp_()  # the best is 1
+    floors = _column([sampling.min_p for sampling in samplings], logits)
+    if cut := [index for index, each in enumerate(samplings) if each.top_k or each.top_p < 1]:
+        at = upload(cut, logits.device)
+        lightest = _lightest_kept(weights[at], [samplings[index] for index in cut])
+        floors[at] = floors[at].maximum(lightest)
+    # In vocabulary order, so that rounding which swaps two tokens' ranks changes no draw.
+    totals = weights.masked_fill_(weights < floors, 0).cumsum(-1, dtype=torch.float64)
+    points = _column(
+        [uniform(row.sampling, row.output_length) for row in rows], logits, totals.dtype
+    )
+    return torch.searchsorted(totals, points * totals[:, -1:], right=True)[:, 0]
+
+
+def _lightest_kept(weights: Tensor, samplings: list[Sampling]) -> Tensor:
+    """The least weight [rows, 1] that survives top-k, and then top-p of what top-k leaves."""
+    vocabulary = weights.shape[1]
+    top_k = [min(sampling.top_k or vocabulary, vocabulary) for sampling in samplings]
+    last = _column(top_k, weights, torch.int64) - 1
+    top_p = _column([sampling.top_p for sampling in samplings], weights, torch.float64)
+    whole = weights.sum(-1, keepdim=True, dtype=torch.float64)
+    count = max(top_k)
+    if weights.is_cpu:  # only there can a guess be checked without a wait
+        count = min(count, max([LIKELY_CANDIDATES, *(k for k in top_k if k < vocabulary)]))
+    while True:
+        best = weights.topk(count).values
+        totals = best.cumsum(-1, dtype=torch.float64)
+        mass = torch.where(last < count, totals.gather(1, last.clamp(max=count - 1)), whole)
+        rank = torch.searchsorted(totals, top_p * mass).minimum(last)
+        if count == max(top_k) or rank.max() < count:
+            return best.gather(1, rank)
+        count = min(vocabulary, count * 16)
