@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/csrc/*)
 
-.PHONY: serve test lint format bench gpu-check
+.PHONY: serve test test-all lint format bench gpu-check
 
 serve: .venv/.installed
 	$(BIN)/vergence serve $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-all: test
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
