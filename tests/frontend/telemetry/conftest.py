@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vergence.frontend.telemetry import monitor, stages, trace
+from vergence.frontend.telemetry import log_lines, monitor, stages, trace
 
 
 @pytest.fixture
