@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from .config import EngineConfig
 from .protocol import (
+    MAX_PLANS_IN_FLIGHT,
     Cancel,
     EncoderItem,
     FromCore,
@@ -35,7 +36,7 @@ class Core:
     ) -> None:
         self._scheduler = Scheduler(limits, config.enable_prefix_caching)
         self._dynamic_rope_from = limits.dynamic_rope_from
-        self._depth = 2 if config.async_scheduling else 1
+        self._depth = MAX_PLANS_IN_FLIGHT if config.async_scheduling else 1
         self._in_flight: deque[Step] = deque()
         self._to_frontend = to_frontend
         self._to_workers = to_workers

@@ -103,7 +103,7 @@ class AsyncEngine:
         if self._prompts:
             await self._prompts.close()
         if self._checker:
-            await asyncio.to_thread(self._checker.close)
+            await self._checker.close()
 
     async def failure(self) -> Exception:
         """Waits until the engine gives up, as after a crash loop, and returns the cause."""

@@ -7,14 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.protocol import BLOCK_SIZE, Chunk, Limits, MediaSpan, NewRow, Sampling
+from ..engine.protocol import (
+    BLOCK_SIZE,
+    MAX_PLANS_IN_FLIGHT,
+    Chunk,
+    Limits,
+    MediaSpan,
+    NewRow,
+    Sampling,
+)
 from ..engine.scheduler.blocks import blocks_for
 from ..kernels.ops import PagedBatch
 from .hardware.transfer import upload
 from .sampling.grammar import Grammar
 
 POSITION_AXES = 3
-PLANS_IN_FLIGHT = 2
 
 
 @dataclass(slots=True)
@@ -65,7 +72,7 @@ class RowTable:
         self._inputs = StepBuffer(limits, device)
         # The host fills one of these while the device may still be reading the other.
         cpu, pinned = torch.device("cpu"), device.type == "cuda"
-        self._staging = deque(StepBuffer(limits, cpu, pinned) for _ in range(PLANS_IN_FLIGHT))
+        self._staging = deque(StepBuffer(limits, cpu, pinned) for _ in range(MAX_PLANS_IN_FLIGHT))
 
     def __getitem__(self, index: int) -> Row:
         return self._rows[index]

@@ -3,6 +3,7 @@
 A long chain of references overflows llguidance's stack, and some schemas take it minutes.
 """
 
+import asyncio
 import signal
 import subprocess
 import sys
@@ -44,8 +45,10 @@ class GrammarChecker:
             return verdict
         return await self._threads.run(self._judge, digest, grammar)
 
-    def close(self) -> None:
-        """Blocks until the process has ended."""
+    async def close(self) -> None:
+        await asyncio.to_thread(self._close)
+
+    def _close(self) -> None:
         self._closed = True
         self._threads.close()
         if process := self._process:

@@ -29,7 +29,7 @@ from .budget import FetchBudget, PixelBudget, Reservation
 from .cache import SharedCache
 from .limits import Kind
 from .messages import Decode, Decoded, Header, ReadHeader
-from .pool import DecoderPool
+from .pool import MediaPool
 from .sources import ImageSource
 
 Argument = TypeVar("Argument")
@@ -80,8 +80,8 @@ class MediaLoader:
     def start(self) -> None:
         count = min(usable_cores(), limits.MAX_DECODERS)
         # Headers have a process to themselves, so that refusals never queue behind decoding.
-        self._inspector = DecoderPool([0], limits.HEADER_TIMEOUT_S, self._wait_s)
-        self._decoders = DecoderPool(range(1, count + 1), limits.DECODE_TIMEOUT_S, self._wait_s)
+        self._inspector = MediaPool([0], limits.HEADER_TIMEOUT_S, self._wait_s)
+        self._decoders = MediaPool(range(1, count + 1), limits.DECODE_TIMEOUT_S, self._wait_s)
         self._fetcher = self._new_fetcher()
         for part in (self._inspector, self._decoders, self._fetcher):
             self._started.push_async_callback(part.close)

@@ -17,7 +17,7 @@ ACCEPT_TIMEOUT_S = 5.0
 ABANDONED_GRACE_S = 0.3
 
 
-class Decoder:
+class MediaProcess:
     """A place in the pool, and the process that fills it now."""
 
     def __init__(self, name: str) -> None:
@@ -65,11 +65,11 @@ class Decoder:
         return self._child
 
 
-class DecoderPool:
+class MediaPool:
     """Serves jobs in order. Its processes start in the background."""
 
     def __init__(self, numbers: Iterable[int], timeout_s: float, queue_timeout_s: float) -> None:
-        self._decoders = [Decoder(f"decoder {number}") for number in numbers]
+        self._decoders = [MediaProcess(f"decoder {number}") for number in numbers]
         self._idle = list(self._decoders)
         self._turns = asyncio.Semaphore(len(self._decoders))
         self._running: set[asyncio.Task[Reply]] = set()

@@ -55,11 +55,11 @@ class Model:
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
+async def models(tmp_path_factory):
     made = [Model(tmp_path_factory.mktemp("tokens"), tags) for tags in ([], TAGS)]
     yield made
     for each in made:
-        each.checker.close()
+        await each.checker.close()
 
 
 @pytest.fixture(params=[0, 1], ids=["spelled tags", "tag tokens"])

@@ -14,7 +14,7 @@ from vergence.frontend.errors import EngineUnavailable, InvalidImage, ServerOver
 from vergence.frontend.families import ItemShape, SmolVLM
 from vergence.frontend.media import pool as module
 from vergence.frontend.media.messages import Decode, Header, ReadHeader
-from vergence.frontend.media.pool import DecoderPool
+from vergence.frontend.media.pool import MediaPool
 
 SETTINGS = SmolVLM(
     tile=ItemShape(1, 512, 512, 1024, 64), resample=1, longest_edge=2048, do_image_splitting=True
@@ -29,7 +29,7 @@ def decode_job(size):
 
 @pytest.fixture
 async def pool():
-    pool = DecoderPool([99], timeout_s=60, queue_timeout_s=60)
+    pool = MediaPool([99], timeout_s=60, queue_timeout_s=60)
     assert await pool.run(QUICK) == Header((64, 48))
     yield pool
     await pool.close()

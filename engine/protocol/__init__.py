@@ -1,0 +1,69 @@
+"""Every message between the frontend, the core and the workers."""
+
+from .common import (
+    BLOCK_SIZE,
+    EncoderItem,
+    Fault,
+    FinishReason,
+    MediaSpan,
+    Message,
+    Sample,
+    Sampling,
+)
+from .requests import Cancel, Output, Outputs, Ping, Started, Stats, Submit
+from .startup import (
+    Allocate,
+    Device,
+    Join,
+    Limits,
+    Load,
+    Loaded,
+    Progress,
+    Ready,
+    Start,
+    Vocabulary,
+)
+from .steps import MAX_PLANS_IN_FLIGHT, Chunk, Encode, NewRow, Plan, StepResult
+
+ToCore = Start | Submit | Cancel | Ping
+FromCore = Ready | Progress | Started | Outputs
+ToWorker = Join | Load | Allocate | Plan
+FromWorker = Device | Loaded | Progress | StepResult
+
+__all__ = [
+    "BLOCK_SIZE",
+    "MAX_PLANS_IN_FLIGHT",
+    "Allocate",
+    "Cancel",
+    "Chunk",
+    "Device",
+    "Encode",
+    "EncoderItem",
+    "Fault",
+    "FinishReason",
+    "FromCore",
+    "FromWorker",
+    "Join",
+    "Limits",
+    "Load",
+    "Loaded",
+    "MediaSpan",
+    "Message",
+    "NewRow",
+    "Output",
+    "Outputs",
+    "Ping",
+    "Plan",
+    "Progress",
+    "Ready",
+    "Sample",
+    "Sampling",
+    "Start",
+    "Started",
+    "Stats",
+    "StepResult",
+    "Submit",
+    "ToCore",
+    "ToWorker",
+    "Vocabulary",
+]

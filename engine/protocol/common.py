@@ -1,0 +1,73 @@
+"""The parts of a request that all three processes share."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+BLOCK_SIZE = 16  # tokens in a KV block
+
+# Faults of one request: its logits were not finite, or its grammar could not go on.
+Fault = Literal["corrupt", "grammar"]
+FinishReason = Literal["stop", "length", Fault]
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    """What travels whole over a channel."""
+
+
+class EncoderItem(Struct, frozen=True, array_like=True, eq=False, weakref=True):
+    """What the vision encoder takes at once: a tile, or a whole untiled image."""
+
+    digest: bytes  # of the pixels, their shape, and any setting that changes the embeddings
+    pixels: np.ndarray  # uint8 [frames, height, width, 3]
+    patches: int  # the measure of the encoder's work
+    tokens: int  # the embeddings it yields
+
+
+class MediaSpan(Struct, frozen=True, array_like=True):
+    """The prompt positions that one encoder item's embeddings fill."""
+
+    digest: bytes
+    start: int
+    length: int
+    grid: tuple[int, int] = (0, 0)  # rows and columns of tokens, where positions follow them
+    # For a later item of one video: seconds since its first item, whose span is the last with 0.
+    seconds: float = 0.0
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+    def rows_within(self, start: int, stop: int) -> range:
+        """The embedding rows that prompt positions [start, stop) need; empty if none."""
+        return range(max(start - self.start, 0), min(stop - self.start, self.length))
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How to choose one answer's tokens, with every default resolved."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0
+    choice: int = 0  # which of a request's n answers this is
+    logprobs: int | None = None  # how many alternatives to report
+    grammar: str | None = None  # for llguidance, already validated
+
+
+class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """One generated token."""
+
+    token: int
+    logprob: float | None = None
+    alternatives: Sequence[tuple[int, float]] = ()

@@ -1,0 +1,56 @@
+"""The messages between a running core and its workers. Each worker answers each plan, in order."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct, field
+
+from .common import EncoderItem, Fault, MediaSpan, Message, Sample, Sampling
+
+MAX_PLANS_IN_FLIGHT = 2  # workers keep this many staging buffers
+
+
+class NewRow(Struct, frozen=True, array_like=True):
+    """A request that takes over a row of the workers' tables."""
+
+    row: int
+    tokens: list[int]
+    prompt_length: int
+    spans: list[MediaSpan]
+    sampling: Sampling
+
+
+class Encode(Struct, frozen=True, array_like=True):
+    """A batch of items to pass through some of the encoder's layers.
+
+    A batch that stops short of the last layer is continued by the next Encode, unless that one
+    starts from layer 0. Only a batch's first Encode carries its items.
+    """
+
+    items: list[EncoderItem]
+    start_layer: int
+    stop_layer: int
+
+
+class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """Positions [start, stop) of a row. One that reaches the row's last token draws the next."""
+
+    row: int
+    start: int
+    stop: int
+    new_blocks: Sequence[int] = ()  # appended to the row's block table
+    # Guesses at the draws from `stop` on. Each one that proves right yields one more token.
+    draft: Sequence[int] = ()
+
+
+class Plan(Message, frozen=True):
+    """One step, applied in the order of these fields."""
+
+    evicted: list[bytes] = field(default_factory=list)
+    encode: Encode | None = None
+    new_rows: list[NewRow] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+
+
+class StepResult(Message, frozen=True):
+    samples: list[list[Sample] | Fault]  # for each chunk
+    encoder_s: float = 0.0
