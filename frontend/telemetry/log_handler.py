@@ -11,7 +11,7 @@ MAX_WAITING_LINES = 10_000
 FLUSH_TIMEOUT_S = 2.0
 
 
-class Outlet(logging.Handler):
+class BackgroundLogHandler(logging.Handler):
     """When too many lines are waiting it drops the new ones, and later says how many."""
 
     def __init__(self, descriptor: int) -> None:
@@ -51,3 +51,6 @@ class Outlet(logging.Handler):
                         data = data[os.write(self._descriptor, data) :]
                     except BlockingIOError:  # whoever shares the descriptor can make it so
                         select.select([], [self._descriptor], [])
+
+
+Outlet = BackgroundLogHandler

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from vergence.frontend.telemetry.log_handler import MAX_WAITING_LINES, Outlet
+from vergence.frontend.telemetry.log_handler import MAX_WAITING_LINES, BackgroundLogHandler
 
 
 @pytest.mark.parametrize("blocking", [True, False])
 def test_an_unread_pipe_blocks_nobody_and_every_line_is_written_or_counted(blocking):
     source, sink = os.pipe()
     os.set_blocking(sink, blocking)
-    outlet, count = Outlet(sink), 3 * MAX_WAITING_LINES
+    outlet, count = BackgroundLogHandler(sink), 3 * MAX_WAITING_LINES
 
     def log(text):
         outlet.handle(logging.makeLogRecord({"msg": text}))
@@ -41,7 +41,7 @@ def test_a_finalizer_may_log_at_any_point():
     """asyncio's do, from whichever thread sets off the collector."""
     script = """
 import gc, logging
-from vergence.frontend.telemetry.outlet import Outlet
+from vergence.frontend.telemetry.outlet import BackgroundLogHandler
 
 class Litter:
     def __init__(self):
@@ -49,7 +49,7 @@ class Litter:
     def __del__(self):
         logging.error("collected")
 
-logging.basicConfig(handlers=[outlet := Outlet(1)])
+logging.basicConfig(handlers=[outlet := BackgroundLogHandler(1)])
 left = iter(range(3000))
 gc.callbacks.append(lambda phase, _: phase == "stop" and next(left, 0) and Litter())
 gc.set_threshold(1)
