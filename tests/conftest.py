@@ -19,6 +19,30 @@ def tiny_llm(tmp_path_factory):
     return save_tiny_text_model(tmp_path_factory.mktemp("tiny-llm"))
 
 
+@pytest.fixture
+def in_process():
+    """Engines that this test starts run as threads, and start quickly. See support/rig.py.
+
+    Opt in with `@pytest.mark.usefixtures("in_process")`.
+    """
+    from support.rig import children_as_threads
+
+    with children_as_threads():
+        yield
+
+
+@pytest.fixture(scope="module")
+def in_process_module():
+    """The same until the module ends, so it also covers module-scoped engine fixtures.
+
+    Opt in with `pytestmark = pytest.mark.usefixtures("in_process_module")`.
+    """
+    from support.rig import children_as_threads
+
+    with children_as_threads():
+        yield
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_data_home(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data-home"))

@@ -12,6 +12,8 @@ from vergence.frontend import AsyncEngine, SamplingParams
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=5)
 SIZE = (64, 64)  # four tiles and an overview
 
+pytestmark = pytest.mark.usefixtures("in_process_module")
+
 
 @pytest.fixture(scope="module")
 async def encoded_for(tiny_vlm):
