@@ -55,14 +55,20 @@ class Process:
         self._last_words = b""
         self._lifeline, far_end = socket.socketpair()
         log_level = str(logging.getLogger("vergence").getEffectiveLevel())
-        with far_end:
-            # -P: a file in the user's working folder must not shadow a module.
+        # -P: a file in the user's working folder must not shadow a module.
+        command = [sys.executable, "-Pm", f"{__package__}.child", module, name, address, log_level]
+        try:
             self._process = subprocess.Popen(
-                [sys.executable, "-Pm", f"{__package__}.child", module, name, address, log_level],
+                command,
                 stdin=far_end.fileno(),
                 process_group=0 if own_group else None,
                 env=environment and {**os.environ, **environment},
             )
+        except BaseException:
+            self._lifeline.close()
+            raise
+        finally:
+            far_end.close()
         asyncio.get_running_loop().add_reader(self._lifeline.fileno(), self._read_lifeline)
 
     @property
@@ -73,6 +79,12 @@ class Process:
     def alive(self) -> bool:
         return self._lifeline.fileno() >= 0
 
+    @property
+    def exit_signal(self) -> int | None:
+        """The signal that killed the child, if one did. Known after `stop`."""
+        status = self._process.returncode or 0
+        return -status if status < 0 else None
+
     async def stop(self) -> None:
         """Kills the child and reaps it. Safe to call again."""
         self._kill()
@@ -81,15 +93,14 @@ class Process:
 
     def cause_of_death(self) -> VergenceError:
         """Once it is stopped: its own StartupError, or else a ProcessFailed."""
-        status = self._process.returncode or 0
         if self._last_words:
             kind, words = self._last_words[0], self._last_words[1:].decode(errors="replace")
             return StartupError(words) if kind == STARTUP_ERROR_STATUS else ProcessFailed(words)
-        if status == -signal.SIGKILL:
+        if self.exit_signal == signal.SIGKILL:
             return ProcessFailed(f"{self.name} was killed (SIGKILL), perhaps for lack of memory")
-        if status < 0:
-            return ProcessFailed(f"{self.name} died: {signal.strsignal(-status)}")
-        return ProcessFailed(f"{self.name} exited with status {status}")
+        if self.exit_signal:
+            return ProcessFailed(f"{self.name} died: {signal.strsignal(self.exit_signal)}")
+        return ProcessFailed(f"{self.name} exited with status {self._process.returncode or 0}")
 
     def _kill(self) -> None:
         if self._process.returncode is None:  # not reaped, so the id is still its own

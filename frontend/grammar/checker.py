@@ -1,25 +1,25 @@
-"""Compiles each new grammar in a process that can be lost, before a worker has to.
+"""Compiles each new grammar in a child process first, so that a bad one never reaches a worker.
 
 A long chain of references overflows llguidance's stack, and some schemas take it minutes.
 """
 
 import asyncio
 import signal
-import subprocess
-import sys
-import threading
-from contextlib import suppress
+from functools import partial
 
-import msgspec
 from blake3 import blake3
 
+from ...engine.ipc.process import Child, ProcessFailed
+from ...engine.ipc.restartable import RestartableChild
 from ...engine.protocol import Vocabulary
 from ..errors import EngineUnavailable
-from ..threads import Threads
+from ..threads import input_deadline
+from .messages import CheckGrammar, LoadVocabulary, Reply, Verdict
 
-REMEMBERED_GRAMMARS = 4096
-SILENCE_TIMEOUT_S = 60.0  # the process limits its own work; this is for one that is frozen
-FATAL_SIGNALS = {
+MAX_CACHED_VERDICTS = 4096
+REPLY_TIMEOUT_S = 60.0  # the process limits its own CPU time; this is for one that is frozen
+# The signals by which the limits in main.py end the process, and what each says of the grammar.
+FATAL_SIGNALS: dict[int | None, str] = {
     signal.SIGPROF: "it takes too long to compile. Simplify it.",
     signal.SIGSEGV: "it is too large, or nested too deeply. Simplify it.",
     signal.SIGBUS: "it is too large, or nested too deeply. Simplify it.",
@@ -28,79 +28,56 @@ FATAL_SIGNALS = {
 
 
 class GrammarChecker:
-    """Its process starts with the first grammar."""
+    """Checks one grammar at a time, and caches the verdicts. The first starts the process."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._threads = Threads("grammars")
-        self._turn = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._verdicts: dict[bytes, str] = {}  # by digest, oldest first
+        self._process = RestartableChild[Reply](
+            f"{__package__}.main", "grammars", Reply, setup=LoadVocabulary(vocabulary)
+        )
+        self._lock = asyncio.Lock()
+        self._verdicts: dict[bytes, str] = {}  # by the grammar's digest, oldest first
         self._closed = False
 
     async def find_problem(self, grammar: bytes) -> str:
-        """Why a worker could not follow this grammar, which is one line of JSON; else empty."""
+        """Why a worker could not use this grammar; empty if it can."""
         digest = blake3(grammar).digest()
         if (verdict := self._verdicts.get(digest)) is not None:
             return verdict
-        return await self._threads.run(self._judge, digest, grammar)
+        if self._closed:
+            raise EngineUnavailable("The engine is shutting down.")
+        async with input_deadline():
+            await self._lock.acquire()
+            # A check that has begun outlives its request: stopping it would cost a new process.
+            check = asyncio.create_task(self._check(digest, grammar))
+            check.add_done_callback(lambda _: self._lock.release())
+            verdict = await asyncio.shield(check)
+        if verdict is None:
+            raise EngineUnavailable("The grammar compiler stopped. Try again shortly.")
+        return verdict
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._close)
-
-    def _close(self) -> None:
         self._closed = True
-        self._threads.close()
-        if process := self._process:
-            process.kill()
-        with self._turn:
-            self._discard()
+        await self._process.close()
+        async with self._lock:  # waits for the check in progress, which has lost its process
+            pass
 
-    def _judge(self, digest: bytes, grammar: bytes) -> str:
-        with self._turn:
-            if digest not in self._verdicts:
-                verdict = self._compile(grammar)
-                if verdict is None:  # the process may have been killed while idle
-                    verdict = self._compile(grammar)
-                if verdict is None:
-                    raise EngineUnavailable("The grammar compiler stopped. Try again shortly.")
-                if len(self._verdicts) >= REMEMBERED_GRAMMARS:
-                    del self._verdicts[next(iter(self._verdicts))]
-                self._verdicts[digest] = verdict
+    async def _check(self, digest: bytes, grammar: bytes) -> str | None:
+        if digest in self._verdicts:  # a request ahead in the queue had the same grammar
             return self._verdicts[digest]
-
-    def _compile(self, grammar: bytes) -> str | None:
-        """None if the process was lost through no fault of the grammar."""
-        if self._closed:
-            return None
-        lines = [grammar] if self._process else [msgspec.json.encode(self._vocabulary), grammar]
-        process = self._process = self._process or _spawn()
-        assert process.stdin and process.stdout
-        watchdog = threading.Timer(SILENCE_TIMEOUT_S, process.kill)
-        watchdog.start()
-        try:
-            with suppress(BrokenPipeError):
-                process.stdin.writelines(line + b"\n" for line in lines)
-                process.stdin.flush()
-            reply = process.stdout.readline()
-        finally:
-            watchdog.cancel()
-        if reply.endswith(b"\n"):
-            return msgspec.json.decode(reply, type=str)
-        self._discard()
-        return next((why for n, why in FATAL_SIGNALS.items() if process.returncode == -n), None)
-
-    def _discard(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            with suppress(BrokenPipeError), process:  # closes the pipes, and reaps it
-                process.kill()
+        verdict = await self._process.run(partial(_compile, grammar))
+        if verdict is not None:
+            if len(self._verdicts) >= MAX_CACHED_VERDICTS:
+                del self._verdicts[next(iter(self._verdicts))]
+            self._verdicts[digest] = verdict
+        return verdict
 
 
-def _spawn() -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [sys.executable, "-Pm", f"{__package__}.main"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        process_group=0,  # out of reach of Ctrl-C
-    )
+async def _compile(grammar: bytes, child: Child[Reply]) -> str | None:
+    """The verdict; None if the process was lost through no fault of the grammar."""
+    child.send(CheckGrammar(grammar))
+    try:
+        reply = await child.receive(REPLY_TIMEOUT_S)
+    except ProcessFailed:
+        return FATAL_SIGNALS.get(child.exit_signal)
+    assert isinstance(reply, Verdict)
+    return reply.problem

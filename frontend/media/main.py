@@ -15,7 +15,7 @@ from ...engine.sizing.host import usable_cores
 from ..errors import InvalidImage
 from ..families import FAMILIES, Clip, Size
 from .image import read_pixels, read_size
-from .messages import Decode, Decoded, Header, Job, Listening, ReadHeader, Refused, Reply
+from .messages import Ack, Decode, Decoded, Header, Job, ReadHeader, Refused, Reply
 
 
 async def main(socket: zmq.Socket) -> None:
@@ -25,10 +25,10 @@ async def main(socket: zmq.Socket) -> None:
     AvifImagePlugin.DEFAULT_MAX_THREADS = usable_cores()
     pillow_heif.register_heif_opener(decode_threads=usable_cores())
     channel = Channel[Job](socket, Job)
-    channel.send(Listening())
+    channel.send(Ack())
     while True:
         job = await channel.receive(None)
-        channel.send(Listening())
+        channel.send(Ack())
         channel.send(_answer(job))
         del job
 

@@ -23,7 +23,7 @@ class Decode(Message, frozen=True):
         return "video" if isinstance(self.header, Clip) else "image"
 
 
-class Listening(Message, frozen=True):
+class Ack(Message, frozen=True):
     """Sent on starting and on taking a job, so that no image is blamed for an earlier death."""
 
 
@@ -40,4 +40,4 @@ class Refused(Message, frozen=True):
 
 
 Job = ReadHeader | Decode
-Reply = Listening | Header | Decoded | Refused
+Reply = Ack | Header | Decoded | Refused

@@ -1,94 +1,52 @@
-"""Decoder processes, which are replaced when they crash, hang, or work for nobody."""
+"""The pool of media processes. One is restarted if it crashes, hangs, or its job is cancelled."""
 
 import asyncio
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 from ...engine.ipc.process import Child, ProcessFailed
+from ...engine.ipc.restartable import RestartableChild
 from ..errors import EngineUnavailable, InvalidImage, ServerOverloaded
 from .messages import Job, Refused, Reply
 
 logger = logging.getLogger("vergence")
 
-START_TIMEOUT_S = 60.0
-ACCEPT_TIMEOUT_S = 5.0
-# An ordinary image is done in less time than a new process takes to start.
-ABANDONED_GRACE_S = 0.3
-
-
-class MediaProcess:
-    """A place in the pool, and the process that fills it now."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._child: Child[Reply] | None = None
-        self._launch = asyncio.create_task(self._start())
-        self._closed = False
-
-    @property
-    def ready(self) -> bool:
-        return self._launch.done()
-
-    async def run(self, job: Job, timeout_s: float) -> Reply:
-        for _ in range(2):  # one that died while idle is no fault of this job
-            child = await asyncio.shield(self._launch)
-            try:
-                if child and await _accepts(child, job):
-                    return await child.receive(timeout_s)
-            except BaseException:
-                self._replace()
-                raise
-            self._replace()
-        raise EngineUnavailable("No image decoder could be started. The server's log says why.")
-
-    async def close(self) -> None:
-        self._closed = True
-        self._launch.cancel()
-        await asyncio.wait([self._launch])
-        if self._child:
-            await self._child.stop()
-
-    def _replace(self) -> None:
-        if not self._closed:
-            self._launch = asyncio.create_task(self._start())
-
-    async def _start(self) -> Child[Reply] | None:
-        if self._child:
-            await self._child.stop()
-        try:
-            self._child = await Child.start(f"{__package__}.main", self._name, Reply)
-            await self._child.receive(START_TIMEOUT_S)
-        except (ProcessFailed, OSError) as error:
-            logger.error("Cannot start %s: %s", self._name, error)
-            return None
-        return self._child
+ACK_TIMEOUT_S = 5.0
+# A cancelled job may run this much longer: an ordinary image decodes faster than a process starts.
+CANCEL_GRACE_S = 0.3
 
 
 class MediaPool:
-    """Serves jobs in order. Its processes start in the background."""
+    """Runs jobs first come, first served. Its processes start in the background."""
 
     def __init__(self, numbers: Iterable[int], timeout_s: float, queue_timeout_s: float) -> None:
-        self._decoders = [MediaProcess(f"decoder {number}") for number in numbers]
-        self._idle = list(self._decoders)
-        self._turns = asyncio.Semaphore(len(self._decoders))
-        self._running: set[asyncio.Task[Reply]] = set()
+        self._processes = [
+            RestartableChild[Reply](f"{__package__}.main", f"decoder {number}", Reply)
+            for number in numbers
+        ]
+        for process in self._processes:
+            process.start()
+        self._idle = list(self._processes)
+        self._free_slots = asyncio.Semaphore(len(self._processes))
+        self._running: set[asyncio.Task[Reply | None]] = set()
         self._timeout_s = timeout_s
         self._queue_timeout_s = queue_timeout_s
         self._closed = False
 
     def __len__(self) -> int:
-        return len(self._decoders)
+        return len(self._processes)
 
     async def run(self, job: Job) -> Reply:
         task = await self._assign(job)
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
-            asyncio.get_running_loop().call_later(ABANDONED_GRACE_S, task.cancel)
+            asyncio.get_running_loop().call_later(CANCEL_GRACE_S, task.cancel)
             raise
         if task.cancelled():
-            raise _closing()
+            raise _shutting_down()
         try:
             reply = task.result()
         except ProcessFailed as error:
@@ -96,6 +54,8 @@ class MediaPool:
             raise InvalidImage(
                 f"The {job.kind} could not be decoded: {error}. Scale it down or save it again."
             ) from None
+        if reply is None:
+            raise EngineUnavailable("No image decoder could be started. The server's log says why.")
         if isinstance(reply, Refused):
             raise InvalidImage(reply.reason)
         return reply
@@ -104,45 +64,46 @@ class MediaPool:
         self._closed = True
         for task in self._running:
             task.cancel()
-        await asyncio.gather(*(decoder.close() for decoder in self._decoders))
+        await asyncio.gather(*(process.close() for process in self._processes))
 
-    async def _assign(self, job: Job) -> asyncio.Task[Reply]:
+    async def _assign(self, job: Job) -> asyncio.Task[Reply | None]:
         try:
             async with asyncio.timeout(self._queue_timeout_s):
-                await self._turns.acquire()
+                await self._free_slots.acquire()
         except TimeoutError:
             raise ServerOverloaded(
                 f"No image decoder was free for {self._queue_timeout_s:g} s. Try again later."
             ) from None
         if self._closed:
-            self._turns.release()
-            raise _closing()
-        # The one used last has warm caches.
-        decoder = max(reversed(self._idle), key=lambda decoder: decoder.ready)
-        self._idle.remove(decoder)
+            self._free_slots.release()
+            raise _shutting_down()
+        # Prefer one that has finished starting, and then the last used, whose caches are warm.
+        process = max(reversed(self._idle), key=lambda process: process.ready)
+        self._idle.remove(process)
 
-        def finished(task: asyncio.Task[Reply]) -> None:
+        def finished(task: asyncio.Task[Reply | None]) -> None:
             self._running.remove(task)
-            self._idle.append(decoder)
-            self._turns.release()
+            self._idle.append(process)
+            self._free_slots.release()
             with suppress(asyncio.CancelledError):
-                task.exception()  # nobody may be left to read it
+                task.exception()  # marks it as retrieved, in case the caller was cancelled
 
-        task = asyncio.create_task(decoder.run(job, self._timeout_s))
+        task = asyncio.create_task(process.run(partial(_exchange, job, self._timeout_s)))
         task.add_done_callback(finished)
         self._running.add(task)
         return task
 
 
-async def _accepts(child: Child[Reply], job: Job) -> bool:
+async def _exchange(job: Job, timeout_s: float, child: Child[Reply]) -> Reply | None:
+    """None if the process never acknowledged the job, which then cannot be what killed it."""
     child.send(job)
     try:
-        await child.receive(ACCEPT_TIMEOUT_S)
+        await child.receive(ACK_TIMEOUT_S)
     except ProcessFailed as error:
         logger.warning("Replacing an idle decoder: %s", error)
-        return False
-    return True
+        return None
+    return await child.receive(timeout_s)
 
 
-def _closing() -> EngineUnavailable:
+def _shutting_down() -> EngineUnavailable:
     return EngineUnavailable("The engine is shutting down.")

@@ -1,10 +1,8 @@
-"""Grammars as the frontend writes them, followed as a worker does."""
+"""Grammars written by the frontend, then matched against text by the worker's matcher."""
 
 import json
-import signal
 from string import ascii_lowercase
 
-import psutil
 import pytest
 
 from support.tiny import tiny_tokenizer
@@ -45,7 +43,7 @@ class Model:
         return self.writer.after_reasoning(await self.writer.write(structure, tools), reasoning)
 
     def allowed(self, grammar, *texts):
-        """Those of the texts that can be a whole answer."""
+        """The texts that the grammar accepts as a complete answer."""
 
         def allows(text):
             state = self.grammars.start(grammar, self.tokenizer.encode(text))
@@ -88,7 +86,7 @@ async def test_formats(plain, fields, good, bad):
     assert plain.allowed(await plain.grammar(**fields), *good, *bad) == good
 
 
-async def test_a_complete_grammar_allows_only_the_end(plain):
+async def test_a_complete_grammar_allows_only_eos(plain):
     grammar = await plain.grammar(guided_choice=["a"])
     state = plain.grammars.start(grammar, plain.tokenizer.encode("a"))
     for _ in range(2):
@@ -98,7 +96,7 @@ async def test_a_complete_grammar_allows_only_the_end(plain):
     assert plain.grammars.start("not a grammar(", []).forbidden() is None
 
 
-async def test_a_format_binds_only_what_follows_the_reasoning(model):
+async def test_a_format_constrains_only_what_follows_the_reasoning(model):
     answers = ['Hm {.\n</think>\n\n{"x": 1}', '</think>{"x": 1}']
     spelled = model.tokenizer.escape("</think>")
     wrong = ["Hm", "Hm</think>no", f'a{spelled}b</think>{{"x": 1}}', '</think>{"x":  1}']
@@ -190,14 +188,3 @@ async def test_refusals_name_the_field_and_the_fault(plain, fields, phrase):
     with pytest.raises(InvalidValue, match=phrase or None) as caught:
         await plain.grammar(**fields)
     assert [caught.value.param] == list(fields)
-
-
-async def test_a_lost_compiler_is_replaced(plain):
-    await plain.grammar(guided_regex="first")
-    compilers = [
-        child for child in psutil.Process().children() if "vergence: grammars" in child.cmdline()
-    ]
-    assert compilers
-    for compiler in compilers:
-        compiler.send_signal(signal.SIGKILL)
-    assert plain.allowed(await plain.grammar(guided_regex="second"), "second") == ["second"]

@@ -71,7 +71,7 @@ async def test_a_hang_meets_its_deadline(pool):
 
 @pytest.mark.parametrize("fate", ["kill", "suspend"])
 async def test_the_loss_of_an_idle_decoder_fails_nobody(pool, fate, monkeypatch):
-    monkeypatch.setattr(module, "ACCEPT_TIMEOUT_S", 1)
+    monkeypatch.setattr(module, "ACK_TIMEOUT_S", 1)
     getattr(processes()[0], fate)()
     assert await pool.run(QUICK) == Header((64, 48))
 
@@ -108,7 +108,8 @@ async def test_a_decoder_has_no_torch_and_keeps_no_pixels(pool):
 
 async def test_refusals_do_not_queue_behind_decoding(loader):
     await loader.load(noise(20))
-    decoders = [psutil.Process((await d._launch).pid) for d in loader._decoders._decoders]
+    children = [await process._started_child() for process in loader._decoders._processes]
+    decoders = [psutil.Process(child.pid) for child in children]
     for process in decoders:
         process.suspend()
     try:
