@@ -12,11 +12,10 @@ from typing import Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from .formats import Numerics, Role
 from .quantized import QuantizedWeight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
-# Where a layer sits, which tells a back end its usual row count and how much error it tolerates.
-Role = Literal["decoder", "head", "vision", "connector"]
 
 Packed = TypeVar("Packed")
 Cache = TypeVar("Cache")
@@ -61,11 +60,12 @@ class Ops(ABC, Generic[Packed, Cache]):
     slots past a sequence's length may hold anything, NaN included.
     """
 
-    description: str  # for the start-up log
-    device: torch.device
-    dtype: torch.dtype  # of activations
-    kv_dtype: torch.dtype  # int8 has a float32 scale for each head of each token
-    int8: bool = False  # whether pack_linear quantizes float layers
+    def __init__(self, description: str, device: torch.device, numerics: Numerics) -> None:
+        self.description = description  # for the start-up log
+        self.device = device
+        self.numerics = numerics
+        self.dtype: torch.dtype = getattr(torch, numerics.dtype)  # of activations
+        self.kv_dtype: torch.dtype = getattr(torch, numerics.kv_dtype)
 
     @abstractmethod
     def pack_linear(self, spec: LinearSpec) -> Packed:
@@ -82,7 +82,7 @@ class Ops(ABC, Generic[Packed, Cache]):
         """Normalises x, [tokens, width] or [tokens, heads, width], into a new tensor."""
 
     @abstractmethod
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         """Rotates x [tokens, heads, dim] in place, pairing j with j + dim/2.
 
         cos and sin are float32 [tokens, dim/2].
@@ -100,7 +100,7 @@ class Ops(ABC, Generic[Packed, Cache]):
         """One layer's KV cache. Host memory is not touched until its block is written."""
 
     @abstractmethod
-    def rotate_and_store(
+    def rope_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, cache: Cache, slots: Tensor
     ) -> None:
         """Rotates q in place, and writes rotated k and plain v to their slots. May clobber k."""

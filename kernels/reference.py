@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .formats import FLOAT32, KV_SCALE_BYTES, Numerics
 from .ops import Activation, LinearSpec, Norm, Ops, PagedBatch
 from .quantized import QuantizedWeight
-
-SCALE_BYTES = 4  # after each head of each token in an int8 cache
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -33,13 +32,10 @@ class StoredLayer:
 class ReferenceOps(Ops[StoredLayer, Tensor]):
     """Quantized weights are expanded for each call, and their inputs are never rounded."""
 
-    def __init__(
-        self, dtype: torch.dtype = torch.float32, device: str = "cpu", int8_kv: bool = False
-    ) -> None:
-        self.description = "PyTorch reference"
-        self.device = torch.device(device)
-        self.dtype = dtype
-        self.kv_dtype = torch.int8 if int8_kv else dtype
+    def __init__(self, numerics: Numerics = FLOAT32, device: torch.device | str = "cpu") -> None:
+        """It follows only the dtype of `numerics`, and whether its KV cache is int8."""
+        own = Numerics.unquantized(numerics.dtype).with_int8_kv(numerics.kv_dtype == "int8")
+        super().__init__("PyTorch reference", torch.device(device), own)
 
     def pack_linear(self, spec: LinearSpec) -> StoredLayer:
         if isinstance(spec.weight, QuantizedWeight):
@@ -71,7 +67,7 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
             return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
         return F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.weight
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         low, high = x.float().chunk(2, dim=-1)
         cos, sin = cos[:, None], sin[:, None]
         x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
@@ -80,11 +76,11 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
         return torch.cat([_attend(q[a:b], k[a:b], v[a:b]) for a, b in pairwise(bounds.tolist())])
 
     def allocate_cache(self, blocks: int, block_size: int, kv_heads: int, dim: int) -> Tensor:
-        width = dim + SCALE_BYTES if self.kv_dtype == torch.int8 else dim
+        width = self.numerics.kv_head_bytes(dim) // self.kv_dtype.itemsize
         shape = (2, blocks, block_size, kv_heads, width)
         return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
 
-    def rotate_and_store(
+    def rope_and_cache(
         self,
         q: Tensor,
         k: Tensor,
@@ -94,8 +90,8 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
         cache: Tensor,
         slots: Tensor,
     ) -> None:
-        self.rotate(q, cos, sin)
-        self.rotate(k, cos, sin)
+        self.apply_rope(q, cos, sin)
+        self.apply_rope(k, cos, sin)
         heads = torch.stack([k, v])
         cache.flatten(1, 2)[:, slots] = _encode(heads) if cache.dtype == torch.int8 else heads
 
@@ -142,8 +138,8 @@ def _encode(heads: Tensor) -> Tensor:
 
 
 def _decode(heads: Tensor) -> Tensor:
-    scales = heads[..., -SCALE_BYTES:].clone(memory_format=torch.contiguous_format)
-    return heads[..., :-SCALE_BYTES] * scales.view(torch.float32)
+    scales = heads[..., -KV_SCALE_BYTES:].clone(memory_format=torch.contiguous_format)
+    return heads[..., :-KV_SCALE_BYTES] * scales.view(torch.float32)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:

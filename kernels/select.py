@@ -1,4 +1,4 @@
-"""Chooses the back end for a precision."""
+"""Chooses the back end on a CPU."""
 
 import logging
 from typing import Any
@@ -6,19 +6,18 @@ from typing import Any
 import torch
 
 from .cpu import CpuOps, LibraryUnavailableError
+from .formats import Numerics
 from .ops import Ops
 from .reference import ReferenceOps
 
 logger = logging.getLogger("vergence")
 
 
-def select_ops(
-    dtype: torch.dtype, int8: bool, threads: int, int8_kv: bool = False
-) -> Ops[Any, Any]:
-    """The fastest back end here. `int8` allows it to quantize float layers as it packs them."""
-    if dtype == torch.float32:
+def select_ops(numerics: Numerics, threads: int) -> Ops[Any, Any]:
+    """The C kernels, or else the reference, whose own `numerics` say what it really runs."""
+    if numerics.c_kernels:
         try:
-            ops = CpuOps(int8, threads, int8_kv=int8_kv)
+            ops = CpuOps(numerics, threads)
         except LibraryUnavailableError as error:
             logger.warning(
                 "The CPU kernels are unavailable (%s), so Vergence runs on plain PyTorch, several "
@@ -31,4 +30,4 @@ def select_ops(
             torch.set_num_threads(1)
             return ops
     torch.set_num_threads(threads)
-    return ReferenceOps(dtype, int8_kv=int8_kv)
+    return ReferenceOps(numerics)

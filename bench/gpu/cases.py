@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...kernels.cuda import CudaOps
 from ...kernels.cuda.activation import activate
-from ...kernels.cuda.samples import BLOCK_SIZE, Samples, Scheme
+from ...kernels.cuda.samples import Samples, Scheme
+from ...kernels.formats import BLOCK_SIZE
 from ...kernels.ops import LinearSpec
 from ...kernels.reference import ReferenceOps
 
@@ -89,7 +90,7 @@ def _filled_cache(ops: CudaOps, sizes: Sizes, sequences: int, length: int) -> tu
     cache = ops.allocate_cache(tables.numel(), BLOCK_SIZE, kv_heads, dim)
     slots = torch.arange(tables.numel() * BLOCK_SIZE, dtype=torch.int32, device=ops.device)
     q, k, v = samples.heads(len(slots), kv_heads, kv_heads, dim)
-    ops.rotate_and_store(q, k, v, *samples.angles(len(slots), dim), cache, slots)
+    ops.rope_and_cache(q, k, v, *samples.angles(len(slots), dim), cache, slots)
     return cache, tables
 
 
@@ -183,7 +184,7 @@ def _elementwise(ops: CudaOps, sizes: Sizes) -> Iterator[Case]:
     inputs = (q, k, v, *samples.angles(tokens, sizes.heads[2]), cache, slots)
     yield Case(
         f"rotary and KV write, {tokens}",
-        [partial(ops.rotate_and_store, *inputs)],
-        [[partial(ReferenceOps(ops.dtype, str(ops.device)).rotate_and_store, *inputs)]],
+        [partial(ops.rope_and_cache, *inputs)],
+        [[partial(ReferenceOps(ops.numerics, ops.device).rope_and_cache, *inputs)]],
         bytes_moved=2 * (q.nbytes + k.nbytes + v.nbytes),
     )

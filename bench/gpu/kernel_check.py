@@ -14,7 +14,7 @@ import triton
 from torch import Tensor
 
 from ...kernels.cuda import Chip, CudaOps
-from ...kernels.cuda.samples import BLOCK_SIZE, Samples, Scheme
+from ...kernels.cuda.samples import Samples, Scheme
 from ...kernels.cuda.trials import (
     AttentionTrial,
     CacheTrial,
@@ -24,6 +24,7 @@ from ...kernels.cuda.trials import (
     Trial,
     batches_for,
 )
+from ...kernels.formats import BLOCK_SIZE, Numerics
 from ...kernels.ops import Ops
 from ...kernels.reference import ReferenceOps
 from .cases import AWQ, QWEN_7B, TINY, Calls, Case, Sizes, cases
@@ -52,7 +53,7 @@ class ReplayTrial(Trial):
         cache = ops.allocate_cache(tables.numel(), BLOCK_SIZE, self.kv_heads, self.dim)
         q, k, v = samples.heads(longest, self.heads, self.kv_heads, self.dim)
         slots = samples.batch(tables, [range(longest)]).slots
-        ops.rotate_and_store(q, k, v, *samples.angles(longest, self.dim), cache, slots)
+        ops.rope_and_cache(q, k, v, *samples.angles(longest, self.dim), cache, slots)
         batch = samples.batch(tables, [range(1)])
         replay = ops.record(partial(ops.paged_attention, q[:1], cache, batch))
         for length in (17, longest):
@@ -67,15 +68,16 @@ def check_kernels(interpreted: bool) -> bool:
     else:
         device = torch.device("cuda", 0)
         name, chip, sizes = torch.cuda.get_device_name(device), Chip.of(device), QWEN_7B
-    dtype = torch.float16 if interpreted or chip.capability < 80 else torch.bfloat16
-    ops, int8_kv_ops = (CudaOps(device, dtype, int8_kv, chip) for int8_kv in (False, True))
-    print(f"{name}: sm_{chip.capability}, {dtype}")
+    dtype = "float16" if interpreted or chip.capability < 80 else "bfloat16"
+    ops = CudaOps(Numerics.unquantized(dtype), device, chip)
+    int8_kv_ops = CudaOps(ops.numerics.with_int8_kv(), device, chip)
+    print(f"{name}: sm_{chip.capability}, {ops.dtype}")
     print(f"torch {torch.__version__}, triton {triton.__version__}\n")
 
     checks = [(ops, trial) for trial in _trials(ops, sizes, interpreted)]
     checks.append((int8_kv_ops, CacheTrial(*sizes.heads)))
-    if dtype != torch.float16:  # AWQ checkpoints mostly run in that, and it unpacks differently
-        half = CudaOps(device, torch.float16, False, chip)
+    if dtype != "float16":  # AWQ checkpoints mostly run in that, and it unpacks differently
+        half = CudaOps(Numerics.unquantized("float16"), device, chip)
         checks.append((half, LinearTrial(sizes.width, sizes.width, AWQ)))
     if failures := sum(not _agrees(*check) for check in checks):
         print(f"\n{failures} of {len(checks)} failed, so nothing was timed.")
@@ -107,7 +109,7 @@ def _trials(ops: CudaOps, sizes: Sizes, interpreted: bool) -> Iterator[Trial]:
 
 
 def _agrees(ops: CudaOps, trial: Trial) -> bool:
-    reference = ReferenceOps(ops.dtype, str(ops.device), ops.kv_dtype == torch.int8)
+    reference = ReferenceOps(ops.numerics, ops.device)
     try:
         error = trial.error(ops, reference)
         sound, detail = error <= trial.tolerance(ops), f"{error:.1e}"

@@ -24,6 +24,7 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.errors import VergenceError
 from ...engine.sizing.host import usable_cores
 from ...engine.specs import read_spec
+from ...kernels.formats import CPU_FLOAT32, CPU_INT8
 from ...kernels.ops import Ops
 from ...kernels.select import select_ops
 from ..extra import require_cpu_kernels
@@ -212,8 +213,8 @@ def run(model: str) -> bool:
     """Prints the tables, and says whether the bound held, with and without the int8 KV cache."""
     require_cpu_kernels()  # or the exact mode would be compared with itself
     cases = all_cases()
-    exact = select_ops(torch.float32, False, usable_cores())
-    modes = [select_ops(torch.float32, True, usable_cores(), int8_kv) for int8_kv in (False, True)]
+    exact = select_ops(CPU_FLOAT32, usable_cores())
+    modes = [select_ops(each, usable_cores()) for each in (CPU_INT8, CPU_INT8.with_int8_kv())]
     comparison = Comparison(model, exact, *modes)
     results: list[dict[str, list[Score]]] = [{} for _ in modes]
     for case in track(cases, "Comparing", transient=True):

@@ -11,12 +11,12 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from ...engine.protocol import BLOCK_SIZE
 from ...engine.sizing.host import usable_cores
 from ...kernels.cpu import CpuOps, Isa, supported_isas
 from ...kernels.cpu.memory import map_pages
 from ...kernels.cpu.native import Machine, Precision, ProbeArgs, Program
 from ...kernels.cpu.packing import PackedLayer
+from ...kernels.formats import BLOCK_SIZE, CPU_INT8
 from ...kernels.ops import LinearSpec, Norm, PagedBatch
 from ...kernels.quantized import QuantizedWeight
 from ..extra import require_cpu_kernels
@@ -150,7 +150,7 @@ def attentions(ops: CpuOps) -> Iterator[Trial]:
     q, kv = torch.randn(length, heads, dim), torch.randn(length, kv_heads, dim)
     cos, sin = torch.ones(length, dim // 2), torch.zeros(length, dim // 2)
     for slots in integers(sequences * length).split(length):
-        ops.rotate_and_store(q, kv, kv, cos, sin, cache, slots)
+        ops.rope_and_cache(q, kv, kv, cos, sin, cache, slots)
     lengths, rows = torch.full((sequences,), length, dtype=torch.int32), integers(sequences)
 
     batch = PagedBatch(integers(2) * length, lengths[:1], rows[:1], tables, rows)
@@ -165,7 +165,7 @@ def run() -> None:
     """Prints the tables, for the fastest instruction set here."""
     require_cpu_kernels()
     isa, threads = supported_isas()[0], usable_cores()
-    ops = CpuOps(True, threads, isa)
+    ops = CpuOps(CPU_INT8, threads, isa)
     torch.set_num_threads(1)  # idle PyTorch threads would spin on the kernels' cores
     sections = [[*ceilings(isa, threads)], [*gemms(ops)], [*decode_layers(ops)], [*attentions(ops)]]
     trials = [trial for section in sections for trial in section]

@@ -9,6 +9,7 @@ from ...engine.ipc.transport import Channel
 from ...engine.protocol import Join, Loaded, Plan, Sample, StepResult, ToWorker
 from ...engine.sizing.host import free_memory_bytes
 from ...engine.sizing.precision import Precision, describe_cpu
+from ...kernels.formats import CPU_INT8
 
 # In most vocabularies these are common words. The stride keeps a stream from repeating itself.
 FIRST_TOKEN, TOKEN_COUNT, STRIDE = 100, 2003, 7
@@ -37,7 +38,7 @@ async def main(socket: zmq.Socket) -> None:
     while True:
         match await core.receive(None):
             case Join():
-                core.send(describe_cpu(Precision("float32", True), 1, free_memory_bytes(), "none"))
+                core.send(describe_cpu(Precision(CPU_INT8), 1, free_memory_bytes(), "none"))
             case Plan() as plan:
                 time.sleep(step_s)  # noqa: ASYNC251 (as a real step blocks)
                 core.send(rows.step(plan))

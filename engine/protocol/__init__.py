@@ -1,7 +1,7 @@
 """Every message between the frontend, the core and the workers."""
 
+from ...kernels.formats import BLOCK_SIZE
 from .common import (
-    BLOCK_SIZE,
     EncoderItem,
     Fault,
     FinishReason,

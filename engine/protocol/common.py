@@ -6,8 +6,6 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-BLOCK_SIZE = 16  # tokens in a KV block
-
 # Faults of one request: its logits were not finite, or its grammar could not go on.
 Fault = Literal["corrupt", "grammar"]
 FinishReason = Literal["stop", "length", Fault]

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from ...kernels.formats import Numerics
 from ..checkpoint import Checkpoint
 from ..config import EngineConfig
 from ..specs import ModelSpec
@@ -13,14 +14,16 @@ class Device(Message, frozen=True, kw_only=True):
 
     name: str
     is_gpu: bool
-    precision: str
+    precision: str  # the name of `numerics`, for the log
+    numerics: Numerics
     kernels: str
     free_bytes: int
-    step_flops: float  # the work that fits in a pause that a stream's reader hardly minds
-    weight_bytes: float  # per weight of a linear layer
-    activation_bytes: int
-    kv_bytes: int
-    address: tuple[str, int] = ("", 0)  # where rank 0 awaits the others
+    step_flops: float  # the vision work that one step may take without visibly stalling streams
+    address: tuple[str, int] = ("", 0)  # of the rendezvous, where rank 0 awaits the others
+
+    @property
+    def activation_bytes(self) -> int:
+        return self.numerics.activation_bytes
 
 
 class Limits(Struct, frozen=True, kw_only=True):

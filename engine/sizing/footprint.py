@@ -1,18 +1,15 @@
 """The bytes that a model takes on one rank, from its sizes alone."""
 
+from ...kernels.formats import Numerics, WeightFormat
 from ..protocol import Device, Limits
 from ..specs import ModelSpec, VisionSpec
 from ..specs.model import block_parameters
 from .shards import head_share, mlp_share
 
-KV_SCALE_BYTES = 4  # for each head of each token in an int8 cache
-GROUP_BYTES = 4  # for the scale and zero point of a group of quantized weights
-LONGEST_CPU_GROUP = 128  # the C kernels repeat the scale of a longer one
-
 
 def weights_bytes(spec: ModelSpec, device: Device, rank: int = 0, ranks: int = 1) -> int:
     """The head counts even if it is tied: the kernels pack their own copy of the token table."""
-    decoder = spec.decoder
+    decoder, numerics = spec.decoder, device.numerics
     query, kv = head_share(decoder, rank, ranks)
     attention = 2 * (len(query) + len(kv)) * decoder.head_dim
     mlp = 3 * len(mlp_share(decoder.mlp_width, rank, ranks))
@@ -20,15 +17,15 @@ def weights_bytes(spec: ModelSpec, device: Device, rank: int = 0, ranks: int = 1
     table = decoder.vocab_size * decoder.width // ranks
     stored_bytes = 4 if spec.stored_dtype == "float32" else 2
     return int(
-        blocks * _bytes_per_block_weight(spec, device)
-        + table * (stored_bytes + device.weight_bytes)
-        + (_vision_bytes(spec.vision, device) if spec.vision else 0)
+        blocks * _decoder_format(spec, numerics).bytes_per_weight
+        + table * (stored_bytes + numerics.weights["head"].bytes_per_weight)
+        + (_vision_bytes(spec.vision, numerics) if spec.vision else 0)
     )
 
 
 def kv_bytes_per_token(spec: ModelSpec, device: Device, rank: int = 0, ranks: int = 1) -> int:
     decoder = spec.decoder
-    per_head = decoder.head_dim * device.kv_bytes + (KV_SCALE_BYTES if device.kv_bytes == 1 else 0)
+    per_head = device.numerics.kv_head_bytes(decoder.head_dim)
     return 2 * decoder.layers * len(head_share(decoder, rank, ranks).kv) * per_head
 
 
@@ -42,19 +39,20 @@ def activation_bytes(spec: ModelSpec, device: Device, limits: Limits) -> int:
     return values * device.activation_bytes + limits.step_sequences * decoder.vocab_size * 32
 
 
-def _bytes_per_block_weight(spec: ModelSpec, device: Device) -> float:
+def _decoder_format(spec: ModelSpec, numerics: Numerics) -> WeightFormat:
     """Published checkpoints quantize the decoder's blocks, and nothing else."""
     if spec.quantization is None:
-        return device.weight_bytes
+        return numerics.weights["decoder"]
     group = spec.quantization.group_size or spec.decoder.width
-    if not device.is_gpu and device.activation_bytes == 4:
-        group = min(group, LONGEST_CPU_GROUP)
-    return spec.quantization.bits / 8 + GROUP_BYTES / group
+    return numerics.codes_format(spec.quantization.bits, group)
 
 
-def _vision_bytes(vision: VisionSpec, device: Device) -> float:
-    """Only the blocks are ever rounded to int8."""
+def _vision_bytes(vision: VisionSpec, numerics: Numerics) -> float:
+    """All that is outside the transformer layers is counted in the connector's format."""
     gated = vision.activation == "silu"
     blocks = vision.layers * block_parameters(vision.width, vision.mlp_width, gated)
     blocks = min(blocks, vision.parameters)
-    return blocks * device.weight_bytes + (vision.parameters - blocks) * device.activation_bytes
+    return (
+        blocks * numerics.weights["vision"].bytes_per_weight
+        + (vision.parameters - blocks) * numerics.weights["connector"].bytes_per_weight
+    )

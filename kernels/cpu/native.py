@@ -14,7 +14,6 @@ import torch
 
 Isa = Literal["avx512", "avx2", "portable"]  # fastest first
 
-BLOCK_SIZE = 16
 MAX_HEAD_DIM = 256
 MIX_WIDTH = 64
 OUTLIERS = 16

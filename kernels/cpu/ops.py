@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..formats import BLOCK_SIZE, Numerics
 from ..ops import LinearSpec, Norm, Ops, PagedBatch
 from . import checks, native
 from .memory import LINE_BYTES, Buffers, Bytes, map_pages
@@ -42,19 +43,13 @@ class _Replay:
 
 
 class CpuOps(Ops[PackedLayer, PagedCache]):
-    """Activations are float32. Without `int8`, so is all arithmetic. For one thread at a time."""
+    """Activations are always float32. Not thread-safe."""
 
-    def __init__(
-        self, int8: bool, threads: int, isa: Isa | None = None, int8_kv: bool = False
-    ) -> None:
+    def __init__(self, numerics: Numerics, threads: int, isa: Isa | None = None) -> None:
         isa = isa or native.supported_isas()[0]
-        self.description = f"C for {isa}"
-        self.device = torch.device("cpu")
-        self.dtype = torch.float32
-        self.kv_dtype = torch.int8 if int8_kv else torch.float16 if int8 else torch.float32
-        self.int8 = int8
+        super().__init__(f"C for {isa}", torch.device("cpu"), numerics)
         self._machine = Machine(isa, threads)
-        self._packer = Packer(self._machine, int8)
+        self._packer = Packer(self._machine, numerics)
         self._outputs = Buffers(most_per_size=4)
         self._arena = Buffers(most_per_size=None)  # shared by all recordings
         self._tape: _Tape | None = None
@@ -96,7 +91,7 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
         self._call(native.NormalizeArgs(settings, source, y.data_ptr(), *heads.shape), x, norm)
         return y
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         self._call(checks.rotation(x, cos, sin), x, cos, sin)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
@@ -113,7 +108,7 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
             values,
             y=y.data_ptr(),
             bounds=checks.indices("bounds", bounds, None),
-            precision=Precision.I16 if self.int8 else Precision.F32,
+            precision=Precision.I16 if self.numerics.int16_vision_attention else Precision.F32,
             runs=len(bounds) - 1,
             tokens=tokens,
             heads=heads,
@@ -125,15 +120,14 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
 
     def allocate_cache(self, blocks: int, block_size: int, kv_heads: int, dim: int) -> PagedCache:
         checks.head_shape(kv_heads, kv_heads, dim)
-        if block_size != native.BLOCK_SIZE or blocks < 0:
-            raise ValueError(f"A cache is made of blocks of {native.BLOCK_SIZE} tokens.")
-        head_bytes = dim + 4 if self.kv_dtype == torch.int8 else dim * self.kv_dtype.itemsize
-        size = blocks * kv_heads * 2 * block_size * head_bytes
+        if block_size != BLOCK_SIZE or blocks < 0:
+            raise ValueError(f"A cache is made of blocks of {BLOCK_SIZE} tokens.")
+        size = blocks * kv_heads * 2 * block_size * self.numerics.kv_head_bytes(dim)
         memory = map_pages(size + LINE_BYTES, huge=False)
         kind = native.CACHE_TYPES[self.kv_dtype]
         return PagedCache(native.Cache(memory.ctypes.data, kind, blocks, kv_heads, dim), memory)
 
-    def rotate_and_store(
+    def rope_and_cache(
         self,
         q: Tensor,
         k: Tensor,

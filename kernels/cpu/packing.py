@@ -1,28 +1,31 @@
 """Chooses the layout of each linear layer, and copies its weights into it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops import LinearSpec, Role
+from ..formats import CODES_GROUP_BYTES, MAX_C_CODES_GROUP, Numerics, WeightFormat
+from ..ops import LinearSpec
 from ..quantized import QuantizedWeight
 from . import checks, native
 from .memory import Bytes, Slabs
 from .native import Format, Machine, Precision, Program
 from .outliers import find_outliers
 
-# The most inputs that share a scale. Float layers in other roles stay float32.
-GROUP_LIMITS: dict[Role, int] = {"decoder": 64, "head": 64, "vision": 256}
-CODES_GROUP_LIMIT = 128
 # Layers that keep their outliers in float, if they have enough inputs for that to cost little.
 OUTLIER_ROLES = ("decoder", "head")
 LEAST_INPUTS_FOR_OUTLIERS = 256
 # Inputs in a cache line. A group is made of whole lines.
 INT8_LINE, INT16_LINE = 64, 32
-WEIGHT_BITS = {Format.FLOATS: 32, Format.MIXED: 8, Format.CODES_8: 8, Format.CODES_4: 4}
-SCALE_BYTES = {Format.FLOATS: 0, Format.MIXED: 2, Format.CODES_8: 4, Format.CODES_4: 4}
+C_FORMATS = {
+    ("float", 32): Format.FLOATS,
+    ("rotated", 8): Format.MIXED,
+    ("codes", 8): Format.CODES_8,
+    ("codes", 4): Format.CODES_4,
+}
+GROUP_BYTES = {"float": 0, "rotated": 2, "codes": CODES_GROUP_BYTES}  # beside a group's weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +36,9 @@ class PackedLayer:
 
 
 class Packer:
-    def __init__(self, machine: Machine, int8: bool) -> None:
+    def __init__(self, machine: Machine, numerics: Numerics) -> None:
         self._machine = machine
-        self._int8 = int8
+        self._numerics = numerics
         self._slabs = Slabs()
 
     def pack(self, spec: LinearSpec) -> PackedLayer:
@@ -53,16 +56,19 @@ class Packer:
         source = checks.address("weight", weight, weight.dtype, None, None)
         matrix = native.Matrix(source, native.FLOAT_TYPES[weight.dtype], *weight.shape)
         depth, outliers = _round_up(matrix.inputs, native.MIX_WIDTH), None
-        if self._int8 and spec.role in GROUP_LIMITS:
+        stored = self._numerics.weights[spec.role]
+        if stored.kind == "rotated":
             # Only vision can spare the bit that narrow sums cost.
             wide = self._machine.narrow_sums and spec.role != "vision"
-            kind, precision = Format.MIXED, Precision.I16 if wide else Precision.I8
-            group = _largest_divisor(depth, native.MIX_WIDTH, GROUP_LIMITS[spec.role])
+            precision = Precision.I16 if wide else Precision.I8
+            group = _largest_divisor(depth, native.MIX_WIDTH, stored.group)
             if spec.role in OUTLIER_ROLES and matrix.inputs >= LEAST_INPUTS_FOR_OUTLIERS:
                 outliers = find_outliers(self._machine, matrix, depth)
         else:
-            kind, precision, group = Format.FLOATS, Precision.F32, native.MIX_WIDTH
-        layout, memory = self._allocate(spec, kind, precision, group, depth, outliers)
+            precision, group = Precision.F32, native.MIX_WIDTH
+        layout, memory = self._allocate(
+            spec, replace(stored, group=group), precision, depth, outliers
+        )
         self._machine.run(Program([native.PackArgs(layout, matrix, bias)]))
         return PackedLayer(layout, memory, outliers)
 
@@ -74,7 +80,7 @@ class Packer:
         rows, depth = codes.shape
         # Activations get a scale for each group too, so a long one is cut up.
         group = (
-            padded if padded < INT8_LINE else _largest_divisor(padded, INT8_LINE, CODES_GROUP_LIMIT)
+            padded if padded < INT8_LINE else _largest_divisor(padded, INT8_LINE, MAX_C_CODES_GROUP)
         )
         zeros = (
             torch.zeros_like(weight.scales, dtype=torch.int8)
@@ -85,11 +91,12 @@ class Packer:
             x.repeat_interleave(padded // group, 1).contiguous() for x in (weight.scales, zeros)
         )
 
-        kind = Format.CODES_4 if weight.bits == 4 else Format.CODES_8
+        stored = WeightFormat("codes", weight.bits, group)
         # Narrow sums hold the products of 4-bit codes, but not of bytes.
         wide = group < INT8_LINE or (self._machine.narrow_sums and weight.bits == 8)
-        precision = Precision.F32 if not self._int8 else Precision.I16 if wide else Precision.I8
-        layout, memory = self._allocate(spec, kind, precision, group, depth)
+        integers = Precision.I16 if wide else Precision.I8
+        precision = integers if self._numerics.integer_matmul else Precision.F32
+        layout, memory = self._allocate(spec, stored, precision, depth)
         layout.order = None if order is None else order.data_ptr()
         args = native.PackCodesArgs(
             layout,
@@ -104,16 +111,15 @@ class Packer:
     def _allocate(
         self,
         spec: LinearSpec,
-        kind: Format,
+        stored: WeightFormat,
         precision: Precision,
-        group: int,
         depth: int,
         outliers: Tensor | None = None,
     ) -> tuple[native.Layer, Bytes]:
         rows, inputs = spec.weight.shape
         panel_width = 2 * self._machine.lanes
         columns = _round_up(rows, panel_width)
-        column_bytes = depth * WEIGHT_BITS[kind] // 8 + depth // group * SCALE_BYTES[kind]
+        column_bytes = depth * stored.bits // 8 + depth // stored.group * GROUP_BYTES[stored.kind]
         column_bytes += 0 if outliers is None else 2 * len(outliers)
         memory = self._slabs.take(columns * (8 + column_bytes))
         start = memory.ctypes.data
@@ -122,14 +128,14 @@ class Packer:
             bias=start + 4 * columns,
             groups=start + 8 * columns,
             outliers=None if outliers is None else outliers.data_ptr(),
-            format=kind,
+            format=C_FORMATS[stored.kind, stored.bits],
             precision=precision,
             inputs=inputs,
             outputs=rows // 2 if spec.gated else rows,
             panels=columns // panel_width,
             activation=native.ACTIVATIONS[spec.activation],
             gated=spec.gated,
-            group=group,
+            group=stored.group,
             depth=depth,
         )
         return layout, memory

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..formats import Numerics
 from ..ops import Ops
 from .checked import CheckedOps
 from .chip import Chip
@@ -14,7 +15,7 @@ __all__ = ["CheckedOps", "Chip", "CudaOps", "select_cuda_ops"]
 
 
 def select_cuda_ops(
-    device: torch.device, dtype: torch.dtype, int8_kv: bool, report_progress: Callable[[], None]
+    numerics: Numerics, device: torch.device, report_progress: Callable[[], None]
 ) -> Ops[Any, Any]:
     """The kernels, each of which gives way to the reference if it fails its check."""
-    return CheckedOps(CudaOps(device, dtype, int8_kv, Chip.of(device)), report_progress)
+    return CheckedOps(CudaOps(numerics, device, Chip.of(device)), report_progress)

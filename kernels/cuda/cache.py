@@ -20,7 +20,7 @@ def cache_layout(cache: Tensor, dim: int) -> dict[str, int]:
     return sizes | {"BLOCK_STRIDE": cache.stride(1)}
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     tokens, heads, dim = x.shape
     _rotate[(ceil_div(tokens * heads, HEADS_PER_PROGRAM),)](
         x,
@@ -38,7 +38,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     )
 
 
-def rotate_and_store(
+def rope_and_cache(
     q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor
 ) -> None:
     tokens, heads, dim = q.shape

@@ -34,10 +34,9 @@ class OwnedLayer(NamedTuple):
 
 class CheckedOps(Ops[OwnedLayer, Tensor]):
     def __init__(self, kernels: CudaOps, report_progress: Callable[[], None]) -> None:
-        self.description = kernels.description
-        self.device, self.dtype, self.kv_dtype = kernels.device, kernels.dtype, kernels.kv_dtype
+        super().__init__(kernels.description, kernels.device, kernels.numerics)
         self._kernels = kernels
-        self._reference = ReferenceOps(self.dtype, str(self.device), self.kv_dtype == torch.int8)
+        self._reference = ReferenceOps(self.numerics, self.device)
         self._report_progress = report_progress
         self._winners: dict[Trial, Ops[Any, Any]] = {}
         self._read_on_host = False  # the reference's attention does, which a graph cannot hold
@@ -56,8 +55,8 @@ class CheckedOps(Ops[OwnedLayer, Tensor]):
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return self._winner(NormTrial(norm.kind, tuple(x.shape[1:]))).normalize(x, norm)
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        self._winner(RotaryTrial(x.shape[1], x.shape[2])).rotate(x, cos, sin)
+    def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+        self._winner(RotaryTrial(x.shape[1], x.shape[2])).apply_rope(x, cos, sin)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         ops = self._winner(AttentionTrial(q.shape[1], k.shape[1], q.shape[2]))
@@ -67,7 +66,7 @@ class CheckedOps(Ops[OwnedLayer, Tensor]):
     def allocate_cache(self, blocks: int, block_size: int, kv_heads: int, dim: int) -> Tensor:
         return self._kernels.allocate_cache(blocks, block_size, kv_heads, dim)
 
-    def rotate_and_store(
+    def rope_and_cache(
         self,
         q: Tensor,
         k: Tensor,
@@ -77,7 +76,7 @@ class CheckedOps(Ops[OwnedLayer, Tensor]):
         cache: Tensor,
         slots: Tensor,
     ) -> None:
-        self._owner(q, cache).rotate_and_store(q, k, v, cos, sin, cache, slots)
+        self._owner(q, cache).rope_and_cache(q, k, v, cos, sin, cache, slots)
 
     def paged_attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
         ops = self._owner(q, cache)

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..formats import Numerics
 from ..ops import LinearSpec, Norm, Ops, PagedBatch
-from ..reference import SCALE_BYTES
 from .activation import activate
 from .attention import attention
-from .cache import rotate, rotate_and_store
+from .cache import apply_rope, rope_and_cache
 from .chip import Chip, Family
 from .graphs import Graphs
 from .matmul import MOST_GROUPED_ROWS, Multiplier
@@ -24,16 +24,13 @@ from .unpacking import dequantize
 
 
 class CudaOps(Ops[Layer, Tensor]):
-    def __init__(self, device: torch.device, dtype: torch.dtype, int8_kv: bool, chip: Chip) -> None:
+    def __init__(self, numerics: Numerics, device: torch.device, chip: Chip) -> None:
         """Triton's interpreter takes tensors on the CPU, with the tiles of any chip."""
-        self.description = f"Triton for sm_{chip.capability}, and cuBLAS"
-        self.device = device
-        self.dtype = dtype
-        self.kv_dtype = torch.int8 if int8_kv else dtype
-        self.family: Family = chip.family(dtype)
+        super().__init__(f"Triton for sm_{chip.capability}, and cuBLAS", device, numerics)
+        self.family: Family = chip.family(self.dtype)
         self.graphs = Graphs(device) if device.type == "cuda" else None
         self._chip = chip
-        self._multiply = Multiplier(chip, dtype, device)
+        self._multiply = Multiplier(chip, self.dtype, device)
 
     def pack_linear(self, spec: LinearSpec) -> Layer:
         return pack_layer(spec, self.dtype, self.device, self.family)
@@ -60,8 +57,8 @@ class CudaOps(Ops[Layer, Tensor]):
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return prepare(x, norm)
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        rotate(x, cos, sin)
+    def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+        apply_rope(x, cos, sin)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         if self.family == "scalar" and len(bounds) == 2 and q.shape == k.shape:
@@ -71,11 +68,11 @@ class CudaOps(Ops[Layer, Tensor]):
         return attention(q, k, v, bounds, self.family)
 
     def allocate_cache(self, blocks: int, block_size: int, kv_heads: int, dim: int) -> Tensor:
-        width = dim + (SCALE_BYTES if self.kv_dtype == torch.int8 else 0)
+        width = self.numerics.kv_head_bytes(dim) // self.kv_dtype.itemsize
         size = (2, blocks, block_size, kv_heads, width)
         return torch.empty(size, dtype=self.kv_dtype, device=self.device)
 
-    def rotate_and_store(
+    def rope_and_cache(
         self,
         q: Tensor,
         k: Tensor,
@@ -85,7 +82,7 @@ class CudaOps(Ops[Layer, Tensor]):
         cache: Tensor,
         slots: Tensor,
     ) -> None:
-        rotate_and_store(q, k, v, cos, sin, cache, slots)
+        rope_and_cache(q, k, v, cos, sin, cache, slots)
 
     def paged_attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
         return paged_attention(q, cache, batch, self._chip)

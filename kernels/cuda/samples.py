@@ -7,10 +7,9 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from ..formats import BLOCK_SIZE
 from ..ops import Norm, Ops, PagedBatch
 from ..quantized import QuantizedWeight
-
-BLOCK_SIZE = 16
 
 
 @dataclass(frozen=True, slots=True)

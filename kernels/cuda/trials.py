@@ -11,10 +11,11 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from ..formats import BLOCK_SIZE
 from ..ops import Activation, LinearSpec, Ops
 from .chip import Family
 from .matmul import MOST_GROUPED_ROWS, TILES
-from .samples import BLOCK_SIZE, Samples, Scheme
+from .samples import Samples, Scheme
 
 # As shares of a row's largest value. The reference itself rounds at every step.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -59,7 +60,7 @@ class RotaryTrial(Trial):
     def run(self, ops: Ops[Any, Any]) -> Iterator[Tensor]:
         samples = Samples(ops)
         projection = samples.normal(37, 3, self.heads, self.dim)
-        ops.rotate(projection[:, 1], *samples.angles(37, self.dim))
+        ops.apply_rope(projection[:, 1], *samples.angles(37, self.dim))
         yield projection
 
 
@@ -104,7 +105,7 @@ class CacheTrial(Trial):
             batch = samples.batch(tables, chunks)
             q, k, v = samples.heads(sum(counts), self.heads, self.kv_heads, self.dim)
             cos, sin = samples.angles(len(q), self.dim)
-            ops.rotate_and_store(q.mul_(2), k, v, cos, sin, cache, batch.slots)
+            ops.rope_and_cache(q.mul_(2), k, v, cos, sin, cache, batch.slots)
             yield q
             yield ops.paged_attention(q, cache, batch)
 

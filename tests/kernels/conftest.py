@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from vergence.kernels.cpu import CpuOps, supported_isas
+from vergence.kernels.formats import CPU_FLOAT32, CPU_INT8
 
 
 @pytest.fixture(autouse=True)
@@ -14,6 +15,6 @@ def isa(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["float32", "int8"])
+@pytest.fixture(scope="module", params=[CPU_FLOAT32, CPU_INT8], ids=["float32", "int8"])
 def ops(request, isa):
     return CpuOps(request.param, threads=3, isa=isa)

@@ -14,13 +14,16 @@ from vergence.bench.quality.accuracy import (
 )
 from vergence.engine.sizing.host import usable_cores
 from vergence.kernels.cpu import CpuOps
+from vergence.kernels.formats import CPU_FLOAT32, CPU_INT8
 
 
 @pytest.fixture(scope="module")
 def scores():
     """Of the default, and of the default with the int8 KV cache."""
-    exact, default = (CpuOps(int8, usable_cores()) for int8 in (False, True))
-    comparison = Comparison(SMOLVLM, exact, default, CpuOps(True, usable_cores(), int8_kv=True))
+    exact, default = (CpuOps(each, usable_cores()) for each in (CPU_FLOAT32, CPU_INT8))
+    comparison = Comparison(
+        SMOLVLM, exact, default, CpuOps(CPU_INT8.with_int8_kv(), usable_cores())
+    )
     cases = [
         photo_case("chelsea.png", 512),
         text_case(PASSAGES[0], 20, 512),

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from vergence.kernels.cpu import CpuOps
+from vergence.kernels.formats import CPU_FLOAT32, CPU_INT8, FLOAT32
 from vergence.kernels.ops import PagedBatch
 from vergence.kernels.reference import ReferenceOps
 
@@ -17,7 +18,8 @@ BLOCKS = 40
 @pytest.fixture(scope="module", params=["float32", "float16", "int8"])
 def paged(request, isa):
     """Ops with each type of KV cache."""
-    return CpuOps(request.param == "float16", 3, isa, int8_kv=request.param == "int8")
+    by_kv_dtype = {"float32": CPU_FLOAT32, "float16": CPU_INT8, "int8": CPU_FLOAT32.with_int8_kv()}
+    return CpuOps(by_kv_dtype[request.param], 3, isa)
 
 
 def ints(values):
@@ -74,8 +76,8 @@ def test_bad_bounds_are_refused(ops, bounds):
 def test_rotate_matches_the_reference(ops, dim):
     x, angles = torch.randn(9, 5, dim), torch.randn(9, dim // 2)
     expected = x.clone()
-    REFERENCE.rotate(expected[:, 1:4], angles.cos(), angles.sin())
-    ops.rotate(x[:, 1:4], angles.cos(), angles.sin())
+    REFERENCE.apply_rope(expected[:, 1:4], angles.cos(), angles.sin())
+    ops.apply_rope(x[:, 1:4], angles.cos(), angles.sin())
     torch.testing.assert_close(x, expected)
 
 
@@ -93,7 +95,7 @@ class Sequences:
         cache, slots = ops.allocate_cache(BLOCKS, 16, *self.shape), BLOCKS * 16
         x = torch.full((slots, *self.shape), torch.nan)
         angles = torch.ones(slots, self.shape[1] // 2)
-        ops.rotate_and_store(x, x, x, angles, angles, cache, ints(range(slots)))
+        ops.rope_and_cache(x, x, x, angles, angles, cache, ints(range(slots)))
         return cache
 
     def batch(self, spans):
@@ -107,7 +109,7 @@ class Sequences:
         q, k, v = (torch.cat([self.qkv[s][i][a:b] for s, a, b in spans]) for i in range(3))
         angles = torch.cat([self.angles[a:b] for _, a, b in spans])
         batch = replace(self.batch(spans), **overrides)
-        ops.rotate_and_store(q, k, v, angles.cos(), angles.sin(), cache, batch.slots)
+        ops.rope_and_cache(q, k, v, angles.cos(), angles.sin(), cache, batch.slots)
         return ops.paged_attention(q, cache, batch)
 
 
@@ -146,7 +148,7 @@ def test_a_non_finite_token_spoils_its_sequence_and_no_other(paged, operand, poi
 
 
 def test_the_reference_has_an_int8_cache_too():
-    ops, sequences = ReferenceOps(int8_kv=True), Sequences(4, 2, 6)
+    ops, sequences = ReferenceOps(FLOAT32.with_int8_kv()), Sequences(4, 2, 6)
     sequences.qkv[1][1][3, 0, 0] = torch.inf
     actual, expected = (
         sequences.step(each, sequences.stale_cache(each), (0, 0, 40), (1, 0, 4))
@@ -163,14 +165,18 @@ def test_a_large_key_channel_does_not_round_the_others_away(isa):
     q[..., 5], k[..., 5] = 0, 100
     exact, plain, mixed = (
         sequences.step(ops, sequences.stale_cache(ops), (0, 0, 160))
-        for ops in (REFERENCE, ReferenceOps(int8_kv=True), CpuOps(False, 1, isa, int8_kv=True))
+        for ops in (
+            REFERENCE,
+            ReferenceOps(FLOAT32.with_int8_kv()),
+            CpuOps(CPU_FLOAT32.with_int8_kv(), 1, isa),
+        )
     )
     assert (mixed - exact).std() < (plain - exact).std() / 3
 
 
 @pytest.mark.parametrize("operand", [1, 2])
 def test_what_float16_cannot_hold_is_loud(isa, operand):
-    ops, sequences = CpuOps(True, 1, isa), Sequences(1, 1, 16)
+    ops, sequences = CpuOps(CPU_INT8, 1, isa), Sequences(1, 1, 16)
     sequences.qkv[0][operand][2, 0, 3] = -1e6
     assert sequences.step(ops, sequences.stale_cache(ops), (0, 0, 9))[-1].isnan().any()
 

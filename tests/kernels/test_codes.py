@@ -31,7 +31,7 @@ def run(ops, weight, x, norm=None, **options):
 def assert_dequantized(ops, weight, x, norm=None, **options):
     expected = run(ReferenceOps(), weight.dequantize(), x, norm, **options)
     error = (run(ops, weight, x, norm, **options) - expected).abs().max() / expected.abs().max()
-    assert error < (0.02 if ops.int8 else 2e-5)
+    assert error < (0.02 if ops.numerics.integer_matmul else 2e-5)
 
 
 @pytest.mark.parametrize("shuffled", [False, True])

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from vergence.kernels.cpu import CpuOps
+from vergence.kernels.formats import CPU_FLOAT32, CPU_INT8
 from vergence.kernels.ops import LinearSpec, Norm
 from vergence.kernels.reference import ReferenceOps
 
@@ -25,7 +26,7 @@ def run(ops, spec, x, norm=None, residual=None):
 def assert_near(ops, actual, expected):
     assert actual.shape == expected.shape
     error = (actual - expected).abs().max() / expected.abs().max().clamp(min=1)
-    assert error < (0.04 if ops.int8 else 1e-5)
+    assert error < (0.04 if ops.numerics == CPU_INT8 else 1e-5)
 
 
 @pytest.mark.parametrize("role", ["decoder", "vision", "connector"])
@@ -61,7 +62,7 @@ def test_norm_activation_and_residual_are_fused(ops, activation, gated, kind):
 def test_activations_hold_over_the_whole_range(isa, activation):
     spec = LinearSpec(torch.ones(1, 1), None, "decoder", activation)
     x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e9, -200, 0, 200, 1e9])])[:, None]
-    actual = run(CpuOps(False, 1, isa), spec, x)
+    actual = run(CpuOps(CPU_FLOAT32, 1, isa), spec, x)
     torch.testing.assert_close(actual, run(REFERENCE, spec, x), atol=2e-6, rtol=2e-6)
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from vergence.kernels.cpu import CpuOps, native
+from vergence.kernels.formats import CPU_FLOAT32, CPU_INT8, FLOAT32, Numerics
 from vergence.kernels.ops import LinearSpec, PagedBatch
 from vergence.kernels.reference import ReferenceOps
 from vergence.kernels.select import select_ops
@@ -48,7 +49,7 @@ class Step:
         ops, x = self.ops, self.x
         for qkv, output, cache in self.blocks:
             q, k, v = ops.linear(x, qkv).view(len(x), 4, 16).split([2, 1, 1], 1)
-            ops.rotate_and_store(q, k, v, *self.angles, cache, self.batch.slots)
+            ops.rope_and_cache(q, k, v, *self.angles, cache, self.batch.slots)
             ops.linear(ops.paged_attention(q, cache, self.batch), output, residual=x)
         return ops.linear(x, self.head)
 
@@ -97,7 +98,7 @@ def test_a_failed_recording_leaves_ops_running(ops):
 
 
 def test_a_large_output_is_reused_only_once_its_views_are_gone(isa):
-    ops = CpuOps(True, 1, isa)
+    ops = CpuOps(CPU_INT8, 1, isa)
     layer, x = random_layer(ops, 8, 1024), torch.ones(128, 8)
     view = ops.linear(x, layer)[:1]
     address = view.data_ptr()
@@ -108,13 +109,13 @@ def test_a_large_output_is_reused_only_once_its_views_are_gone(isa):
 
 def test_more_threads_than_cores_give_the_same_result(isa):
     spec, x = LinearSpec(torch.randn(300, 64), None, "decoder"), torch.randn(20, 64)
-    alone, crowd = CpuOps(True, 1, isa), CpuOps(True, 17, isa)
+    alone, crowd = CpuOps(CPU_INT8, 1, isa), CpuOps(CPU_INT8, 17, isa)
     expected, layer = alone.linear(x, alone.pack_linear(spec)), crowd.pack_linear(spec)
     assert all(torch.equal(crowd.linear(x, layer), expected) for _ in range(200))
 
 
 def test_threads_end_with_their_back_end():
-    ops = CpuOps(True, 33)
+    ops = CpuOps(CPU_INT8, 33)
     running = psutil.Process().num_threads()
     del ops
     gc.collect()
@@ -130,20 +131,22 @@ def torch_threads():
 
 @pytest.mark.usefixtures("torch_threads")
 class TestSelection:
-    @pytest.mark.parametrize("int8", [False, True])
-    def test_float32_runs_on_the_kernels(self, int8):
-        ops = select_ops(torch.float32, int8, 2)
+    @pytest.mark.parametrize("numerics", [CPU_FLOAT32, CPU_INT8])
+    def test_float32_runs_on_the_kernels(self, numerics):
+        ops = select_ops(numerics, 2)
         assert isinstance(ops, CpuOps)
-        assert (ops.int8, torch.get_num_threads()) == (int8, 1)
+        assert (ops.numerics, torch.get_num_threads()) == (numerics, 1)
 
     def test_half_precision_runs_on_the_reference(self):
-        ops = select_ops(torch.bfloat16, True, 2)
+        ops = select_ops(numerics := Numerics.unquantized("bfloat16"), 2)
         assert isinstance(ops, ReferenceOps)
-        assert (ops.int8, torch.get_num_threads()) == (False, 2)
+        assert (ops.numerics, torch.get_num_threads()) == (numerics, 2)
 
     def test_a_missing_library_warns_and_names_the_fix(self, monkeypatch, caplog):
         monkeypatch.setattr(native, "find_spec", lambda *_: None)
         monkeypatch.setattr(native, "_library", native._library.__wrapped__)
         monkeypatch.setattr(logging.getLogger("vergence"), "handlers", [caplog.handler])
-        assert isinstance(select_ops(torch.float32, True, 2), ReferenceOps)
+        ops = select_ops(CPU_INT8, 2)
+        assert isinstance(ops, ReferenceOps)
+        assert ops.numerics == FLOAT32
         assert "Install a C compiler" in caplog.text

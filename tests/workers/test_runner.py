@@ -20,6 +20,7 @@ from vergence.engine.protocol import (
     Sampling,
 )
 from vergence.engine.specs import read_spec
+from vergence.kernels.formats import CPU_INT8
 from vergence.kernels.reference import ReferenceOps
 from vergence.kernels.select import select_ops
 from vergence.workers.hardware.devices import graph_buckets, require_gpus
@@ -64,10 +65,10 @@ def plans():
 
 
 def test_padded_recordings_with_two_steps_in_flight_equal_eager_steps(tiny_vlm):
-    eager = runner_factory(tiny_vlm, select_ops(torch.float32, True, 1), [])()
+    eager = runner_factory(tiny_vlm, select_ops(CPU_INT8, 1), [])()
     expected = [eager.launch(plan).result().samples for plan in plans()]
 
-    padded = runner_factory(tiny_vlm, select_ops(torch.float32, True, 1), [2, 8])()
+    padded = runner_factory(tiny_vlm, select_ops(CPU_INT8, 1), [2, 8])()
     assert padded.warm_up(record_all=True)
     results = []
     for older, newer in pairwise(map(padded.launch, plans())):  # noqa: B007

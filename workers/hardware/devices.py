@@ -46,9 +46,8 @@ class Cpu(Hardware):
     def __init__(self, config: EngineConfig, join: Join) -> None:
         precision = choose_precision(config, join.start.spec)
         cores = max(usable_cores() // join.local_ranks, 1)
-        dtype = getattr(torch, precision.dtype)
-        self.ops = select_ops(dtype, precision.int8, cores, precision.int8_kv)
-        precision = precision._replace(int8=self.ops.int8)
+        self.ops = select_ops(precision.numerics, cores)
+        precision = precision._replace(numerics=self.ops.numerics)  # it may have fallen back
         free_bytes = free_memory_bytes() // join.local_ranks
         self.description = describe_cpu(precision, cores, free_bytes, self.ops.description)
         # A recording holds only kernel calls, and Gloo's collectives are not among them.
@@ -73,8 +72,7 @@ class Gpu(Hardware):
         torch.cuda.set_device(device := torch.device("cuda", join.local_gpu))
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
         precision = choose_precision(config, spec, has_bfloat16)
-        dtype = getattr(torch, precision.dtype)
-        self.ops = select_cuda_ops(device, dtype, precision.int8_kv, report_progress)
+        self.ops = select_cuda_ops(precision.numerics, device, report_progress)
         torch.cuda.empty_cache()
         self._free_at_start, total = torch.cuda.mem_get_info()
         allowed = min(self._free_at_start, int(total * config.gpu_memory_utilization))

@@ -94,7 +94,7 @@ class PagedAttention:
         q, k, v = qkv.view(len(qkv), -1, self._dim).split_with_sizes(self._heads, dim=1)
         if self._qk_norms:
             q, k = map(self._ops.normalize, (q, k), self._qk_norms)
-        self._ops.rotate_and_store(q, k, v, step.cos, step.sin, self._cache, step.batch.slots)
+        self._ops.rope_and_cache(q, k, v, step.cos, step.sin, self._cache, step.batch.slots)
         return self._ops.paged_attention(q, self._cache, step.batch)
 
 

@@ -75,8 +75,8 @@ class VisionBlock:
             q, k = map(self._ops.normalize, (q, k), self._qk_norms)
         q, k, v = (x.unflatten(1, (self._heads, -1)) for x in (q, k, v))
         if patches.rotation:
-            self._ops.rotate(q, *patches.rotation)
-            self._ops.rotate(k, *patches.rotation)
+            self._ops.apply_rope(q, *patches.rotation)
+            self._ops.apply_rope(k, *patches.rotation)
         return self._ops.attention(q, k, v, patches.bounds)
 
 

@@ -7,6 +7,7 @@ from vergence.engine.sizing.host import free_memory_bytes, usable_cores
 from vergence.engine.sizing.memory import GIB, fit_media_budgets, plan_memory
 from vergence.engine.sizing.precision import Precision, describe_cpu
 from vergence.engine.specs import read_spec
+from vergence.kernels.formats import Numerics
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def plan(tiny_vlm):
     )
 
     def plan_for(free_gb, **options):
-        device = describe_cpu(Precision("bfloat16", int8=False), 8, int(free_gb * GIB))
+        device = describe_cpu(Precision(Numerics.unquantized("bfloat16")), 8, int(free_gb * GIB))
         config, _ = fit_media_budgets(EngineConfig(**options), device.free_bytes)
         return plan_memory(config, spec, device)
 

@@ -25,6 +25,7 @@ from vergence.kernels.cuda.trials import (
     RotaryTrial,
     batches_for,
 )
+from vergence.kernels.formats import Numerics
 
 CHIPS = {
     "sm_75": Chip(75, 68, 64 * 1024),
@@ -101,8 +102,9 @@ def main(chip):
     compile_instead_of_launching(chip, compiled)
     for trial, dtype, int8_kv in trials(chip):
         compiled.clear()
+        numerics = Numerics.unquantized(str(dtype).removeprefix("torch.")).with_int8_kv(int8_kv)
         # These tensors have no values, so an op that read one on the host would raise.
-        list(trial.run(CudaOps(torch.device("meta"), dtype, int8_kv, chip)))
+        list(trial.run(CudaOps(numerics, torch.device("meta"), chip)))
         for kernel in compiled:
             print(json.dumps(kernel | {"trial": f"{trial} in {dtype}"}), flush=True)
 

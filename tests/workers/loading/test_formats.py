@@ -23,6 +23,7 @@ from support.tiny import SMOLVLM
 from vergence.bench.quality.accuracy import MAX_KL, PASSAGES
 from vergence.engine.sizing.host import usable_cores
 from vergence.kernels.cpu import CpuOps
+from vergence.kernels.formats import CPU_FLOAT32, CPU_INT8
 from vergence.kernels.reference import ReferenceOps
 
 
@@ -39,9 +40,9 @@ def test_the_writers_pack_the_documented_words():
 def test_a_tiny_model(tiny_llm, tmp_path, name):
     weights = copy_quantized(tiny_llm, SCHEMES[name], tmp_path)
     expected = reference_logprobs(load_config(tiny_llm), weights)
-    for ops in (CpuOps(False, 1), ReferenceOps()):
+    for ops in (CpuOps(CPU_FLOAT32, 1), ReferenceOps()):
         torch.testing.assert_close(logprobs(tmp_path, ops), expected, rtol=0, atol=1e-4)
-    assert mean_kl(expected, logprobs(tmp_path, CpuOps(True, 1))) < MAX_KL
+    assert mean_kl(expected, logprobs(tmp_path, CpuOps(CPU_INT8, 1))) < MAX_KL
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +65,8 @@ def test_the_real_smolvlm_decoder(smolvlm_decoder, tmp_path, name):
     config, tensors, ids = smolvlm_decoder
     scheme = replace(SCHEMES[name], group=SCHEMES[name].group and 64)  # 576 is 9 of these
     expected = reference_logprobs(config, save_quantized(tensors, config, scheme, tmp_path), ids)
-    exact, default = (logprobs(tmp_path, CpuOps(on, usable_cores()), ids) for on in (False, True))
+    exact, default = (
+        logprobs(tmp_path, CpuOps(mode, usable_cores()), ids) for mode in (CPU_FLOAT32, CPU_INT8)
+    )
     torch.testing.assert_close(exact, expected, rtol=0, atol=TOLERANCE)
     assert mean_kl(expected, default) < MAX_KL

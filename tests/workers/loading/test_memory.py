@@ -27,8 +27,8 @@ BLOCK_WEIGHTS = 1024 * (4 * 1024 + 3 * 2048)
 
 
 class CountingOps(CpuOps):
-    def __init__(self, int8):
-        super().__init__(int8, threads=1)
+    def __init__(self, numerics):
+        super().__init__(numerics, threads=1)
         self.bytes_by_role = Counter()
 
     def pack_linear(self, spec):
@@ -51,7 +51,7 @@ def test_the_forecast_is_what_is_held(tmp_path, settings, dtype, tied, block_bit
     save_config(tmp_path, CONFIG | {"quantization_config": settings, "tie_word_embeddings": tied})
     spec = read_spec(Checkpoint.open(str(tmp_path)))
     precision = choose_precision(EngineConfig(dtype=dtype, device="cpu"), spec)
-    ops = CountingOps(precision.int8)
+    ops = CountingOps(precision.numerics)
     table = load(tmp_path, ops, dummy=True).decoder.embed.table
     forecast = weights_bytes(spec, describe_cpu(precision, 1, 0))
     assert forecast == pytest.approx(ops.bytes_by_role.total() + table.nbytes, rel=0.02)

@@ -13,6 +13,7 @@ from support.reference import answer_of, assert_greedy_equal
 from support.tiny import save_tiny_text_model
 from vergence.frontend import AsyncEngine, SamplingParams
 from vergence.kernels.cpu import CpuOps
+from vergence.kernels.formats import CPU_FLOAT32, CPU_INT8
 
 QUESTION = "What is in this photo? " * 4
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=3)
@@ -33,7 +34,7 @@ async def test_two_ranks_give_the_tokens_of_one(tmp_path, name):
     copy_quantized(source, SCHEMES[name], folder := tmp_path / name)
     async with AsyncEngine(str(folder), dtype="float32", tensor_parallel_size=2) as engine:
         answer = await answer_of(engine, ask(QUESTION), GREEDY)
-    assert_as_on_one_rank(answer, folder, CpuOps(False, 1))
+    assert_as_on_one_rank(answer, folder, CpuOps(CPU_FLOAT32, 1))
 
 
 async def test_the_default_runs_on_integers_and_says_so(tiny_llm, tmp_path, caplog, monkeypatch):
@@ -42,5 +43,5 @@ async def test_the_default_runs_on_integers_and_says_so(tiny_llm, tmp_path, capl
     caplog.set_level(logging.INFO, "vergence")
     async with AsyncEngine(str(tmp_path), kv_cache_dtype="int8") as engine:
         answer = await answer_of(engine, ask(QUESTION), GREEDY)
-    assert_as_on_one_rank(answer, tmp_path, CpuOps(True, 1, int8_kv=True))
+    assert_as_on_one_rank(answer, tmp_path, CpuOps(CPU_INT8.with_int8_kv(), 1))
     assert "precision: gptq w4a16 g32 with int8" in caplog.text

@@ -11,6 +11,7 @@ from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.config import EngineConfig
 from vergence.engine.protocol import BLOCK_SIZE
 from vergence.engine.specs import read_spec
+from vergence.kernels.formats import Numerics
 from vergence.kernels.ops import PagedBatch
 from vergence.kernels.reference import ReferenceOps
 from vergence.workers.layers.linear import MediaRows, StepInputs
@@ -18,10 +19,11 @@ from vergence.workers.models import load_network
 
 
 class Model:
-    def __init__(self, folder, dtype=torch.float32, dummy=False, **overrides):
+    def __init__(self, folder, dtype="float32", dummy=False, **overrides):
         checkpoint = Checkpoint.open(folder)
         self.spec = read_spec(checkpoint, EngineConfig(hf_overrides=overrides))
-        self.network = load_network(checkpoint, self.spec, ReferenceOps(dtype), dummy=dummy)
+        ops = ReferenceOps(Numerics.unquantized(dtype))
+        self.network = load_network(checkpoint, self.spec, ops, dummy=dummy)
 
     def items(self):
         """Three, of as many shapes as the encoder takes."""
@@ -64,11 +66,11 @@ def test_items_in_a_batch_do_not_affect_each_other(tiny, name):
         assert len(alone) == len(items) * model.spec.vision.max_item_tokens
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_half_precision_is_near_float32(tiny, name, dtype):
     exact, half = Model(tiny(name)).logits(), Model(tiny(name), dtype).logits()
-    assert (half - exact).norm() / exact.norm() < 16 * torch.finfo(dtype).eps
+    assert (half - exact).norm() / exact.norm() < 16 * torch.finfo(getattr(torch, dtype)).eps
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -14,6 +14,7 @@ from vergence.engine.config import EngineConfig
 from vergence.engine.specs import read_spec
 from vergence.frontend import StartupError
 from vergence.frontend.cli import main
+from vergence.kernels.formats import Numerics
 from vergence.kernels.reference import ReferenceOps
 from vergence.workers.loading.weights import DERIVED_SUFFIX, Weights
 from vergence.workers.models import NETWORKS
@@ -51,7 +52,7 @@ def shapes_read(model, overrides, stored=()):
 
     checkpoint = Checkpoint.open(str(FOLDER / model))
     spec = read_spec(checkpoint, EngineConfig(hf_overrides=overrides))
-    ops = ReferenceOps(torch.bfloat16, "meta")
+    ops = ReferenceOps(Numerics.unquantized("bfloat16"), "meta")
     NETWORKS[spec.family](Spy(checkpoint, spec, ops, Ranks(), lambda: None), spec)
     return shapes
 

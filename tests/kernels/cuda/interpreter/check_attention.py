@@ -83,7 +83,7 @@ def test_a_draft_s_tokens_as_sequences_of_one_row_equal_one_chunk(backends, int8
     samples = Samples(kernels)
     tables, cache = samples.block_tables(1, 18), kernels.allocate_cache(2, 16, 1, 16)
     whole, (q, k, v) = samples.batch(tables, [range(18)]), samples.heads(18, 2, 1, 16)
-    kernels.rotate_and_store(q, k, v, *samples.angles(18, 16), cache, whole.slots)
+    kernels.rope_and_cache(q, k, v, *samples.angles(18, 16), cache, whole.slots)
     spread = samples.batch(tables.expand(4, -1), [range(at, at + 1) for at in range(14, 18)])
     spread = replace(spread, block_tables=tables, table_rows=spread.table_rows * 0)
     expected = kernels.paged_attention(q, cache, whole)[14:]
@@ -101,7 +101,7 @@ def test_long_contexts_are_split_and_merged(backends, sequences):
         cache = ops.allocate_cache(tables.numel(), 16, 1, 16).fill_(torch.nan)
         slots = samples.batch(tables, [range(length) for length in lengths]).slots
         q, k, v = samples.heads(len(slots), 2, 1, 16)
-        ops.rotate_and_store(q, k, v, *samples.angles(len(q), 16), cache, slots)
+        ops.rope_and_cache(q, k, v, *samples.angles(len(q), 16), cache, slots)
         batch = samples.batch(tables, [range(length - 1, length) for length in lengths])
         results.append(ops.paged_attention(4 * q[:sequences], cache, batch))
     torch.testing.assert_close(*results, rtol=0, atol=3e-3)
@@ -118,7 +118,7 @@ def test_a_non_finite_token_spoils_its_sequence_and_no_other(backends, operand, 
     q, k, v = samples.heads(16, 2, 1, 16)
     (q, k, v)[operand][[6, 15], 0, 3] = poison
     with np.errstate(all="ignore"):
-        kernels.rotate_and_store(q, k, v, *samples.angles(16, 16), cache, batch.slots)
+        kernels.rope_and_cache(q, k, v, *samples.angles(16, 16), cache, batch.slots)
         y = kernels.paged_attention(q, cache, batch)
     assert finite_runs(y, lengths) == [True, False, True, False]
 
@@ -135,7 +135,7 @@ def test_blocks_beyond_32_bit_offsets(backends, tmp_path, int8_kv):
     angles, results = samples.angles(4, 128), []
     for cache, first in ((near, 0), (far, blocks - 2)):
         batch = samples.batch(first + torch.tensor([[0], [1]]).int(), [range(3), range(1)])
-        kernels.rotate_and_store(rotated := q.clone(), k, v, *angles, cache, batch.slots)
+        kernels.rope_and_cache(rotated := q.clone(), k, v, *angles, cache, batch.slots)
         results.append(kernels.paged_attention(rotated, cache, batch))
     assert far[:, -1].any()
     assert torch.equal(*results)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from vergence.kernels.cuda import Chip, CudaOps
+from vergence.kernels.formats import Numerics
 from vergence.kernels.reference import ReferenceOps
 
 CHIPS = {
@@ -16,8 +17,8 @@ def backends():
     """Makes the kernels, and the reference for them."""
 
     def make(chip="hopper", dtype=torch.float16, int8_kv=False):
-        kernels = CudaOps(torch.device("cpu"), dtype, int8_kv, CHIPS[chip])
-        return kernels, ReferenceOps(dtype, "cpu", int8_kv)
+        numerics = Numerics.unquantized(str(dtype).removeprefix("torch.")).with_int8_kv(int8_kv)
+        return CudaOps(numerics, torch.device("cpu"), CHIPS[chip]), ReferenceOps(numerics)
 
     return make
 

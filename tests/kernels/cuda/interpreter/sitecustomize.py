@@ -25,10 +25,12 @@ def give_workers_the_kernels():
 
     from vergence.kernels import select
     from vergence.kernels.cuda import CheckedOps, Chip, CudaOps
+    from vergence.kernels.formats import Numerics
 
-    def select_ops(dtype, *_):
+    def select_ops(numerics, threads):
         torch.set_num_threads(1)
-        kernels = CudaOps(torch.device("cpu"), dtype, False, Chip(90, 2, 227 * 1024))
+        numerics = Numerics.unquantized(numerics.dtype)
+        kernels = CudaOps(numerics, torch.device("cpu"), Chip(90, 2, 227 * 1024))
         print("serving on", kernels.description, file=sys.stderr)
         return CheckedOps(kernels, lambda: None)
 
