@@ -1,7 +1,5 @@
-"""Reads a tokenizer, from whichever files a checkpoint has, into the form of tokenizer.json."""
+"""Converts whichever tokenizer files a checkpoint has to the format of tokenizer.json."""
 
-import struct
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,28 +9,21 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from ...engine.checkpoint import Checkpoint
 
-QWEN2_WORDS = (
+QWEN2_SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-
-# Field numbers and enum values of SentencePiece's ModelProto.
-PIECE, TRAINER, NORMALIZER = 1, 2, 3
-TEXT, SCORE, KIND = 1, 2, 3
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
-MODEL_TYPE, BYTE_FALLBACK, BPE = 3, 35, 2
-CHARACTER_MAP, DUMMY_PREFIX, SQUEEZE_SPACES = 2, 3, 4
 
 
 @dataclass(frozen=True)
 class TokenizerFile:
     json: bytes
-    symbols: list[str] = field(default_factory=list)  # plain text that is always one token
+    symbols: list[str] = field(default_factory=list)  # user-defined: plain text, never split
 
 
 def find_tokenizer(checkpoint: Checkpoint, settings: dict[str, Any]) -> Path:
     names = ["tokenizer.json", "tokenizer.model", "vocab.json"]
-    # InternLM2's own code reads the SentencePiece model, whatever lies beside it.
+    # InternLM2's own code reads the SentencePiece model, even if there is a tokenizer.json.
     if str(settings.get("tokenizer_class")).startswith("InternLM2"):
         names.insert(0, "tokenizer.model")
     found = (path for path in map(checkpoint.path, names) if path.exists())
@@ -50,36 +41,36 @@ def read_tokenizer(path: Path, settings: dict[str, Any]) -> TokenizerFile:
 
 
 def _from_merges(vocabulary: Path, settings: dict[str, Any]) -> TokenizerFile:
-    # These files do not say how text is split into words. Only the class's name does.
+    # vocab.json and merges.txt do not give the pre-tokenizer. Only the class's name implies it.
     if not str(kind := settings.get("tokenizer_class")).startswith("Qwen2"):
         raise ValueError(f"without a tokenizer.json only Qwen2Tokenizer is supported, not {kind}")
     model = models.BPE.from_file(str(vocabulary), str(vocabulary.with_name("merges.txt")))
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.normalizer = normalizers.NFC()
-    words = pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORDS), "isolated")
+    words = pre_tokenizers.Split(tokenizers.Regex(QWEN2_SPLIT_PATTERN), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return TokenizerFile(tokenizer.to_str().encode())
 
 
-def _from_sentencepiece(proto: bytes, settings: dict[str, Any]) -> TokenizerFile:
-    """The sentencepiece library is not used: some releases refuse InternLM2's NUL piece."""
-    sections = list(_fields(proto))
-    _check_like_internlm2(dict(sections))
-    pieces = [dict(_fields(value)) for number, value in sections if number == PIECE]
-    texts = [piece[TEXT].decode() for piece in pieces]
-    kinds = [piece.get(KIND, NORMAL) for piece in pieces]
-    # The settings give some spare pieces new names, such as <|im_end|>.
+def _from_sentencepiece(data: bytes, settings: dict[str, Any]) -> TokenizerFile:
+    """Uses sentencepiece's schema only: some of its releases refuse InternLM2's NUL piece."""
+    model = _parse_sentencepiece(data)
+    _check_like_internlm2(model)
+    piece_type = model.SentencePiece
+    texts = [piece.piece for piece in model.pieces]
+    kinds = [piece.type for piece in model.pieces]
+    # tokenizer_config.json renames some unused pieces, as to <|im_end|>.
     for index, token in settings.get("added_tokens_decoder", {}).items():
         if int(index) < len(texts) and token["content"] != texts[int(index)]:
-            texts[int(index)], kinds[int(index)] = token["content"], CONTROL
+            texts[int(index)], kinds[int(index)] = token["content"], piece_type.CONTROL
     scores = {
-        text: struct.unpack("<f", piece.get(SCORE, bytes(4)))[0]
-        for text, kind, piece in zip(texts, kinds, pieces, strict=True)
-        if kind == NORMAL
+        text: piece.score
+        for text, kind, piece in zip(texts, kinds, model.pieces, strict=True)
+        if kind == piece_type.NORMAL
     }
-    # SentencePiece joins whichever two neighbours make the piece with the best score.
+    # SentencePiece stores no merges: it joins the two neighbours that make the best-scored piece.
     merges = [
         (text[:cut], text[cut:])
         for text in sorted(scores, key=scores.__getitem__, reverse=True)
@@ -95,44 +86,29 @@ def _from_sentencepiece(proto: bytes, settings: dict[str, Any]) -> TokenizerFile
         start = [("<s>", ids["<s>"])]
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=start)
     named = list(zip(texts, kinds, strict=True))
-    tokenizer.add_special_tokens([text for text, kind in named if kind in (UNKNOWN, CONTROL)])
-    symbols = [text for text, kind in named if kind == USER_DEFINED]
+    special = (piece_type.UNKNOWN, piece_type.CONTROL)
+    tokenizer.add_special_tokens([text for text, kind in named if kind in special])
+    symbols = [text for text, kind in named if kind == piece_type.USER_DEFINED]
     return TokenizerFile(tokenizer.to_str().encode(), symbols)
 
 
-def _check_like_internlm2(sections: dict[int, Any]) -> None:
-    trainer, normalizer = (dict(_fields(sections.get(n, b""))) for n in (TRAINER, NORMALIZER))
-    is_bpe = trainer.get(MODEL_TYPE) == BPE and trainer.get(BYTE_FALLBACK)
-    changes_spaces = normalizer.get(DUMMY_PREFIX, True) or normalizer.get(SQUEEZE_SPACES, True)
-    if not is_bpe or changes_spaces or normalizer.get(CHARACTER_MAP):
+def _parse_sentencepiece(data: bytes) -> Any:
+    # Imported here because most checkpoints have a tokenizer.json.
+    from google.protobuf.message import DecodeError
+    from sentencepiece import sentencepiece_model_pb2
+
+    try:
+        return sentencepiece_model_pb2.ModelProto.FromString(data)  # pyright: ignore[reportAttributeAccessIssue]
+    except DecodeError:
+        raise ValueError("it is cut off, or is no SentencePiece model") from None
+
+
+def _check_like_internlm2(model: Any) -> None:
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    is_bpe = trainer.model_type == trainer.BPE and trainer.byte_fallback
+    changes_spaces = normalizer.add_dummy_prefix or normalizer.remove_extra_whitespaces
+    if not is_bpe or changes_spaces or normalizer.precompiled_charsmap:
         raise ValueError(
             "without a tokenizer.json, a SentencePiece model must be BPE with byte fallback and "
             "no normalization"
         )
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """A protobuf message's field numbers, each with an int or with bytes."""
-    position = 0
-
-    def varint() -> int:
-        nonlocal position
-        value = 0
-        for shift in range(0, 70, 7):
-            byte = message[position]
-            position += 1
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                break
-        return value
-
-    while position < len(message):
-        number, wire_type = divmod(varint(), 8)
-        if wire_type == 0:
-            yield number, varint()
-            continue
-        length = varint() if wire_type == 2 else {1: 8, 5: 4}.get(wire_type)
-        if length is None or position + length > len(message):
-            raise ValueError("it is cut off, or is no SentencePiece model")
-        yield number, message[position : position + length]
-        position += length

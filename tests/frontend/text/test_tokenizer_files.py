@@ -45,7 +45,7 @@ def train(**options):
 
 
 def load(folder, model):
-    """As in InternVL2, the settings rename a spare piece and add one beyond the model."""
+    """As in InternVL2, the settings rename an unused piece and add one beyond the model."""
     spare = [piece.piece for piece in ModelProto.FromString(model).pieces].index(SYMBOLS[-1])
     names = {1: "<s>", 2: "</s>", spare: "<|im_end|>", 900: "<img>"}
     config = {
@@ -111,6 +111,17 @@ def test_another_kind_of_model_is_refused(tmp_path, option):
 def test_a_cut_off_model_is_refused(model, tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(model[:-3])
     with pytest.raises(StartupError, match=r"tokenizer\.model.*cut off"):
+        Tokenizer(Checkpoint.open(str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"version https://git-lfs.github.com/spec/v1\n", b"IQ== 0\nIg== 1\n", b"<!DOCTYPE html>"],
+    ids=["Git LFS pointer", "tiktoken", "HTML"],
+)
+def test_a_foreign_file_is_refused(tmp_path, content):
+    (tmp_path / "tokenizer.model").write_bytes(content)
+    with pytest.raises(StartupError, match=r"tokenizer\.model.*is no SentencePiece model"):
         Tokenizer(Checkpoint.open(str(tmp_path)))
 
 
