@@ -1,23 +1,28 @@
-"""One answer's tokens, turned into content, reasoning and tool calls."""
+"""Turns one answer's tokens into content, reasoning and tool calls as they stream in."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..outputs import Delta
 from ..params.tool_choice import ToolUse
+from ..tool_formats.hermes import ToolCallParser
 from .detokenizer import Detokenizer
-from .reasoning import Reasoning, ReasoningParser, ToolCallParser
+from .reasoning import Reasoning, ReasoningParser
 from .tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
+    """How a request's output is parsed."""
+
     stop_strings: list[str]
     reasoning: Reasoning
     tools: ToolUse
 
 
 class ReplyReader:
+    """Chains the detokenizer, the reasoning parser and the tool call parser."""
+
     def __init__(
         self, tokenizer: Tokenizer, form: ReplyFormat, min_tokens: int, prompt: Sequence[int]
     ) -> None:
@@ -32,10 +37,10 @@ class ReplyReader:
 
     @property
     def has_calls(self) -> bool:
-        return self._calls.calls > 0
+        return self._calls.call_count > 0
 
     def push(self, token: int, delta: Delta) -> None:
-        """Adds to `delta` what this token makes certain."""
+        """Adds to `delta` whatever this token makes safe to emit."""
         self._add(*self._reasoning.push(self._detokenizer.push(token)), delta)
 
     def finish(self, delta: Delta) -> None:

@@ -15,15 +15,16 @@ import tokenizers
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import StartupError
+from ..tool_formats import hermes
+from .tags import END_THINK, THINK
 from .tokenizer_files import TokenizerFile, find_tokenizer, read_tokenizer
 
 # Digits survive whatever a template does to a string: JSON, repr, a change of case.
 BREAK, ALIAS = (str(10**23 + secrets.randbelow(9 * 10**23)) for _ in range(2))
 MARKUP = re.compile(r"<.+>|\[.+\]")
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-THINK, END_THINK = "<think>", "</think>"
-# An answer is parsed by these, so they are shown even where a checkpoint calls them special.
-ANSWER_TAGS = (THINK, END_THINK, "<tool_call>", "</tool_call>")
+# The output parsers look for these, so decoding keeps them even if they are marked special.
+OUTPUT_TAGS = (THINK, END_THINK, *hermes.OUTPUT_TAGS)
 COUNTING_CHARACTERS = 1 << 15
 TOKENS_ADDED_BY_A_CUT = 8  # a generous bound on what cutting a text in two adds to its count
 
@@ -73,7 +74,7 @@ class Tokenizer:
         listed = {token["id"]: token for token in msgspec.json.decode(sections["added_tokens"])}
         listed |= added
         for token in listed.values():
-            if token["content"] in ANSWER_TAGS:
+            if token["content"] in OUTPUT_TAGS:
                 token["special"] = False
         self._added = msgspec.convert(listed, dict[int, AddedToken])
         self._added_ids = {token.content: i for i, token in self._added.items()}

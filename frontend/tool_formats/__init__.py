@@ -1,1 +1,1 @@
-"""The forms in which models call tools. Each owns its prompt, its parser and its grammar."""
+"""The formats in which models call tools. Each owns its prompt, its parser and its grammar."""

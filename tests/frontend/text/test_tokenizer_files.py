@@ -1,3 +1,4 @@
+import base64
 import io
 import json
 import textwrap
@@ -17,6 +18,7 @@ from vergence.frontend.text.tokenizer import Tokenizer
 
 CORPUS = [*textwrap.__loader__.get_source("textwrap").splitlines(), *["猫在桌子上"] * 20]
 SYMBOLS = ["▁▁▁▁▁▁", "<table>", "\n\n", "[UNUSED_TOKEN_145]"]
+TIKTOKEN = b"".join(b"%s %d\n" % (base64.b64encode(bytes([33 + i])), i) for i in range(200))
 FRAGMENTS = [" ", "  ", "\n", "<table>", "<s>", "<|im_end|>", "<0x41>", "猫", "the", "e", "-", "▁"]
 texts = st.lists(
     st.sampled_from(FRAGMENTS) | st.sampled_from(CORPUS) | st.text(max_size=3), max_size=10
@@ -116,7 +118,7 @@ def test_a_cut_off_model_is_refused(model, tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [b"version https://git-lfs.github.com/spec/v1\n", b"IQ== 0\nIg== 1\n", b"<!DOCTYPE html>"],
+    [b"version https://git-lfs.github.com/spec/v1\n", TIKTOKEN, b"<!DOCTYPE html>"],
     ids=["Git LFS pointer", "tiktoken", "HTML"],
 )
 def test_a_foreign_file_is_refused(tmp_path, content):

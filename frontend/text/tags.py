@@ -1,0 +1,12 @@
+"""Finding tags such as <think> in streamed text, where a chunk may end inside one."""
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+def hold_back_partial_tag(text: str, tag: str) -> tuple[str, str]:
+    """Splits `text` into what is safe to emit, and a tail that may become whitespace and `tag`."""
+    start = text.rfind(tag[0])
+    if start < 0 or not tag.startswith(text[start:]):
+        start = len(text)
+    safe = text[:start].rstrip()
+    return safe, text[len(safe) :]
