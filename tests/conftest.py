@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -45,4 +46,11 @@ def in_process_module():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_data_home(tmp_path_factory):
+    """Keeps test servers away from the user's own uploaded files and batch jobs."""
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data-home"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_sigint():
+    """A shell's background job ignores SIGINT. Subprocesses would inherit that, and miss Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

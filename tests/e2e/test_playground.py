@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support.photos import ask, data_url, encoded, noise
+from support.prerequisites import require
 from support.serving import CHAT, http, is_at_rest, wait_for, with_faults
 from vergence.bench.server import LocalServer
 
@@ -38,11 +39,12 @@ GIVE_FILES = """async ([type, files]) => {
     document.activeElement.dispatchEvent(event);
 }"""
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs a browser: put chromium on PATH")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def browser():
+    require(CHROMIUM, "a browser: put chromium on PATH")
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)

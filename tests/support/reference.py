@@ -1,4 +1,4 @@
-"""What transformers says that a checkpoint's output should be."""
+"""Reference outputs from transformers, and the hub models that tests download."""
 
 import functools
 from pathlib import Path
@@ -15,25 +15,43 @@ from .clips import every_frame
 
 TOLERANCE = 1e-3
 TINY_TOLERANCE = 1e-4
-TWIN = "transformers"  # a folder within a checkpoint that transformers cannot load as it is
+# If transformers cannot load a checkpoint's layout, this subfolder has the same model in its own.
+TWIN = "transformers"
+# These are small and public, so failing to get one is a fault and never a reason to skip.
+REQUIRED_MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "HuggingFaceTB/SmolVLM-500M-Instruct",
+    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
+}
 
 
 def downloaded(name):
-    """The folder of a hub model; skips the test if it cannot be had."""
+    """Downloads a hub model and returns its folder. Only an optional model may skip the test."""
     try:
         checkpoint = Checkpoint.open(name)
         checkpoint.fetch_weights()
     except StartupError as error:
-        pytest.skip(str(error))
+        if name not in REQUIRED_MODELS:
+            pytest.skip(str(error))
+        pytest.fail(
+            f"The tests need {name}. {error}\n"
+            f"Try `hf download {name}`. If that fails too, check the network and HF_HUB_OFFLINE. "
+            "If it works, the fault is in engine/checkpoint.py.",
+            pytrace=False,
+        )
     return checkpoint.folder
 
 
 def decoded(video, frame_rate):
+    """A video file's frames and metadata, as a transformers processor takes them."""
     frames = every_frame(video)
     return frames, VideoMetadata(len(frames), frame_rate, duration=len(frames) / frame_rate)
 
 
 class Reference:
+    """A checkpoint's processor and model, loaded by transformers in float32."""
+
     def __init__(self, folder, **config):
         folder = Path(folder, TWIN) if Path(folder, TWIN).exists() else folder
         self.sees = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
@@ -50,7 +68,7 @@ class Reference:
         self.image_token_id = getattr(self.model.config, "image_token_id", None)
 
     def inputs(self, question, images=(), **processor_kwargs):
-        """For one user turn: the images, then the question."""
+        """The model's inputs for one user turn: the images, then the question."""
         parts = [*({"type": "image"} for _ in images), {"type": "text", "text": question}]
         messages = [{"role": "user", "content": parts if self.sees else question}]
         text = self.processor.apply_chat_template(
@@ -60,7 +78,7 @@ class Reference:
         return self.processor(text=text, add_special_tokens=False, return_tensors="pt", **media)
 
     def video_inputs(self, question, video, frame_rate, **processor_kwargs):
-        """For one user turn: a video file's bytes, then the question."""
+        """The model's inputs for one user turn: a video file's bytes, then the question."""
         frames, metadata = decoded(video, frame_rate)
         content = [{"type": "video"}, {"type": "text", "text": question}]
         text = self.processor.apply_chat_template(
@@ -73,7 +91,7 @@ class Reference:
 
     @torch.no_grad()
     def logprobs(self, inputs, answer):
-        """Teacher-forced: the distribution before each token of the answer."""
+        """Teacher-forced logprobs, [answer tokens, vocabulary], for the token ids in `answer`."""
         prompt_length = inputs["input_ids"].shape[1]
         self.model.generation_config.eos_token_id = None
         forced = self.model.generate(
@@ -91,7 +109,7 @@ reference_for = functools.lru_cache(maxsize=1)(Reference)
 
 
 def assert_greedy_equal(answer, expected, tolerance=TOLERANCE):
-    """Every reported logprob is within the tolerance, and every token is the best or ties it."""
+    """Within the tolerance, every logprob matches and every token is the reference's argmax."""
     assert len(answer.logprobs) == len(expected) > 0
     for token, row in zip(answer.logprobs, expected, strict=True):
         for each in [token, *token.alternatives]:
