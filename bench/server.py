@@ -1,4 +1,4 @@
-"""A Vergence server on loopback, for the length of a `with` block."""
+"""Runs `vergence serve` on a free loopback port for the length of a `with` block."""
 
 import os
 import shutil
@@ -8,11 +8,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import closing, suppress
-from http.client import HTTPConnection
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+import httpx2
 import psutil
 
 from ..engine.errors import StartupError
@@ -32,7 +32,7 @@ class LocalServer:
         command = [sys.executable, "-Pm", "vergence.frontend.cli", "serve", *flags]
         self._scratch = Path(tempfile.mkdtemp(prefix="vergence-bench-"))
         self._log = self._scratch / "log"
-        # The user's key and data folder are for their own server, whose jobs it would take over.
+        # Not the user's API key or data folder: this server would take over their batch jobs.
         own = {"VERGENCE_API_KEY": "", "VLLM_API_KEY": "", "XDG_DATA_HOME": str(self._scratch)}
         env = {**os.environ, **(env or {}), **own}
         with self._log.open("wb") as log:
@@ -57,9 +57,10 @@ class LocalServer:
 
     def status(self, path: str) -> int | None:
         """The HTTP status of a GET; None if nothing answers."""
-        with closing(HTTPConnection(HOST, self.port, timeout=10)) as connection, suppress(OSError):
-            connection.request("GET", path)
-            return connection.getresponse().status
+        with suppress(httpx2.TransportError):
+            # Plain http, so verify=False only saves loading the CA certificates at every poll.
+            response = httpx2.get(self.url + path, timeout=10, trust_env=False, verify=False)
+            return response.status_code
 
     def wait_until_ready(self, timeout_s: float = START_TIMEOUT_S) -> None:
         deadline = time.monotonic() + timeout_s

@@ -1,14 +1,14 @@
-"""A running server, behind the two methods of Engine that the terminal chat calls."""
+"""The client behind `vergence chat --url`: a running server, used like an `Engine`."""
 
 import json
 import re
-from collections.abc import Generator
-from contextlib import contextmanager
-from http.client import HTTPException, HTTPResponse
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
+import httpx2
 import msgspec
 
 from ...engine.errors import VergenceError
@@ -17,7 +17,8 @@ from ..params.sampling import SamplingParams
 from ..requests.offline_batch import Messages
 from .terminal import printable
 
-SILENCE_S = 300  # a stream that pauses has a comment every two seconds, but images may queue first
+# A stream gets a keep-alive comment every two seconds, but its images may queue before it starts.
+READ_TIMEOUT_S = 300
 MAX_ERROR_BYTES = 1 << 16
 
 
@@ -29,13 +30,17 @@ class RemoteError(VergenceError):
 
 class RemoteEngine:
     def __init__(self, url: str, key: str | None, model: str | None) -> None:
-        """Tries the address, the key and the model's name at once."""
+        """Sends one request, so that a wrong address, key or model name fails at once."""
         if not re.match("https?://.", url):
             raise RemoteError(f"--url must be like http://127.0.0.1:8000, not {url!r}.")
         if key and not key.isprintable():
             raise RemoteError("The API key holds a line break or the like. Copy it again.")
         self._url = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-        self._key, self._model = key, model
+        self._model = model
+        # A proxy that compressed the stream would also buffer it.
+        self._headers = {b"content-type": b"application/json", b"accept-encoding": b"identity"}
+        if key:  # httpx2 refuses a trailing space, and would quote the key in its error
+            self._headers[b"authorization"] = f"Bearer {key}".encode().rstrip()
         self.tokenize([{"role": "user", "content": "Hello"}])
 
     def tokenize(self, messages: Messages) -> Tokenization:
@@ -48,10 +53,7 @@ class RemoteEngine:
         fields |= msgspec.structs.asdict(params)
         with self._post("/v1/chat/completions", messages=messages, **fields) as response:
             finish_reason = None
-            for line in response:
-                if not line.startswith(b"data: {"):
-                    continue
-                chunk = json.loads(line.removeprefix(b"data: "))
+            for chunk in _chunks(response):
                 if error := chunk.get("error"):
                     raise RemoteError(error["message"], error["code"])
                 if usage := chunk.get("usage"):
@@ -59,36 +61,56 @@ class RemoteEngine:
                     yield Delta(finish_reason=finish_reason, usage=counts)
                     return
                 (choice,) = chunk["choices"]
-                piece, finish_reason = choice["delta"], choice["finish_reason"]
-                if "role" not in piece:  # that one comes before the first token
-                    yield Delta(text=piece["content"], reasoning=piece.get("reasoning_content", ""))
+                delta, finish_reason = choice["delta"], choice["finish_reason"]
+                if "role" not in delta:  # the role arrives before the first token
+                    yield Delta(text=delta["content"], reasoning=delta.get("reasoning_content", ""))
         raise RemoteError(f"The connection to {self._url} was lost before the answer's end.")
 
     @contextmanager
-    def _post(self, path: str, **body: Any) -> Generator[HTTPResponse]:
+    def _post(self, path: str, **body: Any) -> Generator[httpx2.Response]:
         try:
             data = json.dumps({"model": self._model, **body}).encode()
-            request = Request(self._url + path, data, {"content-type": "application/json"})
-            if self._key:  # a header is Latin-1, and the server compares its bytes with UTF-8
-                bearer = f"Bearer {self._key}".encode().decode("latin-1")
-                request.add_unredirected_header("authorization", bearer)
-            with urlopen(request, timeout=SILENCE_S) as response:
+            with (
+                _client_for(self._url) as client,
+                client.stream("POST", path, content=data, headers=self._headers) as response,
+            ):
+                if not response.is_success:
+                    raise _error_in(response)
                 yield response
-        except HTTPError as error:
-            with error:
-                raise _refusal(error) from None
-        except (OSError, HTTPException, ValueError, LookupError) as error:
+        # A SOCKS proxy raises ImportError, since httpx2 needs another package for it.
+        except (httpx2.HTTPError, httpx2.InvalidURL, ImportError, ValueError, LookupError) as error:
             raise RemoteError(
-                f"Cannot talk to {self._url}: {getattr(error, 'reason', error)}. "
-                "Check that `vergence serve` runs there."
+                f"Cannot talk to {self._url}: {error}. Check that `vergence serve` runs there."
             ) from None
 
 
-def _refusal(response: HTTPError) -> RemoteError:
-    if response.code == 401:
+def _client_for(url: str) -> httpx2.Client:
+    """Follows HTTP_PROXY, HTTPS_PROXY and NO_PROXY. Left to itself, httpx2 adds ALL_PROXY."""
+    scheme, host, *_ = urlsplit(url)
+    proxy = None if proxy_bypass(host) else getproxies().get(scheme)
+    transport = httpx2.HTTPTransport(
+        proxy=proxy if not proxy or "://" in proxy else f"http://{proxy}",
+        verify=scheme == "https",  # loading the CA certificates is slow, and http needs none
+    )
+    return httpx2.Client(base_url=url, transport=transport, timeout=READ_TIMEOUT_S)
+
+
+def _chunks(response: httpx2.Response) -> Iterator[dict[str, Any]]:
+    """A stream's JSON events, up to its end or to the point where the server dropped it."""
+    response.headers["content-type"] = "text/event-stream"  # EventSource reads no other type
+    with suppress(httpx2.RemoteProtocolError):
+        # Not iter_lines(), which also splits at U+2028, U+2029 and U+0085 inside JSON strings.
+        for event in httpx2.EventSource(response, max_event_size=None):
+            if event.data.startswith("{"):
+                yield json.loads(event.data)
+
+
+def _error_in(response: httpx2.Response) -> RemoteError:
+    status = response.status_code
+    if status == 401:
         return RemoteError("The API key is missing or wrong. Give --api-key or VERGENCE_API_KEY.")
     try:
-        error = json.loads(response.read(MAX_ERROR_BYTES))["error"]
+        error = json.loads(next(response.iter_bytes(MAX_ERROR_BYTES), b""))["error"]
         return RemoteError(error["message"], error["code"])
-    except (OSError, HTTPException, ValueError, LookupError, TypeError):  # as from a proxy
-        return RemoteError(f"{response.url} answered {response.code} {response.reason}.")
+    except (httpx2.HTTPError, ValueError, LookupError, TypeError):  # such as a proxy's HTML page
+        return RemoteError(f"{response.url} answered {status} {response.reason_phrase}.")
