@@ -4,11 +4,10 @@ import signal
 import sys
 from argparse import RawDescriptionHelpFormatter
 from pathlib import Path
-from typing import Any
 
 from ..engine.config import DEFAULT_MODEL
 from ..frontend.cli.lifecycle import SIGNAL_STATUS_BASE
-from ..frontend.cli.parser import Parser
+from ..frontend.cli.parser import HelpFormatter, Parser
 from .load.flags import add_load_flags, add_output_flags, amount, positive
 from .workloads import WORKLOADS
 
@@ -131,11 +130,12 @@ def _overhead(parser: Parser, words: list[str], _: list[str]) -> bool:
     return overhead.run()
 
 
+class _ListHelpFormatter(RawDescriptionHelpFormatter, HelpFormatter):
+    """Keeps the line breaks in the lists of benchmarks and workloads."""
+
+
 def _parser(name: str, about: str | None) -> Parser:
-    parser = Parser(prog=name, description=about)
-    usual: Any = parser.formatter_class
-    parser.formatter_class = type("Help", (RawDescriptionHelpFormatter, usual), {})  # keeps lists
-    return parser
+    return Parser(prog=name, description=about, formatter_class=_ListHelpFormatter)
 
 
 def _listed(title: str, abouts: dict[str, str]) -> str:

@@ -18,7 +18,7 @@ SMALLEST_AMOUNT, LARGEST_AMOUNT = 1e-4, 1e6
 
 
 def add_load_flags(parser: Parser) -> None:
-    one = parser.add_argument_group("servers (one value for all, or one for each URL)").add_argument
+    one = parser.topic("servers (one value for all, or one for each URL)").add_argument
     several = partial(one, nargs="+", action="extend", default=[])
     several("--url", help="Servers with OpenAI's API; by default a Vergence is started")
     several("--api-key", metavar="KEY", help="A bearer key")
@@ -26,7 +26,7 @@ def add_load_flags(parser: Parser) -> None:
     several("--label", metavar="TEXT", help="The server's name in the report")
     several("--extra-body", type=_object, metavar="JSON", help="More fields; null removes one")
 
-    one = parser.add_argument_group("work").add_argument
+    one = parser.topic("work").add_argument
     several = partial(one, nargs="+", action="extend", default=[])
     about = "Those below (default: the first six), JSONL files or image folders"
     several("--workload", metavar="NAME", help=about)
@@ -35,7 +35,7 @@ def add_load_flags(parser: Parser) -> None:
     one("--verbatim", action="store_true", help="Do not make your own files new to the caches")
     one("--salt", metavar="TEXT", help="Send the very inputs of an earlier run, not new ones")
 
-    one = parser.add_argument_group("arrivals (by default, each workload's own)").add_argument
+    one = parser.topic("arrivals (by default, each workload's own)").add_argument
     several = partial(one, nargs="+", action="extend", default=[])
     several("--concurrency", type=positive, metavar="N", help="Clients that wait for each answer")
     several("--rate", type=amount, metavar="R", help="Poisson arrivals, in requests a second")
@@ -45,7 +45,7 @@ def add_load_flags(parser: Parser) -> None:
     one("--duration", type=amount, metavar="S", help=about)
     one("--seed", type=int, default=0, metavar="N", help="Of the arrival times (default: 0)")
 
-    one = parser.add_argument_group("goals").add_argument
+    one = parser.topic("goals").add_argument
     several = partial(one, nargs="+", action="extend", default=[])
     several("--goal", type=_goal, metavar="NAME=S", help=f"A limit on {', '.join(LATENCIES)}")
     about = "Of requests within the goals, for a rate to pass a sweep (default: 0.9)"
@@ -56,7 +56,7 @@ def add_load_flags(parser: Parser) -> None:
 
 
 def add_output_flags(parser: Parser) -> None:
-    one = parser.add_argument_group("output").add_argument
+    one = parser.topic("output").add_argument
     one("--json", type=_writable, metavar="FILE", help="Save the figures and each request's times")
     one("--html", type=_writable, metavar="FILE", help="Save a page with plots")
 

@@ -11,7 +11,7 @@ from ...engine.logs import configure_logging
 from ..async_engine import AsyncEngine
 from ..http.config import ServerConfig
 from ..http.server import serve
-from ..telemetry.log_handler import Outlet
+from ..telemetry.log_handler import BackgroundLogHandler
 from .flags import add_engine_flags, add_flags, add_log_level, engine_config, read_flags
 from .foreign import notify
 from .lifecycle import allow_many_connections, exit_if_loading
@@ -22,20 +22,20 @@ STDERR = 2
 
 def run(words: list[str]) -> int:
     server, config, log_level = read_command(words)
-    configure_logging(log_level, outlet := Outlet(STDERR))
+    configure_logging(log_level, log_handler := BackgroundLogHandler(STDERR))
     engine = AsyncEngine(**msgspec.structs.asdict(config))
     allow_many_connections()
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         try:
             runner.run(serve(engine, server))
         finally:
-            outlet.flush()  # so that the cause of a failure is printed last
+            log_handler.flush()  # so that the cause of a failure is printed last
         exit_if_loading(engine, status=0)
     return 0
 
 
 def read_command(words: list[str]) -> tuple[ServerConfig, EngineConfig, str]:
-    """The options in the words after `serve`, and the log level."""
+    """Parses the arguments after `serve`. Returns both configs and the log level."""
     as_lmdeploy = words[:1] == ["api_server"]
     arguments = make_parser().parse_strictly(words[1:] if as_lmdeploy else words)
     server, config = read_flags(arguments, ServerConfig), engine_config(arguments)
@@ -54,7 +54,8 @@ def make_parser() -> Parser:
 
 def _with_keys_from_environment(server: ServerConfig) -> ServerConfig:
     keys = [*server.api_key, *filter(None, [os.environ.get("VERGENCE_API_KEY")])]
-    if not keys and (key := os.environ.get("VLLM_API_KEY")):  # or moving over would unlock it
+    # Otherwise, switching from vLLM would silently leave the server without a key.
+    if not keys and (key := os.environ.get("VLLM_API_KEY")):
         notify("Requiring the key in VLLM_API_KEY.")
         keys = [key]
     return msgspec.structs.replace(server, api_key=keys)

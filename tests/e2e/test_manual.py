@@ -150,7 +150,7 @@ def test_relative_links_resolve(page):
 
 
 def test_the_page_of_flags_names_every_flag_and_no_other():
-    known = set(make_parser()._option_string_actions) - {"-h"}
+    known = set(make_parser().flags) - {"-h"}
     named = set(re.findall(r"(?<=[` ])--?[A-Za-z][a-z0-9-]*", PAGES["docs/flags.md"]))
     assert {name for name in known if not name.startswith("--no-")} <= named
     assert named - known <= {"--local-dir"}  # which is the hub client's
