@@ -1,4 +1,7 @@
-"""`vergence bench` and its subcommands. Each imports its code only when asked for."""
+"""`vergence bench` and its subcommands. Each imports its code only when it runs.
+
+The subcommands' docstrings are their help texts.
+"""
 
 import signal
 import sys
@@ -12,7 +15,7 @@ from .load.flags import add_load_flags, add_output_flags, amount, positive
 from .workloads import WORKLOADS
 
 COMPARE_FLAGS = {"--model", "--rounds", "--only", "--no-baseline"}
-TAKE_SERVE_FLAGS = ("compare", "load", "soak", "grammar")
+ACCEPT_SERVE_FLAGS = ("compare", "load", "soak", "grammar")
 DEFAULT_RULE = """\
 With no NAME it runs `compare`; or `load`, if given one of its own flags, such
 as --url or --workload. Flags after `--` go to the server that it starts.
@@ -29,8 +32,10 @@ def run(words: list[str]) -> int:
     if name in BENCHMARKS:
         parser = _parser(f"vergence bench {name}", BENCHMARKS[name].__doc__)
     else:
-        abouts = {each: benchmark.__doc__ or "" for each, benchmark in BENCHMARKS.items()}
-        parser = _parser("vergence bench", f"{_listed('benchmarks', abouts)}\n\n{DEFAULT_RULE}")
+        descriptions = {each: benchmark.__doc__ or "" for each, benchmark in BENCHMARKS.items()}
+        parser = _parser(
+            "vergence bench", f"{_format_list('benchmarks', descriptions)}\n\n{DEFAULT_RULE}"
+        )
         parser.usage = "vergence bench [NAME] [flags] [-- serve flags]"
         if name is not None:
             parser.error(
@@ -38,14 +43,16 @@ def run(words: list[str]) -> int:
                 "or put --url, --model or --workload before it"
             )
         name = "load"
-    if serve_flags and name not in TAKE_SERVE_FLAGS:
-        parser.error(f"flags after `--` are only for {', '.join(TAKE_SERVE_FLAGS)}")
-    # Dying outright would leave behind the server that it started.
-    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(SIGNAL_STATUS_BASE + number))
+    if serve_flags and name not in ACCEPT_SERVE_FLAGS:
+        parser.error(f"flags after `--` are only for {', '.join(ACCEPT_SERVE_FLAGS)}")
+    # Turn SIGTERM into SystemExit, so that a server that the benchmark started is stopped too.
+    previous_handler = signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(SIGNAL_STATUS_BASE + number)
+    )
     try:
         return 0 if BENCHMARKS[name](parser, words, serve_flags) else 1
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
 def _compare(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
@@ -66,7 +73,9 @@ def _load(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
     """Latency and throughput of any servers with OpenAI's API"""
     from .load.command import load_test
 
-    parser.epilog = _listed("workloads", {name: each.about for name, each in WORKLOADS.items()})
+    parser.epilog = _format_list(
+        "workloads", {name: each.about for name, each in WORKLOADS.items()}
+    )
     add_load_flags(parser)
     return load_test(parser.parse_strictly(words), serve_flags)
 
@@ -88,7 +97,7 @@ def _soak(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
     parser.add_argument("--duration", type=positive, default=300, metavar="S")
     parser.add_argument("--requests", type=positive, default=1_000_000, metavar="N")
     parser.add_argument("--clients", type=positive, default=8, metavar="N")
-    parser.add_argument("--kill-every", type=_period, default=60, metavar="S", help="0 for never")
+    parser.add_argument("--kill-every", type=_interval, default=60, metavar="S", help="0 for never")
     parser.add_argument("--hang-after", type=amount, default=600, metavar="S")
     parser.add_argument("--seed", type=int, default=0)
     a = parser.parse_strictly(words)
@@ -138,11 +147,13 @@ def _parser(name: str, about: str | None) -> Parser:
     return Parser(prog=name, description=about, formatter_class=_ListHelpFormatter)
 
 
-def _listed(title: str, abouts: dict[str, str]) -> str:
-    return "\n".join([f"{title}:", *(f"  {name:<12}{about}" for name, about in abouts.items())])
+def _format_list(title: str, descriptions: dict[str, str]) -> str:
+    return "\n".join(
+        [f"{title}:", *(f"  {name:<12}{about}" for name, about in descriptions.items())]
+    )
 
 
-def _period(text: str) -> float:
+def _interval(text: str) -> float:
     return 0 if text == "0" else amount(text)
 
 

@@ -22,7 +22,7 @@ MAX_MESSAGE_LENGTH = 400
 class Failure(Struct, frozen=True):
     kind: str  # such as "hung", "connection" or "HTTP 429"
     message: str
-    code: str | None = None  # the server's own
+    code: str | None = None  # the `code` in the server's error body
 
 
 class PromptDetails(Struct):
@@ -60,7 +60,7 @@ class _Chunk(Struct):
 
 @dataclass
 class Reply:
-    """Fills while the answer streams. A chunk may hold several tokens: only `usage` counts them."""
+    """Updated as the answer streams. A chunk may hold several tokens: only `usage` counts them."""
 
     sent_at: float = 0.0
     output_times: list[float] = field(default_factory=list)  # of each chunk that showed output
@@ -73,7 +73,7 @@ class Reply:
 
     @property
     def first_token_at(self) -> float:
-        """An answer made of special tokens shows nothing before its end."""
+        """Falls back to the end, since an answer of only special tokens has no output chunk."""
         return self.output_times[0] if self.output_times else self.finished_at or self.ended_at
 
     def take(self, data: bytes, now: float) -> None:
@@ -93,14 +93,14 @@ class Reply:
 
 
 class Client:
-    """`base_url` is as OpenAI's own client takes it, such as http://127.0.0.1:8000/v1."""
+    """Uses aiohttp for its low overhead. `base_url` is like http://127.0.0.1:8000/v1."""
 
     def __init__(self, base_url: str, timeout_s: float, api_key: str | None = None) -> None:
         self.base_url = base_url
         self._timeout_s = timeout_s
         self.session = aiohttp.ClientSession(
-            # A limit would make a request wait for another, and so hide a slow server's queue.
-            # Reuse would fail a request now and then: llama.cpp closes after a stream, unannounced.
+            # A connection limit would queue requests here, and hide a slow server's own queue.
+            # No keep-alive, since llama.cpp closes a connection after a stream without warning.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=None),
             headers={"authorization": f"Bearer {api_key}"} if api_key else None,
@@ -129,7 +129,7 @@ class Client:
             raise VergenceError(f"{url} is not a list of models.") from None
 
     async def send(self, route: str, data: bytes, reply: Reply | None = None) -> Reply:
-        """Never raises: what goes wrong, a missed deadline included, is the reply's `failure`."""
+        """Never raises. Any error, a timeout included, becomes the reply's `failure`."""
         reply = reply or Reply()
         reply.sent_at = time.perf_counter()
         try:
@@ -155,7 +155,7 @@ class Client:
         return await asyncio.gather(*(self.send(*each) for each in encoded))
 
     async def time_in_full(self, bodies: list[Json]) -> tuple[float, list[Reply]]:
-        """The seconds until the last token of all. Raises unless each reaches its max_tokens."""
+        """Times concurrent requests, to their last token. Raises unless each reaches max_tokens."""
         replies = await self.ask_at_once([body | STREAMED for body in bodies])
         for body, reply in zip(bodies, replies, strict=True):
             if reply.failure or reply.usage.completion_tokens != body["max_tokens"]:
@@ -183,7 +183,7 @@ def route_of(body: Json) -> str:
 
 
 def _failure(kind: str, data: bytes) -> Failure:
-    """Servers agree on no one shape for an error, and a proxy's is not even JSON."""
+    """Reads an error body. Servers differ in its shape, and a proxy's may not be JSON."""
     try:
         content = msgspec.json.decode(data)
     except (ValueError, msgspec.DecodeError):
@@ -197,5 +197,5 @@ def _failure(kind: str, data: bytes) -> Failure:
 
 
 def _printable(text: str) -> str:
-    """A server's words, made fit for one line of a terminal."""
+    """Shortens a server's message, and replaces control characters so that it is safe to print."""
     return "".join(char if char.isprintable() else " " for char in text[:MAX_MESSAGE_LENGTH])

@@ -1,4 +1,4 @@
-"""What only some benchmarks need, and an installation may lack."""
+"""Checks for the optional dependencies of some benchmarks."""
 
 from importlib.util import find_spec
 

@@ -15,7 +15,7 @@ from .extra import require_photos
 
 NAMES = ["chelsea.png", "coffee.png", "rocket.jpg", "astronaut.png"]
 SCREEN_WORDS = "open save close file edit view search result table row total draft sent inbox page"
-# Well inside the first tile, also after resampling. No prefix cache can serve what follows it.
+# Well inside the first tile, even after resizing, so a change here defeats the prefix cache.
 NOTICE_BOX = (24, 24, 200, 88)
 SPECK_SPACING = 32
 LOSSLESS_FORMATS = ("PNG", "GIF", "BMP")
@@ -24,7 +24,7 @@ Size = tuple[int, int]
 
 
 def read_photo(name: str) -> Image.Image:
-    """One of scikit-image's."""
+    """Reads one of scikit-image's sample photos."""
     require_photos()
     with (files("skimage") / "data" / name).open("rb") as file, Image.open(file) as image:
         return image.convert("RGB")
@@ -32,14 +32,14 @@ def read_photo(name: str) -> Image.Image:
 
 @lru_cache(maxsize=2)
 def new_photo(seed: int, size: Size) -> bytes:
-    """A JPEG of which every tile differs from those of any other seed."""
+    """A JPEG with seeded noise, so that two seeds share no tile."""
     pixels = _photo(NAMES[seed % len(NAMES)], size)
-    grain = np.random.default_rng(seed).integers(-4, 5, pixels.shape, np.int16)
-    return _encoded(Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8)), "JPEG")
+    noise = np.random.default_rng(seed).integers(-4, 5, pixels.shape, np.int16)
+    return _encoded(Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8)), "JPEG")
 
 
 def screenshot(seed: int, size: Size, unread: int = 0) -> bytes:
-    """A PNG full of the seed's own text. `unread` changes only a notice in the top left corner."""
+    """A PNG full of seeded random text. `unread` changes only a notice in the top left corner."""
     image = _page(seed, size).copy()
     draw = ImageDraw.Draw(image)
     draw.rectangle(NOTICE_BOX, "firebrick" if unread else "steelblue")

@@ -33,8 +33,12 @@ class LocalServer:
         self._scratch = Path(tempfile.mkdtemp(prefix="vergence-bench-"))
         self._log = self._scratch / "log"
         # Not the user's API key or data folder: this server would take over their batch jobs.
-        own = {"VERGENCE_API_KEY": "", "VLLM_API_KEY": "", "XDG_DATA_HOME": str(self._scratch)}
-        env = {**os.environ, **(env or {}), **own}
+        isolation = {
+            "VERGENCE_API_KEY": "",
+            "VLLM_API_KEY": "",
+            "XDG_DATA_HOME": str(self._scratch),
+        }
+        env = {**os.environ, **(env or {}), **isolation}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, "--host", HOST, "--port", str(self.port)], stderr=log, env=env
@@ -56,7 +60,7 @@ class LocalServer:
         return self._log.read_text(errors="replace")
 
     def status(self, path: str) -> int | None:
-        """The HTTP status of a GET; None if nothing answers."""
+        """The HTTP status of a GET, or None if the server does not respond."""
         with suppress(httpx2.TransportError):
             # Plain http, so verify=False only saves loading the CA certificates at every poll.
             response = httpx2.get(self.url + path, timeout=10, trust_env=False, verify=False)
@@ -70,7 +74,7 @@ class LocalServer:
             time.sleep(0.05)
 
     def processes(self) -> dict[str, psutil.Process]:
-        """The server's own processes by title: frontend, core, worker 0, decoder 0 and so on."""
+        """The server's processes by title: frontend, core, worker 0, decoder 0 and so on."""
         frontend = psutil.Process(self.process.pid)
         found = {"frontend": frontend}
         for child in frontend.children(recursive=True):

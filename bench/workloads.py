@@ -38,7 +38,7 @@ PHOTO_SIZE = (1024, 768)
 
 @dataclass(frozen=True)
 class Inputs:
-    """Another salt gives inputs that are as much work, and that share nothing a cache can use."""
+    """Generates prompts and photos from a salt. Another salt is equal work, but misses caches."""
 
     salt: str
 
@@ -53,11 +53,11 @@ class Inputs:
         return random.Random(self.part(name).salt).getrandbits(60)
 
     def tag(self, name: object) -> str:
-        """Opens a prompt. Tokenizers cut digits by count, so all tags are equally many tokens."""
+        """Digits that make a prompt unique. Tokenizers split digits by count, so lengths match."""
         return f"{self.seed(name) % 10**TAG_DIGITS:0{TAG_DIGITS}}"
 
     def photo(self, index: int, size: Size = PHOTO_SIZE) -> bytes:
-        """The index picks the subject, and the salt its grain."""
+        """The index picks the subject, and the salt picks its noise."""
         return new_photo(self.seed((index, size)) * len(NAMES) + index % len(NAMES), size)
 
 
@@ -65,17 +65,17 @@ class Inputs:
 class Workload:
     name: str
     about: str
-    # The bodies that one client sends, each when the one before it has been answered.
+    # The request bodies that one client sends, each after the previous one is answered.
     conversation: Callable[[Inputs, int], list[Json]]
     conversations: int
     concurrency: int = 1
     turns: int = 1
-    setup: Callable[[Inputs], Json] | None = None  # what the caches are meant to have seen
+    setup: Callable[[Inputs], Json] | None = None  # an untimed request that warms the caches
     images: Literal["photos", "other"] | None = "photos"
-    cold: bool = True  # whether each conversation opens with a prompt that is new to the caches
+    cold: bool = True  # whether each conversation's first prompt should miss the prefix cache
     source: str = ""  # a digest, if it is made of the user's files
 
-    def opening_bodies(self, inputs: Inputs) -> list[Json]:
+    def first_bodies(self, inputs: Inputs) -> list[Json]:
         """The first request of each client."""
         return [self.conversation(inputs, index)[0] for index in range(self.concurrency)]
 
@@ -131,7 +131,8 @@ def _many(inputs: Inputs, index: int) -> list[Json]:
 
 
 def _copy(inputs: Inputs, index: int) -> list[Json]:
-    tag = inputs.tag(("copy", index))  # with the order first, a small model may copy this instead
+    tag = inputs.tag(("copy", index))
+    # The instruction comes last. If it comes first, a small model may copy it instead.
     prompt = f"Text {tag}:\n\n{PASSAGE}\n\nRepeat the text above word for word."
     return [greedy(user_turn(prompt), 128)]
 
@@ -139,8 +140,8 @@ def _copy(inputs: Inputs, index: int) -> list[Json]:
 def _chat(inputs: Inputs, index: int) -> list[Json]:
     histories = [user_turn(inputs.part("chat").photo(index), QUESTION)]
     for answer, question in DIALOGUE:
-        said = {"role": "assistant", "content": answer}
-        histories.append([*histories[-1], said, *user_turn(question)])
+        reply = {"role": "assistant", "content": answer}
+        histories.append([*histories[-1], reply, *user_turn(question)])
     return [greedy(messages, 32) for messages in histories]
 
 

@@ -18,12 +18,12 @@ Options = TypeVar("Options", bound=msgspec.Struct)
 
 
 def flag(description: str, *aliases: str, value: str = "") -> Meta:
-    """An option's help text, its other names on the command line, and what to call its value."""
+    """An option's help text, its command-line aliases, and its metavar."""
     return Meta(description=description, extra={"aliases": aliases, "value": value})
 
 
 def topic(title: str) -> Meta:
-    """Heads this option and those after it in --help."""
+    """Starts a section of --help, which holds this option and those after it."""
     return Meta(extra={"topic": title})
 
 
@@ -44,7 +44,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             "--model-format",
         ),
     ] = "auto"
-    load_format: Annotated[Literal["auto", "dummy"], flag("dummy draws random weights")] = "auto"
+    load_format: Annotated[Literal["auto", "dummy"], flag("dummy uses random weights")] = "auto"
     max_model_len: Annotated[
         Count | None,
         flag(
@@ -92,11 +92,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         flag("Most image patches encoded between two tokens of a stream; by default per model"),
     ] = None
     num_speculative_tokens: Annotated[
-        int, Meta(ge=0, le=32), flag("Most tokens guessed ahead by prompt lookup; 0 for none")
+        int, Meta(ge=0, le=32), flag("Most draft tokens from prompt lookup; 0 for none")
     ] = 15
-    async_scheduling: Annotated[bool, flag("Plan the next step while one runs")] = True
+    async_scheduling: Annotated[bool, flag("Schedule the next step while one runs")] = True
     enforce_eager: Annotated[
-        bool, flag("Record no decode steps, as CUDA graphs or otherwise", "--eager-mode")
+        bool, flag("Use no CUDA graphs, or recorded steps on a CPU", "--eager-mode")
     ] = False
 
     tensor_parallel_size: Annotated[
@@ -138,9 +138,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     request_timeout: Annotated[Amount, flag("Seconds that a request may take in all")] = 3600.0
     max_queued_requests: Annotated[Count, flag("Most open requests; more get a 429")] = 1024
 
-    disable_log_stats: Annotated[bool, topic("logging"), flag("Log no periodic line of counts")] = (
-        False
-    )
+    disable_log_stats: Annotated[bool, topic("logging"), flag("Log no periodic statistics")] = False
     disable_log_requests: Annotated[bool, flag("Log no line for each request")] = False
 
     def media_limit(self, kind: Literal["image", "video"]) -> int:

@@ -20,9 +20,9 @@ from .traffic import Case, Traffic
 
 DISCONNECT_SHARE = 0.1
 REPORT_INTERVAL_S = 30.0
-SETTLE_TIMEOUT_S = 30.0
-KILLING_SHARE = 0.6  # of the run; in the rest the core and the worker live long enough to leak
-MIN_MEMORY_READINGS = 60  # one a second; in less the caches have not filled
+IDLE_TIMEOUT_S = 30.0
+KILL_PHASE_SHARE = 0.6  # of the run; after it, processes live long enough to show a leak
+MIN_MEMORY_READINGS = 60  # one a second; before that, the caches are still filling
 MAX_GROWTH = 1.05
 MAX_PROBLEMS_SHOWN = 10
 
@@ -38,11 +38,11 @@ class SoakOptions:
 
 
 def soak(model: str, serve_flags: list[str], options: SoakOptions) -> bool:
-    """Prints what happened, and returns whether all was well."""
-    sees_images = read_spec(Checkpoint.open(model)).vision is not None
+    """Prints what happened, and returns True if it found no problem."""
+    takes_images = read_spec(Checkpoint.open(model)).vision is not None
     with LocalServer(model, *serve_flags) as server:
         run = _Soak(server, options)
-        uvloop.run(run.drive(sees_images))
+        uvloop.run(run.drive(takes_images))
         if "Traceback" in server.log:
             run.problems.append(f"the server logged a traceback:\n{server.log[-4000:]}")
     return run.report()
@@ -59,22 +59,23 @@ class _Soak:
         self._restart_s: list[float] = []
         self._last_restart = 0  # as an index into the readings of memory
         self._began = 0.0
-        self._usual_s = 0.1  # a running mean of latency, so that disconnects land at every stage
+        self._mean_latency_s = 0.1  # disconnects are spread over it, to hit every stage
 
-    async def drive(self, sees_images: bool) -> None:
+    async def drive(self, takes_images: bool) -> None:
         options = self._options
         async with Client(self._server.base_url, options.hang_after_s) as client:
             context = (await client.models())[0]["max_model_len"]
-            traffic = Traffic(options.seed, context, sees_images)
+            traffic = Traffic(options.seed, context, takes_images)
             self._began = time.monotonic()
-            sides = [asyncio.create_task(side) for side in (self._kill(), self._watch())]
+            killer = asyncio.create_task(self._kill_periodically())
+            watcher = asyncio.create_task(self._watch_memory())
             await asyncio.gather(*(self._client(client, traffic) for _ in range(options.clients)))
-            for task in sides:
+            for task in (killer, watcher):
                 task.cancel()
-                # If the server has exited these fail too, and the clients have said why.
+                # These fail too if the server has exited, which the clients have reported.
                 with suppress(asyncio.CancelledError, psutil.Error, StartupError):
                     await task
-            await self._check_settled(client.session)
+            await self._check_idle(client.session)
 
     def _share_done(self) -> float:
         by_time = (time.monotonic() - self._began) / self._options.duration_s
@@ -88,18 +89,19 @@ class _Soak:
             case = traffic.next()
             self._counts.update({"requests": 1, "new images": case.new_images})
             case.new_images = 0
-            leaves = self._rng.random() < DISCONNECT_SHARE
+            disconnects = self._rng.random() < DISCONNECT_SHARE
             body = case.body | STREAMED if case.body["stream"] else case.body
+            timeout_s = self._rng.uniform(0, self._mean_latency_s) if disconnects else None
             try:
-                async with asyncio.timeout(self._rng.uniform(0, self._usual_s) if leaves else None):
+                async with asyncio.timeout(timeout_s):
                     reply = await client.ask(body)
             except TimeoutError:
                 self._counts["disconnects"] += 1
             else:
-                self._usual_s += (reply.ended_at - reply.sent_at - self._usual_s) / 50
-                self._judge(case, reply)
+                self._mean_latency_s += (reply.ended_at - reply.sent_at - self._mean_latency_s) / 50
+                self._check_reply(case, reply)
 
-    def _judge(self, case: Case, reply: Reply) -> None:
+    def _check_reply(self, case: Case, reply: Reply) -> None:
         failure = reply.failure
         code = failure and (failure.code or failure.kind)
         if code == HUNG:
@@ -116,22 +118,22 @@ class _Soak:
             self._counts.update({"answered": 1, "repeats that matched": case.answer is not None})
             case.answer = reply.text
 
-    async def _kill(self) -> None:
+    async def _kill_periodically(self) -> None:
         while self._options.kill_every_s:
             await asyncio.sleep(self._options.kill_every_s)
-            if self._share_done() > KILLING_SHARE:
+            if self._share_done() > KILL_PHASE_SHARE:
                 return
             name = self._rng.choice(["core", "worker 0"])
             with suppress(KeyError, psutil.NoSuchProcess):
                 self._server.processes()[name].kill()
                 self._counts["kills"] += 1
             began = time.monotonic()
-            await asyncio.sleep(0.5)  # for the death to be noticed
+            await asyncio.sleep(0.5)  # until the supervisor notices, /health still gives 200
             await asyncio.to_thread(self._server.wait_until_ready, self._options.hang_after_s)
             self._restart_s.append(time.monotonic() - began)
             self._last_restart = len(self._memory)
 
-    async def _watch(self) -> None:
+    async def _watch_memory(self) -> None:
         while True:
             await asyncio.sleep(1)
             self._memory.append(self._server.memory())
@@ -139,11 +141,11 @@ class _Soak:
                 megabytes = sum(self._memory[-1].values()) / 1e6
                 print(f"{self._summary()}; {megabytes:.0f} MB", flush=True)
 
-    async def _check_settled(self, session: aiohttp.ClientSession) -> None:
-        deadline, health = time.monotonic() + SETTLE_TIMEOUT_S, None
+    async def _check_idle(self, session: aiohttp.ClientSession) -> None:
+        deadline, health = time.monotonic() + IDLE_TIMEOUT_S, None
         while time.monotonic() < deadline:
             with suppress(aiohttp.ClientError, TimeoutError):
-                async with asyncio.timeout(SETTLE_TIMEOUT_S):
+                async with asyncio.timeout(IDLE_TIMEOUT_S):
                     response = await session.get(f"{self._server.url}/health")
                     health = await response.json()
                 if health.get("open_requests") == health.get("used_kv_blocks") == 0:
@@ -158,7 +160,7 @@ class _Soak:
         return f"{counts}, {len(self.problems)} problems"
 
     def _check_memory(self) -> None:
-        """Compares two halves of the late readings, all of which are of the same processes."""
+        """Compares peak memory between the two halves of the readings after the last restart."""
         readings = self._memory[max(self._last_restart, len(self._memory) // 3) :]
         if len(readings) < MIN_MEMORY_READINGS:
             print("Memory was not checked: the run was too short.")

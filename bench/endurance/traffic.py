@@ -8,26 +8,26 @@ from ..client import Json
 from ..photos import new_photo, user_turn
 from ..workloads import TOPICS
 
-REPEATABLE = 64
+NUM_KEPT_FOR_REPEATS = 64
 
 
 @dataclass
 class Case:
     kind: str
     body: Json
-    error_code: str | None = None  # the right answer to a bad request
-    answer: str | None = None  # what it was answered the first time
+    error_code: str | None = None  # expected, for a bad request
+    answer: str | None = None  # the first answer, which repeats must match
     new_images: int = 0
 
 
 class Traffic:
-    def __init__(self, seed: int, context: int, sees_images: bool) -> None:
+    def __init__(self, seed: int, context: int, takes_images: bool) -> None:
         self._rng = random.Random(seed)
         self._context = context
-        self._recent: deque[Case] = deque(maxlen=REPEATABLE)
-        self._photos: deque[bytes] = deque(maxlen=REPEATABLE)
+        self._recent: deque[Case] = deque(maxlen=NUM_KEPT_FOR_REPEATS)
+        self._photos: deque[bytes] = deque(maxlen=NUM_KEPT_FOR_REPEATS)
         self._weights = {self._text: 3, self._repeat: 2, self._bad: 1}
-        if sees_images:
+        if takes_images:
             self._weights |= {self._new_images: 3, self._old_image: 1}
 
     def next(self) -> Case:

@@ -1,4 +1,4 @@
-"""When requests are sent: by clients that wait for their answers, or by the clock."""
+"""Load generation: closed loop (clients wait for their answers) and open loop (a fixed rate)."""
 
 import asyncio
 import random
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ..client import HUNG, Failure, Reply
 from .samples import Sample
-from .spool import Entry, Spool
+from .spool import Spool, SpooledRequest
 
 MAX_HUNG_IN_A_ROW = 3
 MAX_OPEN_BYTES = 1 << 30
@@ -29,27 +29,27 @@ class Load(Struct, frozen=True, omit_defaults=True):
 
 
 def poisson_times(count: int, rate: float, seed: int) -> list[float]:
-    """A Poisson process, given its count, is uniform: so even a short run has the rate it names."""
+    """Poisson arrivals with a fixed count are uniform, so even a short run has exactly `rate`."""
     rng = random.Random(seed)
     return sorted(rng.uniform(0, count / rate) for _ in range(count))
 
 
-class Driver:
-    """Sends a spool once, and gives exactly one sample for each of its requests."""
+class LoadGenerator:
+    """Sends each request of a spool once, and returns exactly one sample for each."""
 
     def __init__(
         self,
         spool: Spool,
         send: Callable[[str, bytes], Awaitable[Reply]],
         on_sample: Callable[[], None] = lambda: None,
-        clock: Callable[[], float] = time.perf_counter,  # the one that `send` stamps replies with
+        clock: Callable[[], float] = time.perf_counter,  # must be the clock that `send` uses
     ) -> None:
         self._spool = spool
         self._send = send
         self._on_sample = on_sample
         self._clock = clock
         self._samples: list[Sample] = []
-        self._began = 0.0
+        self._started_at = 0.0
         self._open_bytes = 0
         self._hung_in_a_row = 0
 
@@ -58,39 +58,39 @@ class Driver:
 
         async def client() -> None:
             for number in waiting:
-                await self._converse(number)
+                await self._run_conversation(number)
 
-        self._began = self._clock()
+        self._started_at = self._clock()
         await asyncio.gather(*(client() for _ in range(clients)))
         return self._in_order()
 
     async def open_loop(self, times_s: list[float]) -> list[Sample]:
-        """Opens each conversation at its time, however many are still unanswered."""
-        self._began = self._clock()
+        """Starts each conversation at its time, however many are still unanswered."""
+        self._started_at = self._clock()
         async with asyncio.TaskGroup() as tasks:
             for number, time_s in enumerate(times_s):
-                planned_at = self._began + time_s
+                planned_at = self._started_at + time_s
                 while not self._gave_up:
                     if (wait_s := planned_at - self._clock()) <= 0:  # a timer may fire early
                         break
                     await asyncio.sleep(wait_s)
-                tasks.create_task(self._converse(number, planned_at))
+                tasks.create_task(self._run_conversation(number, planned_at))
         return self._in_order()
 
     @property
     def _gave_up(self) -> bool:
         return self._hung_in_a_row >= MAX_HUNG_IN_A_ROW
 
-    async def _converse(self, number: int, opening_at: float | None = None) -> None:
+    async def _run_conversation(self, number: int, arrival_at: float | None = None) -> None:
         for turn, entry in enumerate(self._spool.conversations[number]):
             reply = await self._request(entry)
             planned_at = reply.sent_at
-            if turn == 0 and opening_at is not None:
-                planned_at = min(opening_at, planned_at)  # having given up, it no longer waits
-            self._samples.append(Sample.of(reply, number, turn, planned_at, self._began))
+            if turn == 0 and arrival_at is not None:
+                planned_at = min(arrival_at, planned_at)  # after giving up, requests fail early
+            self._samples.append(Sample.of(reply, number, turn, planned_at, self._started_at))
             self._on_sample()
 
-    async def _request(self, entry: Entry) -> Reply:
+    async def _request(self, entry: SpooledRequest) -> Reply:
         if self._gave_up:
             return self._unsent(f"{MAX_HUNG_IN_A_ROW} requests in a row had hung.")
         if self._open_bytes + entry.size > MAX_OPEN_BYTES:

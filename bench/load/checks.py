@@ -1,4 +1,4 @@
-"""What would make a figure mean something other than it seems to."""
+"""Detects conditions that make a load test's figures misleading."""
 
 import itertools
 
@@ -7,7 +7,7 @@ from .samples import Sample, kind_of
 from .spool import Spool
 
 MAX_LATE_S = 0.05
-MAX_TEMPLATE_TOKENS = 64  # a template's own opening is cached even for a new prompt
+MAX_TEMPLATE_TOKENS = 64  # the chat template's prefix is cached even for a new prompt
 
 
 def notes_on(samples: list[Sample], spool: Spool, cold: bool) -> list[str]:
@@ -61,7 +61,7 @@ def _differences(first: Run, second: Run) -> list[str]:
         return [f"were sent different requests ({counts[0]} and {counts[1]})"]
     differences = []
     pairs = list(zip(first.samples, second.samples, strict=True))
-    # A sweep pushes until requests fail, and its verdict already counts those.
+    # A sweep overloads the server on purpose, and its result already counts the failures.
     if not first.swept and any(bool(a.failure) != bool(b.failure) for a, b in pairs):
         answered = f"{first.summary.answered} and {second.summary.answered}"
         differences.append(f"answered different requests ({answered})")

@@ -15,8 +15,8 @@ from ..server import LocalServer
 from ..workloads import QUESTION, WORKLOADS, Inputs, Workload
 from .arrivals import Load
 from .checks import unequal_work
-from .driver import MAX_REQUESTS, Plan, Runner
-from .files import own_workload
+from .driver import MAX_REQUESTS, Driver, Settings
+from .files import user_workload
 from .flags import DEFAULT_DURATION_S
 from .report import Report, read_reports
 from .target import Target, base_url
@@ -26,24 +26,24 @@ DEFAULT_WORKLOADS = ["photo", "follow-up", "moved", "crowd", "solo", "many"]
 
 
 def load_test(arguments: Namespace, serve_flags: list[str]) -> bool:
-    """Whether nothing failed or hung, each sweep found a rate, and the servers did equal work."""
+    """Returns True if nothing failed or hung, each sweep found a rate, and the work was equal."""
     if arguments.url and serve_flags:
         raise VergenceError("Flags after `--` are for a server that it starts. Drop them or --url.")
     urls = [base_url(url) for url in arguments.url]
     servers = _servers(arguments, urls)
     _check_outputs(arguments, [Path(name) for name in arguments.workload])
-    plan, report = _plan(arguments), Report()
+    settings, report = _settings(arguments), Report()
     allow_many_connections()
     try:
         with ExitStack() as stack:
             if not urls:
                 model, servers[0].model = servers[0].model or DEFAULT_MODEL, None
                 urls = [stack.enter_context(LocalServer(model, *serve_flags)).base_url]
-            uvloop.run(_run(plan, urls, servers, arguments.timeout, report))
+            uvloop.run(_run(settings, urls, servers, arguments.timeout, report))
     finally:
         if report.runs:
-            _publish(report, arguments)
-    return _sound(report)
+            _show_and_save(report, arguments)
+    return _passed(report)
 
 
 def join_reports(arguments: Namespace) -> bool:
@@ -51,19 +51,19 @@ def join_reports(arguments: Namespace) -> bool:
         raise VergenceError("A file is named twice. Name each once.")
     _check_outputs(arguments, arguments.files)
     report = read_reports(arguments.files)
-    _publish(report, arguments)
-    return _sound(report)
+    _show_and_save(report, arguments)
+    return _passed(report)
 
 
 async def _run(
-    plan: Plan, urls: list[str], servers: list[Namespace], timeout_s: float, report: Report
+    settings: Settings, urls: list[str], servers: list[Namespace], timeout_s: float, report: Report
 ) -> None:
     async with AsyncExitStack() as stack:
         targets = []
         for url, server in zip(urls, servers, strict=True):
             client = await stack.enter_async_context(Client(url, timeout_s, server.api_key))
             targets.append(Target(server.label, client, server.model, server.extra_body or {}))
-        await Runner(plan, targets, report).run()
+        await Driver(settings, targets, report).run()
 
 
 def _servers(arguments: Namespace, urls: list[str]) -> list[Namespace]:
@@ -84,13 +84,15 @@ def _servers(arguments: Namespace, urls: list[str]) -> list[Namespace]:
     return servers
 
 
-def _plan(a: Namespace) -> Plan:
-    own = [Path(name) for name in a.workload if name not in WORKLOADS]
+def _settings(a: Namespace) -> Settings:
+    user_paths = [Path(name) for name in a.workload if name not in WORKLOADS]
     conflicts = {
         "--prompt is the question on a folder of images. Name one with --workload.": (
-            a.prompt and all(path.is_file() for path in own)
+            a.prompt and all(path.is_file() for path in user_paths)
         ),
-        "--verbatim is for your own files. Name them with --workload.": a.verbatim and not own,
+        "--verbatim is for your own files. Name them with --workload.": (
+            a.verbatim and not user_paths
+        ),
         "--concurrency excludes --rate and --sweep.": a.concurrency and (a.rate or a.sweep),
         "--requests and --duration both set the length. Give one.": a.requests and a.duration,
         "--duration needs --rate or --sweep. With clients, give --requests.": (
@@ -107,7 +109,7 @@ def _plan(a: Namespace) -> Plan:
             raise VergenceError(message)
     loads = [Load(concurrency=count) for count in a.concurrency] + [Load(rate=r) for r in a.rate]
     names = dict.fromkeys(a.workload or DEFAULT_WORKLOADS)
-    plan = Plan(
+    settings = Settings(
         workloads=[_workload(name, a.prompt or QUESTION, a.verbatim) for name in names],
         images_optional=not a.workload,
         loads=list(dict.fromkeys(loads)),
@@ -119,18 +121,18 @@ def _plan(a: Namespace) -> Plan:
         seed=a.seed,
         inputs=Inputs(a.salt) if a.salt else Inputs.new(),
     )
-    if len({workload.name for workload in plan.workloads}) < len(names):
+    if len({workload.name for workload in settings.workloads}) < len(names):
         raise VergenceError("Two workloads have the same name. Rename a file or folder.")
-    for workload in plan.workloads:
+    for workload in settings.workloads:
         if workload.images == "photos":
             require_photos()
         for load in loads or [Load()]:
-            if plan.conversations(workload, load) * workload.turns > MAX_REQUESTS:
+            if settings.conversations(workload, load) * workload.turns > MAX_REQUESTS:
                 raise VergenceError(
                     f"A run may have {MAX_REQUESTS:,} requests, and {workload.name} would have "
                     "more. Lower --requests, or the load."
                 )
-    return plan
+    return settings
 
 
 def _workload(name: str, prompt: str, verbatim: bool) -> Workload:
@@ -140,7 +142,7 @@ def _workload(name: str, prompt: str, verbatim: bool) -> Workload:
         raise VergenceError(
             f"{name!r} is neither a file, a folder nor a workload ({', '.join(WORKLOADS)})."
         )
-    return own_workload(Path(name), prompt, verbatim)
+    return user_workload(Path(name), prompt, verbatim)
 
 
 def _check_outputs(arguments: Namespace, inputs: list[Path]) -> None:
@@ -153,7 +155,7 @@ def _check_outputs(arguments: Namespace, inputs: list[Path]) -> None:
         require_plots()
 
 
-def _publish(report: Report, arguments: Namespace) -> None:
+def _show_and_save(report: Report, arguments: Namespace) -> None:
     report.unequal_work = unequal_work(report)
     show(report)
     try:
@@ -167,6 +169,6 @@ def _publish(report: Report, arguments: Namespace) -> None:
         raise VergenceError(f"Cannot save the report: {error}") from None
 
 
-def _sound(report: Report) -> bool:
+def _passed(report: Report) -> bool:
     found = all(sweep.bracket.highest_passed for sweep in report.sweeps)
     return found and not report.unequal_work and not any(run.failed for run in report.runs)

@@ -1,10 +1,10 @@
-"""A report in words and numbers, as both the terminal and the page show it."""
+"""Formats a report's figures and notes, for both the terminal and the HTML page."""
 
 from .report import Report, Run, Sweep
 from .samples import LATENCIES, Goals
 
 UNKNOWN = "-"
-UNSEEN_TOKENS = (
+HIDDEN_TOKENS_NOTE = (
     "There were fewer chunks than tokens. Any tokens that show no text, as is common past an "
     "answer's natural end, count as a pause unless the request asks for logprobs."
 )
@@ -23,11 +23,11 @@ def remarks(report: Report) -> list[str]:
         for run in report.runs
         for note in run.notes
     ]
-    unseen = any(
+    has_hidden_tokens = any(
         "pause" in run.summary.latency_s and (run.summary.tokens_per_chunk or 0) > 1
         for run in report.runs
     )
-    return [*report.notes, *notes, *[UNSEEN_TOKENS] * unseen]
+    return [*report.notes, *notes, *[HIDDEN_TOKENS_NOTE] * has_hidden_tokens]
 
 
 def goal_lines(report: Report) -> list[str]:

@@ -25,27 +25,29 @@ DEFAULT_TOKENS = 128  # for a line with no limit of its own, which might fill th
 CONCURRENCY = 4
 
 
-def own_workload(path: Path, prompt: str, verbatim: bool) -> Workload:
-    """Checks every request now. Each pass is new to the caches, but keeps its own repeats."""
+def user_workload(path: Path, prompt: str, verbatim: bool) -> Workload:
+    """Validates every request up front. Each pass is salted anew; repeats within one are kept."""
     pillow_heif.register_heif_opener()
-    with _naming(str(path)):
+    with _errors_at(str(path)):
         read, places = _folder(path, prompt) if path.is_dir() else _jsonl(path)
     source, has_images = blake3(), False
     for index, place in enumerate(places):
-        with _naming(place):
-            for holder, key in _inline_images(read(index)):
-                data, has_images = _image_bytes(holder[key], path), True
+        with _errors_at(place):
+            for container, key in _inline_images(read(index)):
+                data, has_images = _image_bytes(container[key], path), True
                 Image.open(io.BytesIO(data)).verify()
                 source.update(data)
 
     def conversation(inputs: Inputs, index: int) -> list[Json]:
-        lap, index = divmod(index, len(places))
-        with _naming(places[index]):
+        pass_number, index = divmod(index, len(places))
+        with _errors_at(places[index]):
             body = read(index)
-            for holder, key in _inline_images(body):
-                data = _image_bytes(holder[key], path)
-                holder[key] = data_url(data if verbatim else speckled(data, inputs.seed(lap)))
-        return [body if verbatim else _opened_with(f"{inputs.tag(lap)}. ", body)]
+            for container, key in _inline_images(body):
+                data = _image_bytes(container[key], path)
+                container[key] = data_url(
+                    data if verbatim else speckled(data, inputs.seed(pass_number))
+                )
+        return [body if verbatim else _with_prefix(f"{inputs.tag(pass_number)}. ", body)]
 
     return Workload(
         path.resolve().name,
@@ -116,7 +118,7 @@ def _body(line: Line) -> Json:
 
 
 def _inline_images(body: Json) -> Iterator[tuple[Any, int | str]]:
-    """The holder and the key of each path or data URL. The server fetches the others itself."""
+    """Yields (container, key) for each path or data URL. The server fetches http URLs itself."""
     listed = as_list(body.get("images"))  # those of a raw prompt
     places: list[tuple[Any, int | str]] = [(listed, index) for index in range(len(listed))]
     for part in Request("", body, 0).media_parts():
@@ -125,9 +127,9 @@ def _inline_images(body: Json) -> Iterator[tuple[Any, int | str]]:
         match part:
             case {"image_url": {"url": _} as image}:
                 places.append((image, "url"))
-    for holder, key in places:
-        if isinstance(holder[key], str) and scheme_of(holder[key]) not in ("http", "https"):
-            yield holder, key
+    for container, key in places:
+        if isinstance(container[key], str) and scheme_of(container[key]) not in ("http", "https"):
+            yield container, key
 
 
 def _image_bytes(url: str, path: Path) -> bytes:
@@ -139,7 +141,7 @@ def _image_bytes(url: str, path: Path) -> bytes:
     return file.read_bytes()
 
 
-def _opened_with(tag: str, body: Json) -> Json:
+def _with_prefix(tag: str, body: Json) -> Json:
     if "messages" not in body:
         return body | {"prompt": tag + body["prompt"]}
     first = body["messages"][0]
@@ -151,7 +153,7 @@ def _opened_with(tag: str, body: Json) -> Json:
 
 
 @contextmanager
-def _naming(place: str) -> Iterator[None]:
+def _errors_at(place: str) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
@@ -161,7 +163,7 @@ def _naming(place: str) -> Iterator[None]:
         Image.DecompressionBombError,
         OSError,
         RecursionError,
-        SyntaxError,  # Pillow's word for a broken PNG
+        SyntaxError,  # what Pillow raises for a broken PNG
         ValueError,
     ) as error:
         raise VergenceError(f"{place}: {error}") from None

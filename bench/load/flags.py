@@ -18,47 +18,47 @@ SMALLEST_AMOUNT, LARGEST_AMOUNT = 1e-4, 1e6
 
 
 def add_load_flags(parser: Parser) -> None:
-    one = parser.topic("servers (one value for all, or one for each URL)").add_argument
-    several = partial(one, nargs="+", action="extend", default=[])
-    several("--url", help="Servers with OpenAI's API; by default a Vergence is started")
-    several("--api-key", metavar="KEY", help="A bearer key")
-    several("--model", help="By default the server's first; with no URL, the one to serve")
-    several("--label", metavar="TEXT", help="The server's name in the report")
-    several("--extra-body", type=_object, metavar="JSON", help="More fields; null removes one")
+    add = parser.topic("servers (one value for all, or one for each URL)").add_argument
+    add_list = partial(add, nargs="+", action="extend", default=[])
+    add_list("--url", help="Servers with OpenAI's API; by default a Vergence is started")
+    add_list("--api-key", metavar="KEY", help="A bearer key")
+    add_list("--model", help="By default the server's first; with no URL, the one to serve")
+    add_list("--label", metavar="TEXT", help="The server's name in the report")
+    add_list("--extra-body", type=_object, metavar="JSON", help="More fields; null removes one")
 
-    one = parser.topic("work").add_argument
-    several = partial(one, nargs="+", action="extend", default=[])
+    add = parser.topic("work").add_argument
+    add_list = partial(add, nargs="+", action="extend", default=[])
     about = "Those below (default: the first six), JSONL files or image folders"
-    several("--workload", metavar="NAME", help=about)
+    add_list("--workload", metavar="NAME", help=about)
     about = f"The question on a folder's images (default: {QUESTION})"
-    one("--prompt", metavar="TEXT", help=about)
-    one("--verbatim", action="store_true", help="Do not make your own files new to the caches")
-    one("--salt", metavar="TEXT", help="Send the very inputs of an earlier run, not new ones")
+    add("--prompt", metavar="TEXT", help=about)
+    add("--verbatim", action="store_true", help="Do not make your own files new to the caches")
+    add("--salt", metavar="TEXT", help="Send the very inputs of an earlier run, not new ones")
 
-    one = parser.topic("arrivals (by default, each workload's own)").add_argument
-    several = partial(one, nargs="+", action="extend", default=[])
-    several("--concurrency", type=positive, metavar="N", help="Clients that wait for each answer")
-    several("--rate", type=amount, metavar="R", help="Poisson arrivals, in requests a second")
-    one("--sweep", action="store_true", help="Find the highest rate within the goals")
-    one("--requests", type=positive, metavar="N", help="The length of a run")
+    add = parser.topic("arrivals (by default, each workload's own)").add_argument
+    add_list = partial(add, nargs="+", action="extend", default=[])
+    add_list("--concurrency", type=positive, metavar="N", help="Clients that wait for each answer")
+    add_list("--rate", type=amount, metavar="R", help="Poisson arrivals, in requests a second")
+    add("--sweep", action="store_true", help="Find the highest rate within the goals")
+    add("--requests", type=positive, metavar="N", help="The length of a run")
     about = f"Or that of a run at a rate (default: {DEFAULT_DURATION_S:g})"
-    one("--duration", type=amount, metavar="S", help=about)
-    one("--seed", type=int, default=0, metavar="N", help="Of the arrival times (default: 0)")
+    add("--duration", type=amount, metavar="S", help=about)
+    add("--seed", type=int, default=0, metavar="N", help="Of the arrival times (default: 0)")
 
-    one = parser.topic("goals").add_argument
-    several = partial(one, nargs="+", action="extend", default=[])
-    several("--goal", type=_goal, metavar="NAME=S", help=f"A limit on {', '.join(LATENCIES)}")
+    add = parser.topic("goals").add_argument
+    add_list = partial(add, nargs="+", action="extend", default=[])
+    add_list("--goal", type=_goal, metavar="NAME=S", help=f"A limit on {', '.join(LATENCIES)}")
     about = "Of requests within the goals, for a rate to pass a sweep (default: 0.9)"
-    one("--attainment", type=_share, default=0.9, metavar="SHARE", help=about)
+    add("--attainment", type=_share, default=0.9, metavar="SHARE", help=about)
     about = "A request that takes longer has hung (default: 600)"
-    one("--timeout", type=amount, default=600.0, metavar="S", help=about)
+    add("--timeout", type=amount, default=600.0, metavar="S", help=about)
     add_output_flags(parser)
 
 
 def add_output_flags(parser: Parser) -> None:
-    one = parser.topic("output").add_argument
-    one("--json", type=_writable, metavar="FILE", help="Save the figures and each request's times")
-    one("--html", type=_writable, metavar="FILE", help="Save a page with plots")
+    add = parser.topic("output").add_argument
+    add("--json", type=_writable, metavar="FILE", help="Save the figures and each request's times")
+    add("--html", type=_writable, metavar="FILE", help="Save a page with plots")
 
 
 def positive(text: str) -> int:
@@ -105,7 +105,7 @@ def _object(text: str) -> Json:
 
 
 def _writable(text: str) -> Path:
-    """Checked now, as finding out after the run would lose it."""
+    """Checked before the run, so that a bad path cannot lose its results."""
     path = Path(text)
     if path.is_dir() or not os.access(path if path.exists() else f"{path.parent}/", os.W_OK):
         raise argparse.ArgumentTypeError(f"cannot write {text!r}. Name a file in a writable folder")

@@ -1,4 +1,4 @@
-"""A report as one HTML file that needs nothing else."""
+"""Renders a report as one self-contained HTML file."""
 
 import itertools
 from pathlib import Path
@@ -9,7 +9,7 @@ from .figures import goal_lines, remarks, rows, sweep_line
 from .plots import Series, draw
 from .report import Report, Run
 
-# Okabe and Ito's, which stay apart for the colour-blind.
+# The Okabe-Ito palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 
 

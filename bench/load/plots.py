@@ -1,4 +1,4 @@
-"""One workload's plots, as SVG. They hold none of the user's text: the page has the legend."""
+"""One workload's plots, as SVG. The page has the legend, so they contain no user text."""
 
 import io
 from typing import Any
@@ -29,7 +29,7 @@ Series = list[tuple[str, list[Run]]]  # the colour and the runs of each server
 
 
 def draw(series: Series) -> list[str]:
-    """Curves over the load if there are several loads, and else distributions."""
+    """Plots latency against load if there are several loads, and otherwise distributions."""
     runs = [run for _, each in series for run in each]
     names: list[Latency] = [n for n in PLOTTED if any(n in r.summary.latency_s for r in runs)]
     with matplotlib.rc_context(STYLE):

@@ -29,14 +29,14 @@ class Run(Struct, frozen=True, kw_only=True):
     started: str
     seed: int
     salt: str
-    digest: str  # of the requests, less their salt
+    digest: str  # of the requests, without their salt
     notes: list[str] = []
     summary: Summary
     samples: list[Sample]
 
     @property
     def failed(self) -> bool:
-        """A sweep seeks overload, and a 429 is the right answer to that."""
+        """A 429 during a sweep is no failure, since a sweep overloads the server on purpose."""
         errors = [kind for kind in self.summary.errors if not (self.swept and "HTTP 429" in kind)]
         return bool(errors or self.summary.hung)
 
@@ -61,12 +61,12 @@ class Report(Struct, kw_only=True):
 
     @property
     def did_equal_work(self) -> bool:
-        """False also where no two servers ran the same workload."""
+        """Also False if no two servers ran the same workload."""
         compared = any(len({r.server for r in runs}) > 1 for runs in self.by_workload().values())
         return compared and not self.unequal_work
 
     def by_workload(self) -> dict[str, list[Run]]:
-        """Runs at the same load are neighbours."""
+        """Groups the runs by workload, each group sorted by load."""
         groups: dict[str, list[Run]] = {run.workload: [] for run in self.runs}
         for run in sorted(self.runs, key=lambda r: (r.load.rate or 0, r.load.concurrency or 0)):
             groups[run.workload].append(run)
@@ -81,7 +81,7 @@ class _Versioned(Struct):
 
 
 def read_reports(paths: list[Path]) -> Report:
-    """Joins saved reports. A server's label that several of them use gains the file's name."""
+    """Joins saved reports. A label that several use gets its file's name appended."""
     reports = [_read(path) for path in paths]
     uses = Counter(server for report in reports for server in report.servers)
     names = [path.stem for path in paths] if _distinct(p.stem for p in paths) else paths

@@ -1,4 +1,4 @@
-"""What is kept of each request, and the figures drawn from a run's samples."""
+"""The measurements of each request (a sample), and a run's summary statistics."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from msgspec import Struct
 from ..client import HUNG, Failure, Reply
 
 Latency = Literal["first-token", "inter-token", "pause", "total"]
-Goals = dict[Latency, float]  # the most seconds allowed
+Goals = dict[Latency, float]  # upper limits, in seconds
 
 LATENCIES: dict[Latency, str] = {
     "first-token": "First token",
@@ -44,7 +44,7 @@ class Sample(Struct, frozen=True, kw_only=True):
         times, usage = reply.output_times, reply.usage
         later_tokens = (usage.completion_tokens or 0) / reply.choices - 1
         inter_token_s = None
-        # An answer that came in one piece says nothing of the pace at which it was made.
+        # An answer that came in one chunk has no measurable inter-token latency.
         if len(times) > 1 and later_tokens > 0:
             inter_token_s = (max(reply.finished_at or 0, times[-1]) - times[0]) / later_tokens
         return cls(
@@ -56,7 +56,7 @@ class Sample(Struct, frozen=True, kw_only=True):
             first_token_s=None if reply.failure else reply.first_token_at - planned_at,
             inter_token_s=inter_token_s,
             pause_s=float(np.diff(times).max()) if len(times) > 1 else None,
-            chunks=len(times) or 1,  # the finish, if nothing else
+            chunks=len(times) or 1,  # with no output, the finish chunk counts
             prompt_tokens=usage.prompt_tokens,
             output_tokens=usage.completion_tokens,
             cached_tokens=(details := usage.prompt_tokens_details) and details.cached_tokens,
@@ -67,7 +67,7 @@ class Sample(Struct, frozen=True, kw_only=True):
         return getattr(self, f"{name.replace('-', '_')}_s")
 
     def meets(self, goals: Goals) -> bool:
-        """A goal for a gap holds where there is no gap, but not where tokens went uncounted."""
+        """A one-chunk answer meets gap goals. One without `usage` fails an inter-token goal."""
         if self.failure or ("inter-token" in goals and self.output_tokens is None):
             return False
         return all((self.latency(name) or 0) <= seconds for name, seconds in goals.items())
@@ -146,7 +146,7 @@ def kind_of(failure: Failure) -> str:
 
 
 def _total(counts: Iterable[int | None]) -> int | None:
-    """A sum that left some out would pass for a smaller one."""
+    """None if any count is unknown, since a partial sum would mislead."""
     total = None
     for count in counts:
         if count is None:

@@ -1,4 +1,4 @@
-"""A run's request bodies, made before its clock starts and kept on disk."""
+"""A run's request bodies, prepared before timing starts and kept on disk."""
 
 import os
 import re
@@ -14,20 +14,20 @@ from ..client import Json, route_of
 from ..workloads import TAG_DIGITS
 
 MAX_BYTES = 4 << 30
-SALTED = re.compile(rb'data:image/[^"]*|(?<=")\d{%d}\. ' % TAG_DIGITS)
+SALTED_PARTS = re.compile(rb'data:image/[^"]*|(?<=")\d{%d}\. ' % TAG_DIGITS)
 
 
-class Entry(NamedTuple):
+class SpooledRequest(NamedTuple):
     route: str
     offset: int
     size: int
-    forced_tokens: int | None  # the answer's length, if the server is told to ignore its end
+    forced_tokens: int | None  # the expected output length, if `ignore_eos` is set
 
 
 class Spool:
     def __init__(self, adapt: Callable[[Json], Json], source: str = "") -> None:
-        """`adapt` makes the body that this one server is sent."""
-        self.conversations: list[list[Entry]] = []
+        """`adapt` fits a body to the target server. `source` is a digest of the user's files."""
+        self.conversations: list[list[SpooledRequest]] = []
         self._adapt = adapt
         self._hash = blake3(source.encode())
         self._file = tempfile.TemporaryFile(prefix="vergence-bench-")  # noqa: SIM115
@@ -40,17 +40,17 @@ class Spool:
 
     @property
     def digest(self) -> str:
-        """Names the requests, whatever the salt and the server."""
+        """Identifies the requests, independently of the salt and the server."""
         return self._hash.hexdigest(8)
 
     def add(self, conversation: list[Json]) -> None:
         self.conversations.append([self._write(body) for body in conversation])
 
-    def read(self, entry: Entry) -> bytes:
+    def read(self, entry: SpooledRequest) -> bytes:
         return os.pread(self._file.fileno(), entry.size, entry.offset)
 
-    def _write(self, body: Json) -> Entry:
-        self._hash.update(SALTED.sub(b"", msgspec.json.encode(body)))
+    def _write(self, body: Json) -> SpooledRequest:
+        self._hash.update(SALTED_PARTS.sub(b"", msgspec.json.encode(body)))
         body = self._adapt(body)
         data, offset = msgspec.json.encode(body), self._file.tell()
         if offset + len(data) > MAX_BYTES:
@@ -68,4 +68,4 @@ class Spool:
             ) from None
         limit = body.get("max_completion_tokens") or body.get("max_tokens")
         forced = limit if body.get("ignore_eos") and isinstance(limit, int) else None
-        return Entry(route_of(body), offset, len(data), forced)
+        return SpooledRequest(route_of(body), offset, len(data), forced)

@@ -1,4 +1,4 @@
-"""The search for the highest rate at which a server keeps its goals."""
+"""The search for the highest rate at which a server meets its latency goals."""
 
 import math
 from collections.abc import Awaitable, Callable
@@ -23,7 +23,7 @@ async def sweep(
     top_rate: float,
     attainment: float,
 ) -> Bracket:
-    """Doubles or halves the rate until the verdict turns, and then bisects."""
+    """Doubles or halves the rate until one passes and one fails, and then bisects."""
     passed = failed = None
     rate = first_rate
     for _ in range(MAX_TRIALS):
@@ -42,7 +42,7 @@ async def sweep(
                 break
         else:
             rate /= 2
-            # A lower rate cannot help requests that already had the server to themselves.
+            # A lower rate cannot help if requests already ran one at a time.
             if summary.most_in_flight <= 1 or summary.hung or rate < first_rate / MAX_SLOWDOWN:
                 break
     return Bracket(passed, failed)

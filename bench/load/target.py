@@ -1,4 +1,4 @@
-"""One server under test, and which of the fields beyond the plainest it accepts."""
+"""One server under test, and which optional request fields it accepts."""
 
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -7,7 +7,7 @@ from ...engine.errors import VergenceError
 from ..client import STREAMED, Client, Failure, Json
 from ..workloads import Inputs, image_warm_up, text_warm_up
 
-# What is lost without each field, where a server refuses it.
+# The consequence, for the report's notes, if a server refuses the field.
 OPTIONAL_FIELDS = {
     "ignore_eos": "answers end when the model ends them",
     "stream_options": "tokens may go uncounted",
@@ -77,7 +77,7 @@ class Target:
         return name
 
     async def _probe(self, body: Json) -> Failure | None:
-        """If the body is refused, tries it bare, and then with each optional field alone."""
+        """If the body is refused, retries with no optional field, and then with each alone."""
         body = self.adapt(body)
         failure = (await self.client.ask(body)).failure
         optional = [name for name in OPTIONAL_FIELDS if name in body]

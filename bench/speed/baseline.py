@@ -23,7 +23,7 @@ class Baseline:
         )
 
     def run(self, bodies: list[Json]) -> tuple[float, int]:
-        """The seconds from encoded images to the last token, and the prompt tokens."""
+        """Returns the seconds from image files to the last token, and the prompt token count."""
         turns = [body["messages"][0]["content"] for body in bodies]
         files = [
             [read_data_url(part["image_url"]["url"]) for part in turn if "image_url" in part]

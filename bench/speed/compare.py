@@ -1,4 +1,4 @@
-"""Measures what the speed targets name, on Vergence and on the baseline."""
+"""`vergence bench compare`: times Vergence and the transformers baseline on the same inputs."""
 
 import asyncio
 import difflib
@@ -23,7 +23,7 @@ from .targets import Readings, table
 
 ROWS = ("photo", "follow-up", "moved", "crowd", "solo", "many", "screenshot", "pause", "copy")
 # The row that each of these is measured against.
-NEEDS = {"follow-up": "photo", "moved": "photo", "copy": "solo"}
+COMPARED_WITH = {"follow-up": "photo", "moved": "photo", "copy": "solo"}
 BASELINE_ROWS = ("photo", "crowd", "solo", "many")
 TEXT_ROWS = {"solo", "many", "copy"}
 REQUEST_TIMEOUT_S = 1800.0
@@ -38,13 +38,13 @@ def compare(
     model: str, serve_flags: list[str], rounds: int, only: Collection[str], with_baseline: bool
 ) -> Readings:
     """Prints each figure beside its target. One server runs at a time, as a GPU holds only one."""
-    chosen = {*only, *(NEEDS[row] for row in only if row in NEEDS)}
+    chosen = {*only, *(COMPARED_WITH[row] for row in only if row in COMPARED_WITH)}
     if chosen - TEXT_ROWS:
         require_photos()
     checkpoint = Checkpoint.open(model)
     if read_spec(checkpoint).vision is None and (with_baseline or chosen - TEXT_ROWS):
         raise VergenceError(f"{model} takes no images. Add --only solo many copy --no-baseline.")
-    checkpoint.fetch_weights()  # a download is no part of the start
+    checkpoint.fetch_weights()  # so that the start-up time leaves out the download
     readings: Readings = defaultdict(list)
     plain = [row for row in ROWS if row in chosen and row != "copy"]
     phases = [(plain, [*serve_flags, *NO_SPECULATION])]
@@ -67,7 +67,7 @@ def compare(
 
 
 def copied_share(text: str, passage: str) -> float:
-    """The share of the text's words that follow the passage in order. A loop counts only once."""
+    """The share of the text's words that follow the passage in order. Repetition counts once."""
     words = text.split()
     runs = difflib.SequenceMatcher(None, words, passage.split(), False).get_matching_blocks()
     return sum(run.size for run in runs if run.size >= MIN_COPIED_WORDS) / max(len(words), 1)
@@ -85,7 +85,7 @@ async def _measure(
     rounds: int,
     readings: Readings,
 ) -> None:
-    """The two take turns on each workload, so that a noisy neighbour slows both alike."""
+    """Interleaves the server and the baseline, so that host noise affects both alike."""
     console = Console(stderr=True, log_path=False)
     async with Client(server.base_url, REQUEST_TIMEOUT_S) as client:
         warm_ups = [] if TEXT_ROWS.issuperset(rows) else [[image_warm_up(Inputs.new())]]
@@ -95,7 +95,7 @@ async def _measure(
                 baseline(bodies)
         watcher = asyncio.create_task(_watch_memory(server, readings["memory"]))
         for number in range(1, rounds + 1):
-            inputs = Inputs.new()  # the rows of a round share it, and so their photo
+            inputs = Inputs.new()  # shared, so that the rows of a round use the same photo
             for row in rows:
                 console.log(f"Round {number}: {row}")
                 if row == "pause":
@@ -112,7 +112,7 @@ async def _measure_workload(
     if workload.setup:
         seconds, _ = await client.time_in_full([workload.setup(inputs)])
         readings[f"{name} setup"].append(seconds)
-    bodies = workload.opening_bodies(inputs)
+    bodies = workload.first_bodies(inputs)
     seconds, replies = await client.time_in_full(bodies)
     readings[name].append(_score(name, bodies, seconds))
     if name == "copy":
@@ -136,9 +136,9 @@ def _score(name: str, bodies: list[Json], seconds: float) -> float:
 
 async def _measure_pause(client: Client, readings: Readings) -> None:
     inputs, stream = Inputs.new(), Reply()
-    photo = WORKLOADS["photo"].opening_bodies(inputs)
-    # It may fill the context. With logprobs, a token that has no text still gets a chunk.
-    (essay,) = WORKLOADS["solo"].opening_bodies(inputs)
+    photo = WORKLOADS["photo"].first_bodies(inputs)
+    # No max_tokens, so that it outlasts the photo. With logprobs, every token gets a chunk.
+    (essay,) = WORKLOADS["solo"].first_bodies(inputs)
     essay |= STREAMED | {"max_tokens": None, "logprobs": True}
     running = asyncio.create_task(client.ask(essay, stream))
 
@@ -163,6 +163,6 @@ async def _measure_pause(client: Client, readings: Readings) -> None:
 async def _watch_memory(server: LocalServer, totals: list[float]) -> None:
     processes = server.processes().values()
     while True:
-        with suppress(psutil.Error):  # a request will report the death
+        with suppress(psutil.Error):  # if a process has died, a request will fail too
             totals.append(sum(process.memory_info().rss for process in processes))
         await asyncio.sleep(MEMORY_INTERVAL_S)

@@ -43,7 +43,7 @@ CONSTRAINED: Json = {
 
 
 def run(model: str, serve_flags: list[str]) -> bool:
-    """Whether the share is kept at each concurrency. The two kinds take turns, to share noise."""
+    """Interleaves free and constrained runs. Returns whether REQUIRED_SHARE is always kept."""
     table = Table("Requests", "Free", "Constrained", "Kept", title=f"Tokens/s, median of {ROUNDS}")
     shares = []
     # Speculation would favour whichever kind of answer repeats itself more.

@@ -1,4 +1,4 @@
-"""The speed targets, and the table that sets each measured figure beside its own."""
+"""The speed targets, and the table that compares the measurements with them."""
 
 from dataclasses import dataclass
 from statistics import median
@@ -12,10 +12,10 @@ MIN_COPIED_SHARE = 0.9  # below it, the copy row says nothing about copying
 
 
 @dataclass(frozen=True)
-class Target:
+class SpeedTarget:
     row: str
     unit: str
-    against: str  # the reading that it is a ratio to
+    against: str  # the name of the reading that it is compared with
     against_label: str
     factor: float  # how many times better it must be
     as_fraction: bool = False
@@ -26,21 +26,21 @@ class Target:
         ours, theirs = median(readings[self.row]), median(readings[self.against])
         return theirs / ours if self.unit == "s" else ours / theirs
 
-    def written(self, gain: float) -> str:
+    def format_gain(self, gain: float) -> str:
         number = f"{gain:.3g}" if gain < 100 else f"{gain:.0f}"
         return f"1/{number}" if self.as_fraction else f"{number}x"
 
 
 TARGETS = [
-    Target("photo", "s", "photo baseline", "baseline", 2.2),
-    Target("follow-up", "s", "photo baseline", "baseline photo", 200, as_fraction=True),
-    Target("moved", "s", "photo baseline", "baseline photo", 20, as_fraction=True),
-    Target("crowd", "req/s", "crowd baseline", "baseline", 2.4),
-    Target("solo", "tok/s", "solo baseline", "baseline", 7.5),
-    Target("many", "tok/s", "many baseline", "baseline", 5.5),
-    Target("screenshot", "s", "screenshot setup", "new screen", 3),
-    Target("pause", "s", "pause photo", "that photo", 8, as_fraction=True),
-    Target("copy", "tok/s", "solo", "solo", 2),
+    SpeedTarget("photo", "s", "photo baseline", "baseline", 2.2),
+    SpeedTarget("follow-up", "s", "photo baseline", "baseline photo", 200, as_fraction=True),
+    SpeedTarget("moved", "s", "photo baseline", "baseline photo", 20, as_fraction=True),
+    SpeedTarget("crowd", "req/s", "crowd baseline", "baseline", 2.4),
+    SpeedTarget("solo", "tok/s", "solo baseline", "baseline", 7.5),
+    SpeedTarget("many", "tok/s", "many baseline", "baseline", 5.5),
+    SpeedTarget("screenshot", "s", "screenshot setup", "new screen", 3),
+    SpeedTarget("pause", "s", "pause photo", "that photo", 8, as_fraction=True),
+    SpeedTarget("copy", "tok/s", "solo", "solo", 2),
 ]
 
 
@@ -52,13 +52,13 @@ def table(readings: Readings, rounds: int) -> Table:
         against, ratio, met = "", "", ""
         if gain := target.gain(readings):
             against = f"{median(readings[target.against]):.4g} {target.against_label}"
-            ratio, met = target.written(gain), verdict(gain >= target.factor)
+            ratio, met = target.format_gain(gain), verdict(gain >= target.factor)
         if target.row == "copy":
             copied = min(readings["copied"])
             result.caption = f"Of the copy row's output, {copied:.0%} was copied from its prompt."
             met = met if copied >= MIN_COPIED_SHARE else "void"
         ours = f"{median(readings[target.row]):.4g} {target.unit}"
-        bound = ("≤ " if target.as_fraction else "≥ ") + target.written(target.factor)
+        bound = ("≤ " if target.as_fraction else "≥ ") + target.format_gain(target.factor)
         result.add_row(target.row, ours, against, ratio, bound, met)
     start_s = max(readings["start"])
     met = verdict(start_s <= MAX_START_S)

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from ...engine.errors import VergenceError
 from ...engine.sizing.host import limit_library_threads
 
-# Each module has `run(words) -> exit status`, and is imported only when asked for.
+# Each module has `run(words) -> exit status`, and is imported only when its command runs.
 COMMANDS = {
     "serve": ("vergence.frontend.cli.serve", "Serve a model over OpenAI's HTTP API"),
     "chat": ("vergence.frontend.cli.chat", "Chat in the terminal, or print one answer"),
@@ -24,13 +24,13 @@ def main(words: list[str] | None = None) -> int:
         print(f"vergence {version('vergence')}")
         return 0
     if command not in COMMANDS:
-        asked = command in ("-h", "--help")
+        wants_help = command in ("-h", "--help")
         lines = [f"  {name:<8}{about}" for name, (_, about) in COMMANDS.items()]
         usage = "\n".join(["usage: vergence COMMAND [--help], or vergence --version", "", *lines])
-        if command and not asked:
+        if command and not wants_help:
             usage = f"vergence: unknown command {command}\n{usage}"
-        print(usage, file=sys.stdout if asked else sys.stderr)
-        return 0 if asked else 2
+        print(usage, file=sys.stdout if wants_help else sys.stderr)
+        return 0 if wants_help else 2
     limit_library_threads()
     try:
         return import_module(COMMANDS[command][0]).run(rest)

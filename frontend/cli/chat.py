@@ -17,12 +17,12 @@ from ..media.limits import MIB, mebibytes
 from ..params.sampling import SamplingParams
 from ..params.validation import convert
 from ..sync_engine import Engine
-from .conversation import Conversation, Picture
+from .conversation import Attachment, Conversation
 from .flags import add_engine_flags, add_log_level, engine_config
 from .lifecycle import SIGNAL_STATUS_BASE
 from .parser import Parser
 from .remote import RemoteEngine
-from .repl import converse
+from .repl import run_repl
 from .terminal import note
 
 SAMPLING_FLAGS = {
@@ -38,23 +38,24 @@ CLOSED_PIPE_STATUS = SIGNAL_STATUS_BASE + signal.SIGPIPE
 def run(words: list[str]) -> int:
     arguments = _parse(words)
     configure_logging(arguments.log_level)
-    # All that the user gave is checked before the model is loaded.
+    # Check all input first, since loading the model is slow.
     params = convert({name: getattr(arguments, name) for name in SAMPLING_FLAGS}, SamplingParams)
-    pictures = [Picture.read(name) for name in arguments.image]
-    question = _only_question(arguments.prompt)
-    if question is not None and not question.strip() and not pictures:
+    attachments = [Attachment.read(name) for name in arguments.image]
+    question = _one_shot_question(arguments.prompt)
+    if question is not None and not question.strip() and not attachments:
         raise InvalidValue("There is nothing to ask. Give --prompt TEXT, or pipe a question in.")
 
     try:
         with _engine(arguments) as engine:
             conversation = Conversation(engine, params, arguments.system)
             if question is None:
-                converse(conversation, pictures)
+                run_repl(conversation, attachments)
             else:
-                for picture in pictures:
-                    conversation.attach(picture)
+                for attachment in attachments:
+                    conversation.attach(attachment)
                 conversation.ask(question)
-    except BrokenPipeError:  # as with `| head`; Python would try to flush again as it exits
+    except BrokenPipeError:  # as with `| head`
+        # Python flushes standard output again at exit, which would raise a second time.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return CLOSED_PIPE_STATUS
     return 0
@@ -66,7 +67,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     chat, remote = parser.topic("chat"), parser.topic("a running server, in place of an engine")
     add_engine_flags(parser)
     add_log_level(parser)
-    parser.set_defaults(log_level="WARNING")  # the engine's reports would cut into the answers
+    parser.set_defaults(log_level="WARNING")  # INFO lines would interleave with the answers
     add = chat.add_argument
     add("--image", action="append", default=[], metavar="FILE", help="May be given many times")
     add("--prompt", metavar="TEXT", help="Answer this, after any piped text, and exit")
@@ -84,17 +85,19 @@ def _parse(words: list[str]) -> argparse.Namespace:
             parser.error(f"{model!r:.80} is no model; for a question, put --prompt before it")
     if arguments.url is None and arguments.api_key:
         parser.error("--api-key needs --url")
-    unusable = sorted((vars(arguments).keys() & EngineConfig.__struct_fields__) - {"model"})
-    if arguments.url is not None and unusable:
-        parser.error(f"with --url, --{unusable[0].replace('_', '-')} is for the server to set")
+    engine_options = sorted((vars(arguments).keys() & EngineConfig.__struct_fields__) - {"model"})
+    if arguments.url is not None and engine_options:
+        parser.error(
+            f"with --url, --{engine_options[0].replace('_', '-')} is for the server to set"
+        )
     return arguments
 
 
-def _only_question(prompt: str | None) -> str | None:
-    """Piped text and then the prompt; None if there is to be a chat."""
+def _one_shot_question(prompt: str | None) -> str | None:
+    """Piped text followed by --prompt. None means an interactive chat."""
     if sys.stdin and sys.stdin.isatty():
         return prompt
-    # A script may hand on an input that nobody writes to or closes.
+    # A calling script may pass down a stdin that is never written to or closed.
     if not sys.stdin or (prompt and not select.select([sys.stdin], [], [], INPUT_WAIT_S)[0]):
         note(f"Going on without standard input, which gave nothing in {INPUT_WAIT_S} s.")
         return prompt or ""
@@ -116,8 +119,8 @@ def _engine(arguments: argparse.Namespace) -> Generator[Engine | RemoteEngine]:
         return
     engine = Engine(**msgspec.structs.asdict(config))
     note(f"Loading {config.model}")
-    # A download's thread cannot be stopped, so until it is loaded Ctrl-C ends the process outright.
-    usual = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # A download thread cannot be stopped, so while the model loads Ctrl-C kills the process.
+    previous_handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     with engine:
-        signal.signal(signal.SIGINT, usual)
+        signal.signal(signal.SIGINT, previous_handler)
         yield engine

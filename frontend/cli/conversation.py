@@ -24,13 +24,15 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Picture:
+class Attachment:
+    """An image file, as a part of a message."""
+
     name: str
-    part: Json  # holds the bytes, so that the history outlasts any change to the file
+    part: Json  # holds the bytes, so that later changes to the file do not alter the history
 
     @classmethod
     def read(cls, name: str) -> Self:
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on ~nobody)
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
         data = pybase64.b64encode_as_string(read_file(path, file_size(path, "image")))
         url = f"data:{mimetypes.guess_type(path)[0] or ''};base64,{data}"
         return cls(name, {"type": "image_url", "image_url": {"url": url}})
@@ -41,45 +43,45 @@ class Conversation:
         self, engine: Engine | RemoteEngine, params: SamplingParams, system: str | None
     ) -> None:
         self.history: list[Json] = []
-        self.attached: list[Picture] = []  # for the next question
+        self.attached: list[Attachment] = []  # for the next question
         self._engine = engine
         self._params = params
-        self._opening = [{"role": "system", "content": system}] if system else []
+        self._system_messages = [{"role": "system", "content": system}] if system else []
 
-    def attach(self, picture: Picture) -> None:
+    def attach(self, attachment: Attachment) -> None:
         try:
-            (cost,) = self._engine.tokenize([{"role": "user", "content": [picture.part]}]).images
+            (cost,) = self._engine.tokenize([{"role": "user", "content": [attachment.part]}]).images
         except VergenceError as error:
             cause = str(error).removeprefix("messages[0].content[0]: ")
-            raise InvalidImage(f"{printable(picture.name)}: {cause}") from None
-        self.attached.append(picture)
-        note(f"{picture.name}: {cost.tokens:,} tokens at {cost.width}x{cost.height}")
+            raise InvalidImage(f"{printable(attachment.name)}: {cause}") from None
+        self.attached.append(attachment)
+        note(f"{attachment.name}: {cost.tokens:,} tokens at {cost.width}x{cost.height}")
 
     def ask(self, question: str) -> None:
-        """Prints the answer. As much as was printed joins the history; if none, nothing changes."""
-        parts = [*(picture.part for picture in self.attached), {"type": "text", "text": question}]
-        asked = {"role": "user", "content": parts if self.attached else question}
-        messages, answer = [*self._opening, *self.history, asked], Answer()
+        """Prints the answer. A partial answer joins the history too, unless it is empty."""
+        parts = [*(image.part for image in self.attached), {"type": "text", "text": question}]
+        user_message = {"role": "user", "content": parts if self.attached else question}
+        messages, answer = [*self._system_messages, *self.history, user_message], Answer()
         try:
             with closing(self._engine.chat(messages, self._params)) as deltas:
                 _print_answer(deltas, answer)
         finally:
             if answer.text or answer.finish_reason:
-                self.history += [asked, {"role": "assistant", "content": answer.text}]
+                self.history += [user_message, {"role": "assistant", "content": answer.text}]
                 self.attached = []
 
 
 def _print_answer(deltas: Iterable[Delta], answer: Answer) -> None:
-    """Fills `answer` as it goes. Only its text goes to standard output."""
-    asked_at, first_at, early_tokens = time.monotonic(), None, 0
+    """Accumulates into `answer`. Its text goes to stdout; reasoning and statistics to stderr."""
+    sent_at, first_at, first_delta_tokens = time.monotonic(), None, 0
     try:
         for delta in deltas:
             if first_at is None:
-                first_at, early_tokens = time.monotonic(), len(delta.token_ids) or 1
+                first_at, first_delta_tokens = time.monotonic(), len(delta.token_ids) or 1
             if delta.reasoning:
                 note(delta.reasoning, end="")
             if not answer.text:
-                # Many models open with a space, which their template would put there again.
+                # Many models start with a space, which the chat template would double next turn.
                 delta.text = delta.text.lstrip()
                 if delta.text and answer.reasoning:
                     note("")
@@ -92,17 +94,19 @@ def _print_answer(deltas: Iterable[Delta], answer: Answer) -> None:
         elif answer.reasoning:
             note("")
     assert first_at is not None
-    note(_figures(answer, first_at - asked_at, time.monotonic() - first_at, early_tokens))
+    note(_stats_line(answer, first_at - sent_at, time.monotonic() - first_at, first_delta_tokens))
 
 
-def _figures(answer: Answer, waited_s: float, wrote_s: float, early_tokens: int) -> str:
-    """The speed is that after the first delta, which held `early_tokens`."""
-    figures = [f"first token in {waited_s:.2f} s"]
+def _stats_line(answer: Answer, ttft_s: float, decode_s: float, first_delta_tokens: int) -> str:
+    """The decode speed leaves out the first delta, whose time is the TTFT."""
+    figures = [f"first token in {ttft_s:.2f} s"]
     if usage := answer.usage:
         tokens = f"{usage.prompt_tokens:,} tokens in ({usage.cached_tokens:,} cached)"
         figures.insert(0, f"{tokens}, {usage.completion_tokens:,} out")
-        if usage.completion_tokens > early_tokens:
-            figures.append(f"{(usage.completion_tokens - early_tokens) / wrote_s:,.1f} tokens/s")
+        if usage.completion_tokens > first_delta_tokens:
+            figures.append(
+                f"{(usage.completion_tokens - first_delta_tokens) / decode_s:,.1f} tokens/s"
+            )
     if answer.finish_reason == "length":
         figures.append("token limit reached")
     return " | ".join(figures)

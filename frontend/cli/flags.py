@@ -12,12 +12,12 @@ from msgspec import Struct, inspect
 from ...engine.config import DEFAULT_MODEL, EngineConfig, Options, parse_options
 from ...engine.errors import StartupError
 from .foreign import add_foreign_flags, merged, read_foreign_flags
-from .foreign_flags import SPELLINGS, WAYS_FORWARD
+from .foreign_flags import UNSUPPORTED_VALUE_HINTS, VALUE_ALIASES
 from .parser import CONFIG_FLAG, Parser
 from .values import mapping, texts, whole_number
 
 LOG_LEVELS = ["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
-LEVEL_SPELLINGS = {"WARN": "WARNING", "FATAL": "CRITICAL", "NOTSET": "DEBUG"}
+LEVEL_ALIASES = {"WARN": "WARNING", "FATAL": "CRITICAL", "NOTSET": "DEBUG"}
 SCALARS: dict[type, Callable[[str], Any]] = {
     inspect.IntType: whole_number,
     inspect.FloatType: float,
@@ -43,7 +43,7 @@ def add_engine_flags(parser: Parser, *, positional_model: bool = True) -> None:
 def add_log_level(parser: Parser) -> None:
     parser.topic("logging").add_argument(
         "--log-level",
-        type=lambda text: LEVEL_SPELLINGS.get(text.upper(), text.upper()),
+        type=lambda text: LEVEL_ALIASES.get(text.upper(), text.upper()),
         choices=LOG_LEVELS,
         default="INFO",
         metavar="|".join(LOG_LEVELS),
@@ -57,16 +57,16 @@ def engine_config(arguments: argparse.Namespace) -> EngineConfig:
             raise StartupError(f"Two models were named: {model} and {arguments.model}. Name one.")
         arguments.model = model
     if not hasattr(arguments, "model"):
-        _refuse_swallowed_model(arguments)
+        _refuse_model_after_list(arguments)
     translated = read_foreign_flags(arguments, getattr(arguments, "model", DEFAULT_MODEL))
-    options = merged(translated, _given(arguments, EngineConfig))
+    options = merged(translated, _given_options(arguments, EngineConfig))
     if limits := options.get("limit_mm_per_prompt"):
-        options["limit_mm_per_prompt"] = _counts(limits)
-    return _checked(EngineConfig, options)
+        options["limit_mm_per_prompt"] = _media_counts(limits)
+    return _validated(EngineConfig, options)
 
 
 def add_flags(parser: Parser, options: type[Struct], title: str = "") -> None:
-    """Under their own topics, or all under `title`."""
+    """Adds a flag for each field, under the field's own topic or, if given, under `title`."""
     struct, heading = inspect.type_info(options), ""
     assert isinstance(struct, inspect.StructType)
     for field in struct.fields:
@@ -78,21 +78,23 @@ def add_flags(parser: Parser, options: type[Struct], title: str = "") -> None:
             _flag_name(field.name),
             *extra["aliases"],
             default=argparse.SUPPRESS,
-            **_syntax(field.name, field.type.type, about + _default(field.default), extra["value"]),
+            **_argparse_settings(
+                field.name, field.type.type, about + _default_suffix(field.default), extra["value"]
+            ),
         )
 
 
 def read_flags(arguments: argparse.Namespace, options: type[Options]) -> Options:
-    return _checked(options, _given(arguments, options))
+    return _validated(options, _given_options(arguments, options))
 
 
-def _given(arguments: argparse.Namespace, options: type[Struct]) -> dict[str, Any]:
+def _given_options(arguments: argparse.Namespace, options: type[Struct]) -> dict[str, Any]:
     return {
         name: value for name, value in vars(arguments).items() if name in options.__struct_fields__
     }
 
 
-def _checked(options: type[Options], values: dict[str, Any]) -> Options:
+def _validated(options: type[Options], values: dict[str, Any]) -> Options:
     try:
         return parse_options(options, values)
     except StartupError as error:
@@ -100,7 +102,7 @@ def _checked(options: type[Options], values: dict[str, Any]) -> Options:
         raise StartupError(f"{error} Check {_flag_name(field[1])}." if field else error) from None
 
 
-def _refuse_swallowed_model(arguments: argparse.Namespace) -> None:
+def _refuse_model_after_list(arguments: argparse.Namespace) -> None:
     """In `--api-key KEY owner/name` the name would become a key, and another model be served."""
     for name, values in vars(arguments).items():
         if isinstance(values, list) and len(values) > 1:
@@ -112,8 +114,8 @@ def _refuse_swallowed_model(arguments: argparse.Namespace) -> None:
                 )
 
 
-def _counts(limits: dict[str, Any]) -> dict[str, Any]:
-    """vLLM may give a count along with sizes to profile memory at, and turn audio off."""
+def _media_counts(limits: dict[str, Any]) -> dict[str, Any]:
+    """Keeps only the counts. vLLM also takes profiling sizes and `audio=0`, which are dropped."""
     counts = {
         kind: limit.get("count") if isinstance(limit, dict) else limit
         for kind, limit in limits.items()
@@ -125,7 +127,7 @@ def _flag_name(option: str) -> str:
     return "--" + option.lstrip("-").replace("_", "-")
 
 
-def _default(value: object) -> str:
+def _default_suffix(value: object) -> str:
     if isinstance(value, bool):
         return " (default: on)" if value else ""
     if isinstance(value, float):
@@ -133,24 +135,31 @@ def _default(value: object) -> str:
     return f" (default: {value})" if isinstance(value, str | int) else ""
 
 
-def _syntax(option: str, kind: inspect.Type, about: str, value_name: str) -> dict[str, Any]:
+def _argparse_settings(
+    option: str, kind: inspect.Type, about: str, value_name: str
+) -> dict[str, Any]:
     match kind:
         case inspect.UnionType(types=(inner, _)):
-            return _syntax(option, inner, about, value_name)
+            return _argparse_settings(option, inner, about, value_name)
         case inspect.BoolType():
             return {"help": about, "action": argparse.BooleanOptionalAction}
         case inspect.ListType():
-            return {"help": about, "action": _Gather, "nargs": "+", "metavar": value_name or "TEXT"}
+            return {
+                "help": about,
+                "action": _Accumulate,
+                "nargs": "+",
+                "metavar": value_name or "TEXT",
+            }
         case inspect.DictType():
-            return {"help": about, "action": _Gather, "type": mapping, "metavar": "JSON"}
+            return {"help": about, "action": _Accumulate, "type": mapping, "metavar": "JSON"}
         case inspect.LiteralType(values=values):
             read, value_name = _one_of(option, values), "|".join(map(str, values))
-            if len(values) > 4:  # too long for the line of names
+            if len(values) > 4:  # too many to fit beside the flag's names
                 about, value_name = f"{', '.join(map(str, values))}. {about}", "NAME"
         case _:
             read = SCALARS[type(kind)]
             value_name = value_name or ("TEXT" if read is str else "N")
-    return {"help": about, "type": _with_spellings(option, read), "metavar": value_name}
+    return {"help": about, "type": _with_aliases(option, read), "metavar": value_name}
 
 
 def _one_of(option: str, values: Sequence[Any]) -> Callable[[str], Any]:
@@ -158,21 +167,21 @@ def _one_of(option: str, values: Sequence[Any]) -> Callable[[str], Any]:
 
     def choice(text: str) -> Any:
         if text not in choices:
-            advice = f". {WAYS_FORWARD[option]}" if option in WAYS_FORWARD else ""
+            advice = (
+                f". {UNSUPPORTED_VALUE_HINTS[option]}" if option in UNSUPPORTED_VALUE_HINTS else ""
+            )
             raise argparse.ArgumentTypeError(f"{text} is not one of {', '.join(choices)}{advice}")
         return choices[text]
 
     return choice
 
 
-def _with_spellings(option: str, read: Callable[[str], Any]) -> Callable[[str], Any]:
-    spellings = SPELLINGS.get(option)
-    return (
-        (lambda text: spellings[text] if text in spellings else read(text)) if spellings else read
-    )
+def _with_aliases(option: str, read: Callable[[str], Any]) -> Callable[[str], Any]:
+    aliases = VALUE_ALIASES.get(option)
+    return (lambda text: aliases[text] if text in aliases else read(text)) if aliases else read
 
 
-class _Gather(argparse.Action):
+class _Accumulate(argparse.Action):
     """A repeated flag adds to its list or its JSON object."""
 
     def __call__(

@@ -1,4 +1,4 @@
-"""Accepts the flags that `foreign_flags.py` lists, and does as it says."""
+"""Translates, ignores or refuses the vLLM and LMDeploy flags that `foreign_flags.py` lists."""
 
 import os
 import sys
@@ -8,13 +8,13 @@ from pathlib import PurePath
 from typing import Any
 
 from ...engine.errors import StartupError
-from .foreign_flags import ENVIRONMENT, IGNORED, REFUSED, TRANSLATED, UNTRANSLATED
+from .foreign_flags import ENVIRONMENT, IGNORED, REFUSED, TRANSLATED, UNTRANSLATED_REASON
 from .parser import Parser
 from .values import texts
 
 
 def add_foreign_flags(parser: Parser) -> None:
-    for name, value in spelled_out(
+    for name, value in split_rows(
         [*IGNORED.values(), *REFUSED.values(), *TRANSLATED, *ENVIRONMENT]
     ):
         syntax: dict[str, Any] = {"nargs": "+"} if value in ("...", "*") else {}
@@ -23,21 +23,23 @@ def add_foreign_flags(parser: Parser) -> None:
 
 
 def read_foreign_flags(arguments: Namespace, model: str) -> dict[str, Any]:
-    """The engine options that they come to. Raises with every one that must be refused."""
+    """Returns the engine options that foreign flags translate to. Raises all refusals at once."""
     given = vars(arguments)
     refusals = [
         f"Cannot honour {', '.join(names)}. {reason}."
         for reason, row in REFUSED.items()
         if (
             names := [
-                name for name, usual in spelled_out([row]) if _asks(given, name, usual, model)
+                name
+                for name, accepted in split_rows([row])
+                if _changes_behaviour(given, name, accepted, model)
             ]
         )
     ]
     if refusals:
         raise StartupError("\n".join(refusals))
     for reason, row in IGNORED.items():
-        if names := [name for name, _ in spelled_out([row]) if name in given]:
+        if names := [name for name, _ in split_rows([row]) if name in given]:
             notify(f"Ignoring {', '.join(names)}. {reason}.")
     for usage, variable in ENVIRONMENT.items():
         if value := given.get(usage.split()[0]):
@@ -45,36 +47,36 @@ def read_foreign_flags(arguments: Namespace, model: str) -> dict[str, Any]:
     return _translate(given)
 
 
-def spelled_out(rows: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each flag's name, and what stands for its value: nothing for a switch."""
+def split_rows(rows: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yields each flag's name and its value placeholder, which is empty for a switch."""
     for row in rows:
         for usage in row.split(", "):
             name, _, value = usage.partition(" ")
             yield name, value
 
 
-def merged(options: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
-    """Where both have a JSON object, it gets the keys of both."""
+def merged(options: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Applies `overrides`. An option that is a JSON object is merged key by key."""
     return options | {
         name: options.get(name, {}) | value if isinstance(value, dict) else value
-        for name, value in stronger.items()
+        for name, value in overrides.items()
     }
 
 
 def notify(message: str) -> None:
-    """Not logged, since no --log-level should hide it."""
+    """Prints rather than logs, so that no --log-level hides the message."""
     print(message, file=sys.stderr)
 
 
-def _asks(given: dict[str, Any], name: str, usual: str, model: str) -> bool:
-    """Whether the flag asks for anything but what happens anyway."""
+def _changes_behaviour(given: dict[str, Any], name: str, accepted: str, model: str) -> bool:
+    """Whether the flag was given, with a value other than those that match Vergence's behaviour."""
     if not (value := given.get(name)):
         return False
-    if usual == "MODEL":
+    if accepted == "MODEL":
         return PurePath(value) != PurePath(model)
-    if usual == "*":
+    if accepted == "*":
         return any(texts(text) != ["*"] for text in value)
-    return usual.isupper() or value not in usual.split("|")
+    return accepted.isupper() or value not in accepted.split("|")
 
 
 def _translate(given: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +88,6 @@ def _translate(given: dict[str, Any]) -> dict[str, Any]:
             except (ArgumentTypeError, ValueError) as error:
                 raise StartupError(f"Bad value for {name}: {error}.") from None
             if translation is None:
-                notify(f"Ignoring {name}. {UNTRANSLATED}.")
+                notify(f"Ignoring {name}. {UNTRANSLATED_REASON}.")
             options = merged(options, translation or {})
     return options

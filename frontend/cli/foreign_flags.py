@@ -1,4 +1,4 @@
-"""What becomes of the flags of vLLM and LMDeploy that are not simply names for ours.
+"""How the flags of vLLM and LMDeploy are handled, apart from plain aliases of ours.
 
 A row lists flags as they are typed. A word in capitals stands for any value, and ... for several.
 """
@@ -9,7 +9,7 @@ from typing import Any
 from ...engine.sizing.memory import GIB
 from .values import mapping, whole_number
 
-# Automatic or moot, by the reason.
+# What these control is automatic here, or does not apply. The key is the reason that is printed.
 IGNORED = {
     "A checkpoint's code is never run": "--trust-remote-code, --code-revision REV",
     "There is one engine, and it picks its own kernels": (
@@ -66,8 +66,8 @@ IGNORED = {
     "Keys travel in a header, so browsers need send no cookies": "--allow-credentials",
 }
 
-# Ignoring these would change answers, access or capacity. By the reason and the way forward.
-# Values that are spelled out are what happens here anyway, and pass.
+# Ignoring these would change answers, access or capacity. The key is the error message.
+# A literal value, as in `--revision main`, matches what Vergence does anyway and is accepted.
 REFUSED = {
     "There are no adapters. Merge yours into the weights, and serve that folder": (
         "--enable-lora, --lora-modules ..., --max-loras N, --max-lora-rank N, --max-cpu-loras N, "
@@ -132,7 +132,7 @@ def _speculation(text: str) -> dict[str, Any] | None:
     return {key: settings[key] for key in settings.keys() & {"num_speculative_tokens"}}
 
 
-# The options that each comes to. Where one of those is given too, it wins.
+# Each maps its value to our options, or to None to be ignored. Our own flags override these.
 TRANSLATED: dict[str, Callable[[Any], dict[str, Any] | None]] = {
     "--rope-scaling JSON": lambda text: {"hf_overrides": {"rope_scaling": mapping(text)}},
     "--rope-theta N": lambda text: {"hf_overrides": {"rope_theta": float(text)}},
@@ -147,13 +147,15 @@ TRANSLATED: dict[str, Callable[[Any], dict[str, Any] | None]] = {
         {"limit_mm_per_prompt": {"image": 0, "video": 0}} if on else {}
     ),
 }
-UNTRANSLATED = "Speculation is by prompt lookup, and no other method would change the answers"
+UNTRANSLATED_REASON = (
+    "Speculation is by prompt lookup, and no other method would change the answers"
+)
 
-# The hub's client reads these.
+# These set environment variables that huggingface_hub reads.
 ENVIRONMENT = {"--download-dir DIR": "HF_HUB_CACHE", "--hf-token TOKEN": "HF_TOKEN"}
 
-# Other spellings of our options' values.
-SPELLINGS: dict[str, dict[str, Any]] = {
+# Other engines' names for our options' values.
+VALUE_ALIASES: dict[str, dict[str, Any]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "quantization": {"awq_marlin": "awq", "gptq_marlin": "gptq", "None": "auto"},
     "load_format": {"safetensors": "auto", "fastsafetensors": "auto", "pt": "auto", "hf": "auto"},
@@ -164,8 +166,8 @@ SPELLINGS: dict[str, dict[str, Any]] = {
     "chat_template": {"hf": None},
 }
 
-# For a value that other engines have, and this one has not.
-WAYS_FORWARD = {
+# Added to the error when an option gets a value that only other engines support.
+UNSUPPORTED_VALUE_HINTS = {
     "kv_cache_dtype": "auto follows --dtype, and int8 is as small as fp8",
     "quant_policy": "There is no 4-bit or fp8 KV cache",
     "quantization": "On a GPU, serve a checkpoint that is already in one of these formats",

@@ -1,4 +1,4 @@
-"""What a command does to its own process."""
+"""Process-level helpers for the commands: the descriptor limit, and exiting."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ..async_engine import AsyncEngine
 
-SIGNAL_STATUS_BASE = 128  # a shell's exit status after a signal, less the signal's number
+SIGNAL_STATUS_BASE = 128  # after a signal, a shell reports this plus the signal's number
 
 
 def allow_many_connections() -> None:
@@ -19,7 +19,7 @@ def allow_many_connections() -> None:
 
 
 def exit_if_loading(engine: AsyncEngine, status: int) -> None:
-    """A download may still be running, and threads cannot be stopped."""
+    """Exits at once if the engine never started: a normal exit would wait for a download thread."""
     if not engine.started:
         logging.shutdown()
         sys.stdout.flush()

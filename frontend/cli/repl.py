@@ -1,4 +1,4 @@
-"""The prompt of the terminal chat, and its commands."""
+"""The interactive loop of `vergence chat`, and its slash commands."""
 
 import glob
 import os
@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from ...engine.errors import VergenceError
 from ..errors import ContextLengthExceeded, InvalidValue
-from .conversation import Conversation, Picture
+from .conversation import Attachment, Conversation
 from .terminal import note
 
 PROMPT = ">>> "
@@ -19,30 +19,31 @@ COMMANDS = {
     "/help": "Show this",
     "/exit": "Leave; so does Ctrl-D",
 }
-KEYS = "Ctrl-C stops an answer. Up brings a line back. Type a space first to send a leading /."
+KEYS_HELP = "Ctrl-C stops an answer. Up brings a line back. Type a space first to send a leading /."
 
 
-def converse(conversation: Conversation, pictures: list[Picture]) -> None:
-    _edit_lines()
+def run_repl(conversation: Conversation, attachments: list[Attachment]) -> None:
+    _set_up_readline()
     note("Ask a question, attach an image with /image FILE, or see /help.")
-    for picture in pictures:
-        with _surviving():
-            conversation.attach(picture)
+    for attachment in attachments:
+        with _report_errors():
+            conversation.attach(attachment)
     with suppress(EOFError):
         while True:
-            with _surviving():
+            with _report_errors():
                 line = input(PROMPT).rstrip()
                 if line == "/exit":
                     return
                 if line.startswith("/"):
-                    _obey(line, conversation)
+                    _run_command(line, conversation)
                 elif line:
                     conversation.ask(line.removeprefix(" ") if line[:2] == " /" else line)
     note("")
 
 
 @contextmanager
-def _surviving() -> Generator[None]:
+def _report_errors() -> Generator[None]:
+    """Keeps the chat going after an error or Ctrl-C."""
     try:
         yield
     except KeyboardInterrupt:
@@ -55,33 +56,35 @@ def _surviving() -> Generator[None]:
             note("/clear makes room, and Up brings the question back.")
 
 
-def _obey(line: str, conversation: Conversation) -> None:
+def _run_command(line: str, conversation: Conversation) -> None:
     match line.split(maxsplit=1):
         case ["/image", name]:
-            conversation.attach(Picture.read(_unquoted(name)))
+            conversation.attach(Attachment.read(_unquoted(name)))
         case ["/detach"]:
             conversation.attached.clear()
             note("No image is attached.")
         case ["/clear"]:
             conversation.history.clear()
-            kept = ", ".join(picture.name for picture in conversation.attached)
+            kept = ", ".join(attachment.name for attachment in conversation.attached)
             note("The conversation is forgotten." + (f" Still attached: {kept}" if kept else ""))
         case ["/help"]:
-            note("\n".join([*(f"{name:<13}{about}" for name, about in COMMANDS.items()), KEYS]))
+            note(
+                "\n".join([*(f"{name:<13}{about}" for name, about in COMMANDS.items()), KEYS_HELP])
+            )
         case _:
             raise InvalidValue(f"Cannot do {line!r:.80}. The commands are {', '.join(COMMANDS)}.")
 
 
 def _unquoted(name: str) -> str:
-    """A terminal quotes the name of a file that is dropped on it."""
+    """Removes the shell quoting that a terminal adds when a file is dragged onto it."""
     with suppress(ValueError):
         if not os.path.exists(name) and len(words := shlex.split(name)) == 1:  # noqa: PTH110
             return words[0]
     return name
 
 
-def _edit_lines() -> None:
-    with suppress(ImportError):  # some builds of Python have none
+def _set_up_readline() -> None:
+    with suppress(ImportError):  # some builds of Python lack readline
         import readline
 
         readline.set_completer_delims("")

@@ -1,4 +1,4 @@
-"""Writes text that must not drive the terminal: a model's, a server's or a file's name."""
+"""Prints untrusted text (answers, server errors, file names) with control characters escaped."""
 
 import sys
 
@@ -13,11 +13,11 @@ def printable(text: str) -> str:
 
 
 def show(text: str) -> None:
-    """To standard output. That is escaped in a pipe too, since most pipes end at a terminal."""
+    """Writes to standard output. It escapes in a pipe too, since most pipes end at a terminal."""
     sys.stdout.buffer.write(printable(text).encode(sys.stdout.encoding, "backslashreplace"))
     sys.stdout.buffer.flush()
 
 
 def note(text: str, style: str = "dim", end: str = "\n") -> None:
-    """To standard error."""
+    """Writes to standard error."""
     Console(stderr=True).out(printable(text), style=style, end=end, highlight=False)

@@ -1,4 +1,4 @@
-"""The ways in which a flag's value may be written."""
+"""Parsers for flag values."""
 
 import json
 import re
@@ -19,7 +19,7 @@ def whole_number(text: str) -> int:
 
 
 def mapping(text: str) -> dict[str, Any]:
-    """JSON, or name=value pairs such as image=50,video=2."""
+    """Parses a JSON object, or name=value pairs such as image=50,video=2."""
     try:
         if text.lstrip().startswith("{"):
             return json.loads(text)
@@ -30,7 +30,7 @@ def mapping(text: str) -> dict[str, Any]:
 
 
 def texts(text: str) -> list[str]:
-    """One item of a list, or a JSON list of them."""
+    """Parses a JSON list of strings. Any other text is a list of one."""
     items = json_or_text(text)
     is_list = isinstance(items, list) and all(isinstance(item, str) for item in items)
     return items if is_list else [text]

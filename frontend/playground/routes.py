@@ -7,14 +7,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 STATIC = Path(__file__).with_name("static")
-# Not the host's table of types: browsers refuse a module that it calls text/plain.
+# Not `mimetypes`: some hosts map .js to text/plain, and browsers refuse such a module.
 MEDIA_TYPES = {
     ".css": "text/css",
     ".html": "text/html",
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-POLICY = [
+CONTENT_SECURITY_POLICY = [
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
@@ -28,9 +28,9 @@ POLICY = [
     "trusted-types 'none'",
 ]
 HEADERS = {
-    "content-security-policy": "; ".join(POLICY),
+    "content-security-policy": "; ".join(CONTENT_SECURITY_POLICY),
     "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",  # after an upgrade, old modules must not meet new ones
+    "cache-control": "no-cache",  # so that an upgrade never mixes old and new modules
 }
 
 

@@ -21,18 +21,18 @@ class Mock:
     sends_usage: bool = True
     prompt_tokens: int = 100
     cached_tokens: int = 25
-    most_tokens: int = 1000
+    max_output_tokens: int = 1000
     tokens_per_chunk: int = 1
-    gathers: int = 0  # essays that must be open before any is answered
+    wait_for_essays: int = 0  # essays that must be open before any is answered
     faults: dict = field(default_factory=dict)  # by the topic of an essay
 
     def __post_init__(self):
-        self.gathered = asyncio.Event()
-        self.used = set()
+        self.all_arrived = asyncio.Event()
+        self.used_connections = set()
 
     @property
     def measured(self):
-        """Without the warm-up."""
+        """The request bodies, without the warm-up's."""
         return [body for body in self.bodies if body.get("max_tokens") != 8]
 
     async def models(self, request):
@@ -44,9 +44,9 @@ class Mock:
 
     async def complete(self, request):
         self.unauthorized(request)
-        if request.transport in self.used:  # as llama.cpp does after a stream
+        if request.transport in self.used_connections:  # as llama.cpp does after a stream
             request.transport.abort()
-        self.used.add(request.transport)
+        self.used_connections.add(request.transport)
         text = await request.text()
         body = json.loads(text)
         refused = [name for name in self.refuses if name in body]
@@ -54,10 +54,10 @@ class Mock:
             return web.json_response({"error": {"message": f"No {refused}"}}, status=400)
         assert ("messages" in body) == ("chat" in request.path)
         self.bodies.append(body)
-        if self.gathers and "essay" in text:
-            if len(self.measured) >= self.gathers:
-                self.gathered.set()
-            await self.gathered.wait()
+        if self.wait_for_essays and "essay" in text:
+            if len(self.measured) >= self.wait_for_essays:
+                self.all_arrived.set()
+            await self.all_arrived.wait()
         fault = next((fault for topic, fault in self.faults.items() if topic in text), None)
         if fault == "busy":
             error = {"message": "Full <b>[/x]\x1b[2J", "code": "server_overloaded"}
@@ -73,7 +73,9 @@ class Mock:
         async def send(content):
             await response.write(f": alive\n\ndata:{json.dumps(content)}\r\n\r\n".encode())
 
-        tokens = min(body.get("max_tokens") or body["max_completion_tokens"], self.most_tokens)
+        tokens = min(
+            body.get("max_tokens") or body["max_completion_tokens"], self.max_output_tokens
+        )
         await send({"choices": [{"delta": {"role": "assistant", "content": None}}]})
         for _ in range(0, tokens, self.tokens_per_chunk):
             await send({"choices": [{"delta": {"content": "x" * self.tokens_per_chunk}}]})

@@ -1,4 +1,4 @@
-"""Saved runs side by side, and the page."""
+"""Saved runs side by side, and the HTML report."""
 
 import json
 import shutil
@@ -33,8 +33,9 @@ def test_saved_runs_with_different_salts_are_equal_work(bench, mock, tmp_path):
     assert "Cannot read" in joined("gone").err
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_stands_alone_and_shows_labels_as_text(bench, mock, tmp_path):
+def test_the_page_is_self_contained_and_escapes_labels(bench, mock, tmp_path):
     urls = mock(tokens_per_chunk=32).url, mock(faults={"bees": "busy"}, tokens_per_chunk=32).url
     servers = ("--url", *urls, "--label", LABEL, "B")
     bench(*servers, "--workload", "many", save="one.json")
@@ -42,7 +43,7 @@ def test_the_page_stands_alone_and_shows_labels_as_text(bench, mock, tmp_path):
     path = tmp_path / "page.html"
     assert bench("report", tmp_path / "one.json", tmp_path / "two.json", "--html", path).status == 1
 
-    def look():
+    def inspect_page():
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
             page, fetched = browser.new_page(), []
@@ -57,4 +58,4 @@ def test_the_page_stands_alone_and_shows_labels_as_text(bench, mock, tmp_path):
             browser.close()
 
     with ThreadPoolExecutor(1) as pool:  # Playwright runs its own loop
-        pool.submit(look).result()
+        pool.submit(inspect_page).result()

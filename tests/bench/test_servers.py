@@ -1,4 +1,4 @@
-"""The command against mocks of other people's servers."""
+"""`vergence bench` against mocks of third-party servers."""
 
 import socket
 import sys
@@ -38,8 +38,8 @@ def test_each_failure_is_counted_by_kind_and_fails_the_command(bench, mock):
     assert "first on request 1: Full <b>[/x] [2J" in outcome.out
 
 
-def test_no_pool_makes_an_open_loop_wait(bench, mock):
-    server = mock(gathers=300, most_tokens=1)
+def test_an_open_loop_has_no_connection_limit(bench, mock):
+    server = mock(wait_for_essays=300, max_output_tokens=1)
     outcome = bench("--url", server.url, *SOLO, "--rate", 1000, "--requests", 300, "--timeout", 60)
     assert (outcome.summary["answered"], outcome.summary["most_in_flight"]) == (300, 300)
 
@@ -49,12 +49,15 @@ def test_no_pool_makes_an_open_loop_wait(bench, mock):
     [
         ({"refuses": ["ignore_eos"]}, "refuses ignore_eos"),
         ({"refuses": ["ignore_eos", "stream_options"]}, "refuses stream_options"),
-        ({"most_tokens": 20}, "4 of 4 answers ended before max_tokens: the server ignores ignore_"),
+        (
+            {"max_output_tokens": 20},
+            "4 of 4 answers ended before max_tokens: the server ignores ignore_",
+        ),
         ({"sends_usage": False}, "4 of 4 answers came with no usage"),
         ({"cached_tokens": 96}, "should be new, yet came from the cache"),
     ],
 )
-def test_what_a_server_does_differently_is_said(bench, mock, settings, said):
+def test_a_servers_quirks_are_noted(bench, mock, settings, said):
     outcome = bench("--url", mock(**settings).url, *SOLO)
     assert (outcome.status, outcome.summary["answered"]) == (0, 4)
     assert said in outcome.out
@@ -71,7 +74,7 @@ def test_extra_body_adds_and_removes_fields(bench, mock):
 
 
 def test_a_text_server_skips_only_the_image_workloads_that_were_not_asked_for(bench, mock):
-    server = mock(takes_images=False, most_tokens=2)
+    server = mock(takes_images=False, max_output_tokens=2)
     outcome = bench("--url", server.url)
     assert [run["workload"] for run in outcome.report["runs"]] == ["solo", "many"]
     assert "so it runs only text" in outcome.out
@@ -96,12 +99,15 @@ def test_servers_get_the_same_bodies_and_no_run_repeats_one(bench, mock):
     ("settings", "problem"),
     [
         ({"prompt_tokens": 101}, "differ in prompt tokens on 16 of 16 requests (1600 and 1616)"),
-        ({"most_tokens": 100}, "differ in output tokens on 16 of 16 requests (2048 and 1600)"),
+        (
+            {"max_output_tokens": 100},
+            "differ in output tokens on 16 of 16 requests (2048 and 1600)",
+        ),
         ({"sends_usage": False}, "did not both count their output tokens"),
         ({"faults": {"bees": "busy"}}, "answered different requests (16 and 15)"),
     ],
 )
-def test_unequal_work_is_loud(bench, mock, settings, problem):
+def test_unequal_work_is_reported_and_fails_the_command(bench, mock, settings, problem):
     urls = mock(tokens_per_chunk=32).url, mock(tokens_per_chunk=32, **settings).url
     outcome = bench("--url", *urls, "--label", "A", "B", "--workload", "many")
     assert outcome.status == 1
@@ -110,7 +116,7 @@ def test_unequal_work_is_loud(bench, mock, settings, problem):
 
 
 def test_a_sweep_shows_the_figure_that_misses_its_goal(bench, mock):
-    server = mock(most_tokens=2, faults={"essay": "pause"})
+    server = mock(max_output_tokens=2, faults={"essay": "pause"})
     sweep = ("--sweep", "--rate", 800, "--duration", 0.01, "--goal", "pause=0.001")
     assert "Longest" in bench("--url", server.url, *SOLO, *sweep).out
 
@@ -169,7 +175,7 @@ def test_bad_input_is_refused_before_any_run(bench, mock, words, message):
     assert not server.bodies
 
 
-def test_a_server_that_is_down_or_mute_is_an_error(bench):
+def test_a_server_that_is_down_or_silent_is_an_error(bench):
     with socket.socket() as own:
         own.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{own.getsockname()[1]}"

@@ -10,14 +10,14 @@ import pytest
 
 from vergence.bench.client import Failure, Reply, Usage
 from vergence.bench.load import arrivals
-from vergence.bench.load.arrivals import Driver, poisson_times
+from vergence.bench.load.arrivals import LoadGenerator, poisson_times
 from vergence.bench.load.checks import notes_on
 from vergence.bench.load.samples import Percentiles, Sample, summarize
 from vergence.bench.load.spool import Spool
 from vergence.bench.load.sweep import MAX_TRIALS, Bracket, sweep
 
 
-class Clock(selectors.DefaultSelector):
+class VirtualClock(selectors.DefaultSelector):
     """Jumps to the next timer instead of waiting for it."""
 
     now = 0.0
@@ -27,11 +27,11 @@ class Clock(selectors.DefaultSelector):
         return super().select(0)
 
 
-class Queueing:
-    """A server that takes `service_s` for each request, so many at a time."""
+class SimulatedServer:
+    """A server that takes `service_s` for each request, and serves `slots` of them at a time."""
 
     def __init__(self, service_s=1.0, slots=1, hangs=False, freezes_client_s=0):
-        self.clock = Clock()
+        self.clock = VirtualClock()
         self.service_s, self.hangs, self.freezes_client_s = service_s, hangs, freezes_client_s
         self.slots = asyncio.Semaphore(slots)
         self.sent = 0
@@ -51,7 +51,9 @@ class Queueing:
         with Spool(lambda body: body) as spool:
             for _ in range(conversations):
                 spool.add([{"prompt": "ten bytes."}] * turns)
-            samples = await method(Driver(spool, self.send, clock=lambda: self.clock.now), argument)
+            samples = await method(
+                LoadGenerator(spool, self.send, clock=lambda: self.clock.now), argument
+            )
             self.notes = notes_on(samples, spool, cold=False)
             return samples
 
@@ -64,35 +66,35 @@ class Queueing:
             loop.close()
 
     def open_loop(self, times, turns=1):
-        return self.run(self.drive(Driver.open_loop, times, len(times), turns))
+        return self.run(self.drive(LoadGenerator.open_loop, times, len(times), turns))
 
     def closed_loop(self, clients, conversations):
-        return self.run(self.drive(Driver.closed_loop, clients, conversations))
+        return self.run(self.drive(LoadGenerator.closed_loop, clients, conversations))
 
 
 def test_an_open_loop_shows_the_queue_that_a_closed_one_hides():
-    closed = Queueing().closed_loop(1, 4)
+    closed = SimulatedServer().closed_loop(1, 4)
     assert [(s.planned_s, s.total_s) for s in closed] == [(0, 1), (1, 1), (2, 1), (3, 1)]
-    opened = Queueing().open_loop([0, 0.25, 0.5, 0.75])
+    opened = SimulatedServer().open_loop([0, 0.25, 0.5, 0.75])
     assert [s.total_s for s in opened] == [1, 1.75, 2.5, 3.25]
     assert [s.late_s for s in opened] == [0] * 4
     assert summarize(opened, {}).most_in_flight == 4
 
 
 def test_a_closed_loop_keeps_exactly_its_clients_busy():
-    summary = summarize(Queueing(slots=100).closed_loop(3, 12), {})
+    summary = summarize(SimulatedServer(slots=100).closed_loop(3, 12), {})
     assert (summary.most_in_flight, summary.duration_s, summary.requests_per_s) == (3, 4, 3)
 
 
 def test_latency_counts_from_the_planned_time_when_the_client_falls_behind():
-    server = Queueing(slots=100, freezes_client_s=5)
+    server = SimulatedServer(slots=100, freezes_client_s=5)
     late = server.open_loop([0, 2])[1]
     assert (late.planned_s, late.late_s, late.first_token_s, late.total_s) == (2, 3, 4, 4)
     assert "sent up to 3.00 s late" in server.notes[0]
 
 
 def test_a_later_turn_is_planned_for_when_the_last_is_answered():
-    samples = Queueing(slots=100).open_loop([0.5], turns=3)
+    samples = SimulatedServer(slots=100).open_loop([0.5], turns=3)
     assert [(s.turn, s.planned_s, s.total_s) for s in samples] == [
         (0, 0.5, 1),
         (1, 1.5, 1),
@@ -102,8 +104,8 @@ def test_a_later_turn_is_planned_for_when_the_last_is_answered():
 
 def test_a_server_that_hangs_on_everything_ends_the_run_early():
     for samples in (
-        Queueing(hangs=True).closed_loop(1, 50),
-        Queueing(hangs=True).open_loop(list(range(0, 100, 2))),
+        SimulatedServer(hangs=True).closed_loop(1, 50),
+        SimulatedServer(hangs=True).open_loop(list(range(0, 100, 2))),
     ):
         summary = summarize(samples, {})
         assert (summary.requests, summary.hung, summary.errors) == (50, 3, {"not sent": 47})
@@ -112,7 +114,7 @@ def test_a_server_that_hangs_on_everything_ends_the_run_early():
 
 def test_requests_past_the_memory_bound_fail_rather_than_wait(monkeypatch):
     monkeypatch.setattr(arrivals, "MAX_OPEN_BYTES", 2 * len('{"prompt":"ten bytes."}'))
-    samples = Queueing().open_loop([0, 0.1, 0.2, 5])
+    samples = SimulatedServer().open_loop([0, 0.1, 0.2, 5])
     assert [s.failure and s.failure.kind for s in samples] == [None, None, "not sent", None]
 
 
@@ -189,13 +191,13 @@ def test_the_summary_of_known_samples():
     assert uncounted.output_tokens is uncounted.output_tokens_per_s is None
 
 
-def swept(server, first_rate, goal_s, top_rate=1e4):
+def run_sweep(server, first_rate, goal_s, top_rate=1e4):
     rates = []
 
     async def trial(rate):
         rates.append(rate)
         times = [n / rate for n in range(200)]
-        return summarize(await server.drive(Driver.open_loop, times, 200), {"total": goal_s})
+        return summarize(await server.drive(LoadGenerator.open_loop, times, 200), {"total": goal_s})
 
     return server.run(sweep(trial, first_rate, top_rate, attainment=0.9)), rates
 
@@ -204,11 +206,14 @@ def swept(server, first_rate, goal_s, top_rate=1e4):
 def test_a_sweep_brackets_the_limit_from_either_side(first_rate):
     # Request n takes 0.1 + n * (0.1 - 1 / rate) seconds, and number 179 is the last that must pass.
     limit = 1 / (0.1 - 0.9 / 179)
-    bracket, rates = swept(Queueing(service_s=0.1), first_rate, goal_s=1)
+    bracket, rates = run_sweep(SimulatedServer(service_s=0.1), first_rate, goal_s=1)
     assert bracket.highest_passed <= limit < bracket.lowest_failed <= 1.1 * bracket.highest_passed
     assert len(set(rates)) == len(rates) <= MAX_TRIALS
 
 
 def test_a_sweep_ends_when_no_rate_passes_or_none_fails():
-    assert swept(Queueing(), 2, goal_s=0.5) == (Bracket(None, 1), [2, 1])
-    assert swept(Queueing(slots=999), 1, goal_s=2, top_rate=10) == (Bracket(8, None), [1, 2, 4, 8])
+    assert run_sweep(SimulatedServer(), 2, goal_s=0.5) == (Bracket(None, 1), [2, 1])
+    assert run_sweep(SimulatedServer(slots=999), 1, goal_s=2, top_rate=10) == (
+        Bracket(8, None),
+        [1, 2, 4, 8],
+    )

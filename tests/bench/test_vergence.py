@@ -36,7 +36,8 @@ def model(tiny_vlm, tmp_path_factory):
     return str(folder)
 
 
-def test_every_workload_hits_the_cache_only_where_it_says_so_even_a_second_time(bench, model):
+@pytest.mark.slow
+def test_workloads_hit_the_cache_only_where_intended_even_on_a_second_run(bench, model):
     with LocalServer(model, "--api-key", "k") as server:
         words = ("--url", server.url, "--api-key", "k", "--workload", *WORKLOADS, "--requests", 2)
         outcomes = [bench(*words), bench(*words)]
@@ -94,12 +95,13 @@ def test_a_changed_screenshot_differs_in_its_first_tile_and_the_overview(model):
 
     screen, photo = WORKLOADS["screenshot"], WORKLOADS["photo"]
     one, other = Inputs("one"), Inputs("other")
-    assert changed(screen.setup(one), *screen.opening_bodies(one)) == [0, 12]
+    assert changed(screen.setup(one), *screen.first_bodies(one)) == [0, 12]
     assert changed(screen.setup(one), screen.setup(other)) == list(range(13))
     assert len({tile.tobytes() for tile in tiles(screen.setup(one))}) == 13
-    assert changed(*photo.opening_bodies(one), *photo.opening_bodies(other)) == list(range(13))
+    assert changed(*photo.first_bodies(one), *photo.first_bodies(other)) == list(range(13))
 
 
+@pytest.mark.slow
 def test_compare_measures_every_target(model, capsys):
     readings = compare(model, [], rounds=1, only=ROWS, with_baseline=True)
     lines = [line.split("│") for line in capsys.readouterr().out.splitlines() if "│" in line]

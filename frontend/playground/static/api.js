@@ -2,9 +2,9 @@
 
 import { authorization, keyWasRefused } from "./key.js";
 
-const QUICK_MS = 10_000;
-const UPLOAD_MS = 300_000;
-const SILENCE_MS = 30_000; // a stream that pauses still has a comment every two seconds
+const GET_TIMEOUT_MS = 10_000;
+const UPLOAD_TIMEOUT_MS = 300_000;
+const READ_TIMEOUT_MS = 30_000; // a paused stream gets a keep-alive comment every two seconds
 
 export class ApiError extends Error {
   /** `status` is absent if there was no response, or if the stream had begun. */
@@ -16,25 +16,26 @@ export class ApiError extends Error {
 
 export const urlOf = (path) => new URL(path, document.baseURI).href;
 
-export const get = (path) => call(path, undefined, AbortSignal.timeout(QUICK_MS));
+export const get = (path) => call(path, undefined, AbortSignal.timeout(GET_TIMEOUT_MS));
 
 export async function tokenize(messages) {
-  return (await call("tokenize", { messages }, AbortSignal.timeout(UPLOAD_MS))).json();
+  return (await call("tokenize", { messages }, AbortSignal.timeout(UPLOAD_TIMEOUT_MS))).json();
 }
 
 /** Yields an answer's chunks. Aborting `stop` closes the connection, which cancels the request. */
 export async function* streamChat(request, stop) {
-  const hangUp = new AbortController();
+  const connection = new AbortController();
   let timer;
-  const allow = (ms) => {
+  const resetTimeout = (ms) => {
     clearTimeout(timer);
-    timer = setTimeout(() => hangUp.abort(), ms);
+    timer = setTimeout(() => connection.abort(), ms);
   };
   try {
-    allow(UPLOAD_MS);
+    resetTimeout(UPLOAD_TIMEOUT_MS);
     const body = { ...request, stream: true, stream_options: { include_usage: true } };
-    const response = await call("v1/chat/completions", body, AbortSignal.any([stop, hangUp.signal]));
-    for await (const line of linesOf(response, () => allow(SILENCE_MS))) {
+    const signal = AbortSignal.any([stop, connection.signal]);
+    const response = await call("v1/chat/completions", body, signal);
+    for await (const line of linesOf(response, () => resetTimeout(READ_TIMEOUT_MS))) {
       if (line === "data: [DONE]") return;
       if (!line.startsWith("data: ")) continue;
       const chunk = JSON.parse(line.slice("data: ".length));
@@ -44,7 +45,7 @@ export async function* streamChat(request, stop) {
     throw new ApiError("The connection to the server was lost.");
   } finally {
     clearTimeout(timer);
-    hangUp.abort();
+    connection.abort();
   }
 }
 
@@ -60,9 +61,9 @@ async function call(path, body, signal) {
   });
   if (response.ok) return response;
   if (response.status === 401) keyWasRefused(headers);
-  const refusal = await response.json().catch(() => null); // a proxy's is not JSON
+  const errorBody = await response.json().catch(() => null); // a proxy's may not be JSON
   const fallback = `The server answered ${response.status} ${response.statusText}`;
-  throw new ApiError(refusal?.error?.message ?? fallback, response.status);
+  throw new ApiError(errorBody?.error?.message ?? fallback, response.status);
 }
 
 async function* linesOf(response, beforeWaiting) {

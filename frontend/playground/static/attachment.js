@@ -3,13 +3,13 @@
 import { tokenize } from "./api.js";
 import { formatNumber, fromTemplate } from "./dom.js";
 
-const MAX_MIB = 64; // the server's limit; reading a file of any size could bring the tab down
+const MAX_MIB = 64; // the server's limit, checked here so that a huge file cannot crash the tab
 
 export class Attachment {
   node = fromTemplate("image-template");
   #url;
   #detail;
-  #counting; // the newest count, unless it could not be had
+  #counting; // the latest /tokenize call; cleared if it failed and is worth retrying
 
   static async read(file) {
     if (file.size > MAX_MIB * 2 ** 20) {
@@ -27,19 +27,19 @@ export class Attachment {
   constructor(name, url) {
     this.#url = url;
     const preview = this.node.querySelector("img");
-    preview.onerror = () => preview.parentElement.remove(); // as for HEIC, which the server reads
+    preview.onerror = () => preview.parentElement.remove(); // browsers lack formats such as HEIC
     preview.src = url;
     Object.assign(this.node.querySelector(".name"), { textContent: name, title: name });
     this.node.querySelector(".remove").ariaLabel = `Remove ${name}`;
   }
 
-  /** As a part of a message. */
+  /** The image as a content part of a chat message. */
   get part() {
     const detail = this.#detail === "auto" ? {} : { detail: this.#detail };
     return { type: "image_url", image_url: { url: this.#url, ...detail } };
   }
 
-  /** Sets the detail, and asks what the image then costs unless that is known. */
+  /** Sets the detail, and fetches the image's token count unless it is already known. */
   async count(detail = this.#detail) {
     if (detail === this.#detail && this.#counting) return;
     this.#detail = detail;

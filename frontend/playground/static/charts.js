@@ -20,9 +20,9 @@ class Chart {
     const value = measure(readings);
     this.#points = [...this.#points, { seconds, value }].filter(inWindow(seconds));
     const peak = Math.max(0, ...this.#points.map((point) => point.value).filter(Number.isFinite));
-    const spell = (number) => formatNumber(number, number < 10 ? 1 : 0) + unit;
-    this.node.querySelector("b").textContent = Number.isFinite(value) ? spell(value) : "–";
-    this.node.querySelector("small").textContent = peak && !top ? `peak ${spell(peak)}` : "";
+    const format = (number) => formatNumber(number, number < 10 ? 1 : 0) + unit;
+    this.node.querySelector("b").textContent = Number.isFinite(value) ? format(value) : "–";
+    this.node.querySelector("small").textContent = peak && !top ? `peak ${format(peak)}` : "";
     this.#draw(seconds, top ?? (peak || 1));
   }
 
@@ -50,7 +50,7 @@ export function setUpCharts() {
   byId("charts").append(...charts.map((chart) => chart.node));
 }
 
-/** Without metrics, as when the server is away, each chart gets a gap. */
+/** Without metrics, as when the server is offline, each chart gets a gap. */
 export function plot(metrics) {
   const seconds = performance.now() / 1000;
   if (!metrics || countersWereReset(readings.at(-1) ?? {}, metrics)) readings = [];

@@ -1,4 +1,4 @@
-// The conversation: sending, stopping, and taking a question back.
+// The conversation: sending, stopping, editing and retrying.
 
 import { ApiError, streamChat } from "./api.js";
 import { copy } from "./clipboard.js";
@@ -12,7 +12,7 @@ import { Turn } from "./turn.js";
 const EXAMPLE = { text: "Hello!", images: [] };
 
 let turns = [];
-let running; // the AbortController of the answer that is being written
+let running; // the AbortController of the answer that is streaming
 
 export function countSentImages() {
   for (const turn of turns) turn.question.images.forEach((image) => image.count());
@@ -26,8 +26,8 @@ export function setUpChat() {
   };
   byId("stop").onclick = () => running?.abort();
   addEventListener("keydown", (event) => {
-    const taken = event.isComposing || document.querySelector("dialog[open]");
-    if (event.key === "Escape" && !taken) running?.abort();
+    const escapeIsInUse = event.isComposing || document.querySelector("dialog[open]");
+    if (event.key === "Escape" && !escapeIsInUse) running?.abort();
   });
   byId("new-chat").onclick = () => {
     running?.abort();
@@ -63,7 +63,7 @@ async function ask(question) {
   if (turn.begun) {
     turn.end(failure);
   } else {
-    restoreDraft(withdraw(turn));
+    restoreDraft(removeTurn(turn));
     notify(failure);
   }
 }
@@ -72,15 +72,15 @@ function addTurn(question) {
   const turn = new Turn(question, requestAfterTurns(question));
   turn.find(".copy").onclick = ({ target }) => copy(turn.answer, target);
   turn.find(".code").onclick = () => showCode(turn.request);
-  turn.find(".edit").onclick = () => restoreDraft(withdraw(turn));
-  turn.find(".retry").onclick = () => settingsAreValid() && ask(withdraw(turn));
+  turn.find(".edit").onclick = () => restoreDraft(removeTurn(turn));
+  turn.find(".retry").onclick = () => settingsAreValid() && ask(removeTurn(turn));
   turns.push(turn);
   byId("transcript").append(turn.node);
   scrollToEnd();
   return turn;
 }
 
-function withdraw(turn) {
+function removeTurn(turn) {
   if (turn.node.contains(document.activeElement)) focusDraft();
   turns = turns.filter((other) => other !== turn);
   turn.node.remove();

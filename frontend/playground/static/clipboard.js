@@ -1,8 +1,8 @@
-// Copying, also on plain http, where browsers withhold navigator.clipboard.
+// Copying, with a fallback for plain http, where navigator.clipboard is unavailable.
 
 const CONFIRM_MS = 1500;
 
-/** Copies the text, and has the button say how that went. */
+/** Copies the text, and shows success or failure on the button. */
 export async function copy(text, button) {
   let copied = true;
   try {

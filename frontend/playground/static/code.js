@@ -10,13 +10,13 @@ const LANGUAGES = {
   curl: { write: curl, file: "request.sh" },
   python: { write: python, file: "request.py" },
 };
-const SHOWN_OF_IMAGE = 36; // characters
+const URL_PREVIEW_LENGTH = 36; // characters
 
 export function showCode(request) {
   const language = () => LANGUAGES[byId("languages").querySelector(":checked").value];
   const codeOf = (body) => language().write(body, urlOf("v1"), usesKey());
   const shortened = JSON.stringify(request, (name, value) =>
-    name === "url" ? `${value.slice(0, SHOWN_OF_IMAGE)}…` : value,
+    name === "url" ? `${value.slice(0, URL_PREVIEW_LENGTH)}…` : value,
   );
   const preview = () => (byId("code").textContent = codeOf(JSON.parse(shortened)));
 

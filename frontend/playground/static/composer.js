@@ -12,7 +12,7 @@ export const draft = () => ({ text: box.value, images });
 
 export const isEmpty = ({ text, images }) => !text.trim() && !images.length;
 
-/** Resolves once every file that was given so far is in the draft. */
+/** Resolves once every file attached so far has been read. */
 export const filesRead = () => reading;
 
 export const focusDraft = () => box.focus();
@@ -54,7 +54,7 @@ export function setUpComposer() {
 }
 
 function acceptDrops() {
-  let depth = 0; // each element that the pointer crosses has its own enter and leave
+  let depth = 0; // dragenter and dragleave fire for every element that the pointer crosses
   const onFiles = (type, act) =>
     addEventListener(type, (event) => {
       if (!event.dataTransfer.types.includes("Files")) return;
@@ -75,14 +75,14 @@ function attach(files) {
   if (!files.length) return;
   notify("");
   focusDraft();
-  const complaints = [];
+  const errors = [];
   for (const file of files) {
     reading = reading // one after another, to keep their order
       .then(() => Attachment.read(file))
       .then((image) => show(box.value, [...images, image]))
       .catch((error) => {
-        complaints.push(error.message);
-        notify(complaints.join(" "));
+        errors.push(error.message);
+        notify(errors.join(" "));
       });
   }
 }

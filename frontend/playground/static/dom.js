@@ -1,4 +1,4 @@
-// Small helpers for the page. Text only ever enters it as text nodes.
+// Small helpers for the page. Strings are inserted only as text nodes, never as HTML.
 
 export const byId = (id) => document.getElementById(id);
 

@@ -2,10 +2,10 @@
 
 import { byId, notify } from "./dom.js";
 
-const STORED_AS = `vergence-key:${location.pathname}`;
+const STORAGE_KEY = `vergence-key:${location.pathname}`;
 
 const dialog = byId("key-dialog");
-let key = stored((storage) => storage.getItem(STORED_AS)) ?? "";
+let key = withStorage((storage) => storage.getItem(STORAGE_KEY)) ?? "";
 let refused = false;
 
 export const usesKey = () => refused || key !== "";
@@ -20,20 +20,20 @@ export function authorization() {
 
 /** `sent` is what `authorization` gave for the call that got a 401. */
 export function keyWasRefused(sent) {
-  if (sent.authorization !== authorization().authorization) return; // it has changed since
+  if (sent.authorization !== authorization().authorization) return; // the key has changed since
   refused = true;
-  ask(key ? "The server did not accept that key." : "");
+  askForKey(key ? "The server did not accept that key." : "");
 }
 
 export function setUpKey() {
   byId("change-key").hidden = !key;
-  byId("change-key").onclick = () => ask("");
+  byId("change-key").onclick = () => askForKey("");
   byId("key-later").onclick = () => dialog.close();
   byId("key-form").onsubmit = (event) => {
     event.preventDefault();
     key = byId("key").value.trim();
     refused = false;
-    stored((storage) => storage.setItem(STORED_AS, key));
+    withStorage((storage) => storage.setItem(STORAGE_KEY, key));
     event.target.reset();
     dialog.close();
     notify("");
@@ -41,14 +41,14 @@ export function setUpKey() {
   };
 }
 
-function ask(complaint) {
+function askForKey(error) {
   byId("change-key").hidden = false;
-  byId("key-error").textContent = complaint;
+  byId("key-error").textContent = error;
   if (!dialog.open) dialog.showModal();
 }
 
 /** A browser that blocks cookies blocks storage too. The key then lasts until a reload. */
-function stored(use) {
+function withStorage(use) {
   try {
     return use(sessionStorage);
   } catch {

@@ -1,4 +1,4 @@
-// Puts the page together.
+// The page's entry point.
 
 import { setUpCharts } from "./charts.js";
 import { countSentImages, setUpChat } from "./chat.js";
@@ -19,7 +19,7 @@ byId("show-panel").onclick = ({ target }) => {
   target.ariaExpanded = String(document.body.classList.toggle("panel-shown"));
 };
 
-// Images that came while the server was loading or away are counted once it is ready.
+// Images attached while the server was loading or offline get their token counts once it is ready.
 monitor(() => {
   countDraftImages();
   countSentImages();

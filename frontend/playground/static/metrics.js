@@ -1,18 +1,18 @@
 // What the charts show, worked out from successive readings of /metrics.
 
-// A series of Vergence's. Its labels are passed over: a server has one model.
+// One line of /metrics. Labels are ignored, since a server has one model.
 const SAMPLE = /^vergence:(\w+)(?:\{.*\})? (\S+)$/gm;
 
 export function parseMetrics(text) {
   return Object.fromEntries([...text.matchAll(SAMPLE)].map(([, name, value]) => [name, +value]));
 }
 
-// Each measure takes the readings of the last minute, oldest first. NaN means that there is none.
+// Each measure takes the readings of the last minute, oldest first. NaN means no data.
 const gauge = (name, scale = 1) => (readings) => scale * readings.at(-1)[name];
 
-const ratio = (above, below, scale = 1) => (readings) => {
+const ratio = (numerator, denominator, scale = 1) => (readings) => {
   const growth = (name) => readings.at(-1)[name] - readings[0][name];
-  return (scale * growth(above)) / growth(below);
+  return (scale * growth(numerator)) / growth(denominator);
 };
 
 const perSecond = (name) => (readings) => ratio(name, "seconds")(readings.slice(-2));
@@ -30,7 +30,7 @@ export const SERIES = [
   { title: "Vision batch size", measure: ratio("vision_batch_size_sum", "vision_batch_size_count") },
 ];
 
-/** Counters only fall when the server has been started again. */
+/** Counters only fall when the whole server has restarted. */
 export function countersWereReset(before, now) {
   return Object.keys(now).some((name) => name.endsWith("_total") && now[name] < before[name]);
 }

@@ -1,4 +1,4 @@
-// Asks the server how it is, once a second while the page is in view.
+// Polls the server's model, health and metrics once a second while the page is visible.
 
 import { get } from "./api.js";
 import { plot } from "./charts.js";
@@ -7,22 +7,22 @@ import { needsKey } from "./key.js";
 import { parseMetrics } from "./metrics.js";
 import { setModel } from "./settings.js";
 
-const EVERY_MS = 1000;
+const POLL_INTERVAL_MS = 1000;
 
-let card; // the model's; forgotten when the server goes away, since another may come back
+let card; // from /v1/models; cleared on an error, since the server may return with another model
 
 /** `onReady` is called each time that the server becomes ready. */
 export async function monitor(onReady) {
   for (;;) {
     const wasReady = isReady();
-    if (!document.hidden && !needsKey()) await look();
+    if (!document.hidden && !needsKey()) await poll();
     if (needsKey()) showStatus("waiting", "Needs a key");
     if (isReady() && !wasReady) onReady();
     await pause();
   }
 }
 
-async function look() {
+async function poll() {
   let healthy, metrics;
   try {
     if (!card?.max_model_len) [card] = (await (await get("v1/models")).json()).data;
@@ -37,7 +37,7 @@ async function look() {
     card = undefined;
     byId("engine-note").textContent = error.message;
     if (error.status === 503) showStatus("waiting", error.message);
-    else if (!healthy) showStatus("down", "Offline"); // a proxy may keep /metrics to itself
+    else if (!healthy) showStatus("down", "Offline"); // a proxy may block only /metrics
   }
   plot(metrics);
 }
@@ -47,12 +47,12 @@ const isReady = () => byId("status").dataset.state === "ready";
 function showStatus(state, text) {
   const status = byId("status");
   status.dataset.state = state;
-  if (status.textContent !== text) status.textContent = text; // else it would be read out again
+  if (status.textContent !== text) status.textContent = text; // or screen readers would repeat it
 }
 
 function pause() {
   return new Promise((resolve) => {
-    setTimeout(resolve, EVERY_MS);
-    addEventListener("keychange", resolve, { signal: AbortSignal.timeout(EVERY_MS) });
+    setTimeout(resolve, POLL_INTERVAL_MS);
+    addEventListener("keychange", resolve, { signal: AbortSignal.timeout(POLL_INTERVAL_MS) });
   });
 }

@@ -1,4 +1,4 @@
-// The settings, and the request that they make of a conversation.
+// The settings panel, and building a request from it and a conversation.
 
 import { byId, notify } from "./dom.js";
 
@@ -13,7 +13,7 @@ export function setModel(name) {
   model = name;
 }
 
-/** Says what is wrong, if anything. A field that holds no number would else read as empty. */
+/** Shows the first invalid field's error. Unchecked, a mistyped number would read as empty. */
 export function settingsAreValid() {
   const wrong = [...fields].find((field) => !field.validity.valid);
   if (wrong) notify(`${wrong.labels[0].textContent.trim()}: ${wrong.validationMessage}`);

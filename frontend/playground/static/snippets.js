@@ -1,4 +1,4 @@
-// A request as code that runs. The key is never part of it.
+// Writes a request as runnable curl or Python. The API key is never included.
 
 const KEY_VARIABLE = "VERGENCE_API_KEY";
 const LINE_WIDTH = 88;
@@ -35,7 +35,7 @@ print()
 `;
 }
 
-/** JSON, which is Python too since a request holds no boolean or null. What fits takes one line. */
+/** JSON, with short values on one line. It is valid Python too: requests hold no boolean or null. */
 function literal(value, step, margin = "") {
   if (typeof value !== "object") {
     const escape = (character) => `\\u${character.charCodeAt().toString(16).padStart(4, "0")}`;

@@ -8,7 +8,7 @@ export class Turn {
   #sentMs = performance.now();
   #firstMs;
   #lastMs;
-  #pieces = 0;
+  #chunks = 0;
   #usage;
   #finishReason;
 
@@ -23,9 +23,9 @@ export class Turn {
     return this.node.querySelector(selector);
   }
 
-  /** Whether the model has written anything. */
+  /** Whether any output has arrived. */
   get begun() {
-    return this.#pieces > 0;
+    return this.#chunks > 0;
   }
 
   get messages() {
@@ -39,12 +39,12 @@ export class Turn {
     if (!delta.content && !delta.reasoning_content && !finishReason) return;
     this.#lastMs = performance.now();
     this.#firstMs ??= this.#lastMs;
-    this.#pieces++;
+    this.#chunks++;
     if (delta.reasoning_content) {
       this.find(".reasoning").hidden = false;
       this.find(".reasoning p").append(delta.reasoning_content);
     }
-    // Many models open with a space, which their template would put there a second time.
+    // Many models start with a space, which the chat template would double next turn.
     const text = this.answer ? delta.content : delta.content?.trimStart();
     if (text) {
       this.answer += text;
@@ -69,11 +69,11 @@ export class Turn {
     const waitMs = this.#firstMs - this.#sentMs;
     const wait = waitMs < 1000 ? `${formatNumber(waitMs)} ms` : `${formatNumber(waitMs / 1000, 2)} s`;
     const figures = [[wait, "to first token"]];
-    if (!this.#usage) return figures; // it comes last, so a stopped answer has none
+    if (!this.#usage) return figures; // usage comes last, so a stopped answer has none
     const { completion_tokens: written, prompt_tokens: prompt, prompt_tokens_details } = this.#usage;
-    const writingS = (this.#lastMs - this.#firstMs) / 1000;
-    if (written > 1 && writingS > 0) {
-      figures.push([formatNumber((written - 1) / writingS, 1), "tokens/s"]);
+    const decodeS = (this.#lastMs - this.#firstMs) / 1000;
+    if (written > 1 && decodeS > 0) {
+      figures.push([formatNumber((written - 1) / decodeS, 1), "tokens/s"]);
     }
     return [
       ...figures,

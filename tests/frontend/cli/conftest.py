@@ -9,7 +9,7 @@ from vergence.frontend.cli.serve import read_command
 
 @pytest.fixture
 def read(monkeypatch):
-    """The options that a `serve` line changes from their defaults."""
+    """Parses the flags of `serve`, and returns the options that differ from their defaults."""
     kept = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
     monkeypatch.setattr(os, "environ", kept)
 

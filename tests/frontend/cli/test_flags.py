@@ -117,7 +117,7 @@ def test_mistakes_are_named(refusal, line, phrase):
     assert phrase in refusal(line)
 
 
-def test_a_file_gives_what_the_command_line_does_not(read, tmp_path):
+def test_the_command_line_overrides_the_config_file(read, tmp_path):
     (file := tmp_path / "serve.yaml").write_text(
         "model: a/b\nport: 9\napi-key: [old, older]\nmax_model_len: 8K\nenforce-eager: true\n"
         "enable-prefix-caching: false\nlimit-mm-per-prompt: {image: 3}\ndata-dir:\nswap-space: 4\n"
@@ -147,7 +147,7 @@ def test_a_file_gives_what_the_command_line_does_not(read, tmp_path):
         ("enable-lora: true", "Cannot honour --enable-lora"),
     ],
 )
-def test_a_bad_file(refusal, tmp_path, content, phrase):
+def test_a_bad_config_file_is_refused(refusal, tmp_path, content, phrase):
     if content:
         (tmp_path / "f").write_text(content)
     assert phrase in refusal(f"--config {tmp_path / 'f'}")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from vergence.frontend.cli.foreign import spelled_out
+from vergence.frontend.cli.foreign import split_rows
 from vergence.frontend.cli.foreign_flags import IGNORED, REFUSED
 
 LINES = [
@@ -82,24 +82,24 @@ LINES = [
 
 
 @pytest.mark.parametrize(("line", "expected"), LINES, ids=range(len(LINES)))
-def test_whole_lines(read, line, expected):
+def test_whole_command_lines_are_translated(read, line, expected):
     assert read(line) == expected
 
 
-def typed(name, value):
+def with_dummy_value(name, value):
     return f"{name} 7" if value else name
 
 
 def test_an_ignored_flag_changes_nothing_and_says_so(read, capsys):
-    flags = list(spelled_out(IGNORED.values()))
-    assert read(" ".join(typed(*flag) for flag in flags) + " a/b") == {"model": "a/b"}
+    flags = list(split_rows(IGNORED.values()))
+    assert read(" ".join(with_dummy_value(*flag) for flag in flags) + " a/b") == {"model": "a/b"}
     notices = capsys.readouterr().err.replace(",", " ").replace(". ", " ").split()
     assert {name for name, _ in flags} <= set(notices)
 
 
-def test_every_refusal_comes_at_once(refusal):
-    flags = list(spelled_out(REFUSED.values()))
-    message = refusal("a/b " + " ".join(typed(*flag) for flag in flags))
+def test_one_error_names_every_refused_flag(refusal):
+    flags = list(split_rows(REFUSED.values()))
+    message = refusal("a/b " + " ".join(with_dummy_value(*flag) for flag in flags))
     assert {name for name, _ in flags} <= set(message.replace(",", " ").replace(". ", " ").split())
 
 
@@ -124,7 +124,7 @@ def test_what_would_change_answers_or_access_is_refused(refusal, flags, phrase):
     assert phrase in refusal(f"a/b {flags}")
 
 
-def test_other_notices(read, capsys):
+def test_an_unknown_speculation_method_and_lmdeploys_port_get_notices(read, capsys):
     assert read("""api_server --speculative-config '{"method": "eagle", "model": "e"}'""") == {}
     notices = capsys.readouterr().err
     assert "Ignoring --speculative-config" in notices

@@ -124,9 +124,7 @@ def test_a_silent_server_times_out(server, monkeypatch):
         (307, b"", "/v1/chat/completions answered 307 Temporary Redirect.$"),
     ],
 )
-def test_an_error_gives_the_servers_message_or_else_the_status(
-    server, status, body, message
-):
+def test_an_error_gives_the_servers_message_or_else_the_status(server, status, body, message):
     server.status, server.body = status, body
     with pytest.raises(RemoteError, match=message):
         next(chat(server))
