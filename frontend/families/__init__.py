@@ -1,13 +1,16 @@
-"""How each family of models wants its images and videos."""
+"""Image and video preprocessing, and prompt conventions, for each family of models."""
 
-from .base import Clip, ItemShape, Layout, Preprocessor, Size
+from .base import Preprocessor
 from .cogvlm2 import CogVLM2
 from .internvl import InternVL
+from .layout import ItemShape, Layout, Size, VideoHeader
 from .qwen2_vl import Qwen2VL
 from .qwen3_vl import Qwen3VL
 from .smolvlm import SmolVLM
 
-__all__ = ["FAMILIES", "Clip", "ItemShape", "Layout", "Preprocessor", "Size"]
+__all__ = ["FAMILIES", "Clip", "ItemShape", "Layout", "Preprocessor", "Size", "VideoHeader"]
+
+Clip = VideoHeader
 
 # By ModelSpec.family, for every model that has a vision tower.
 FAMILIES: dict[str, type[Preprocessor]] = {

@@ -10,13 +10,15 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.config import Count
 from ...engine.errors import StartupError
 from ...engine.specs import VisionSpec
-from .base import ItemShape, Layout, Preprocessor, read_overrides
+from .base import Preprocessor
+from .layout import ItemShape, Layout
 from .resize import resize
+from .settings import read_overrides
 
-PADDING = "<|reserved_special_token_0|>"  # the model has no image token, and uses this
+PADDING = "<|reserved_special_token_0|>"  # the model has no image token, and pads with this
 BOUNDARY_TOKENS = 2  # the encoder puts a learned vector before and after the patches
 
-# The model knows no system turn, so such text stands on a line of its own.
+# The model has no system role, so a system message becomes a line of plain text.
 TEMPLATE = r"""
 {%- for message in messages %}
     {%- for part in message.content if part.type == "image" %}{{ "PADDING" }}{% endfor %}
@@ -35,7 +37,7 @@ TEMPLATE = r"""
 
 
 class Overrides(Struct):
-    max_pixels: Count | None = None  # as in other families, one tile is the least
+    max_pixels: Count | None = None  # accepted but without effect: there is always one tile
 
 
 class CogVLM2(Preprocessor, frozen=True, kw_only=True):

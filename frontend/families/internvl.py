@@ -13,19 +13,12 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.config import Count
 from ...engine.errors import StartupError
 from ...engine.specs import VisionSpec
-from .base import (
-    ItemShape,
-    Layout,
-    Preprocessor,
-    Size,
-    read_overrides,
-    read_published,
-    settings_file,
-    tiles_of,
-)
+from .base import Preprocessor, split_into_tiles
+from .layout import ItemShape, Layout, Size
 from .resize import resize
+from .settings import read_overrides, read_settings, settings_file
 
-Tiles = Annotated[int, Meta(ge=1, le=128)]
+TileCount = Annotated[int, Meta(ge=1, le=128)]
 
 INTERNVL2_SYSTEM = (
     "你是由上海人工智能实验室联合商汤科技开发的书生多模态大模型，"  # noqa: RUF001
@@ -35,7 +28,7 @@ INTERNVL2_5_SYSTEM = (
     "你是书生·万象，英文名是InternVL，"  # noqa: RUF001
     "是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
 )
-# By config.json's `template`: the default system text, and what ends a turn.
+# By config.json's `template`: the default system text, and the text that ends a turn.
 CONVERSATIONS = {
     "internlm2-chat": (INTERNVL2_SYSTEM, "<|im_end|>"),
     "Hermes-2": (INTERNVL2_SYSTEM, "<|im_end|>"),
@@ -53,29 +46,29 @@ TEMPLATE = r"""
 {%- if add_generation_prompt %}{{ "<|im_start|>assistant\n" }}{% endif %}"""
 
 
-class Original(Struct):
-    """From config.json. The preprocessor_config.json beside it describes a crop that is unused."""
+class OriginalSettings(Struct):
+    """From an original checkpoint's config.json. The model ignores its preprocessor_config.json."""
 
-    min_dynamic_patch: Tiles = 1
-    max_dynamic_patch: Tiles = 12
+    min_dynamic_patch: TileCount = 1
+    max_dynamic_patch: TileCount = 12
     dynamic_image_size: bool = True
     use_thumbnail: bool = True
 
 
-class Converted(Struct):
-    """The -hf layout's image processor, which tiles whatever its crop_to_patches says."""
+class HfSettings(Struct):
+    """From an -hf checkpoint, whose processor tiles even if its crop_to_patches is false."""
 
-    min_patches: Tiles = 1
-    max_patches: Tiles = 12
+    min_patches: TileCount = 1
+    max_patches: TileCount = 12
     resample: Image.Resampling = Image.Resampling.BICUBIC
 
 
 class Overrides(Struct):
-    min_dynamic_patch: Tiles | None = None
-    max_dynamic_patch: Tiles | None = None
+    min_dynamic_patch: TileCount | None = None
+    max_dynamic_patch: TileCount | None = None
     dynamic_image_size: bool | None = None
-    min_patches: Tiles | None = None
-    max_patches: Tiles | None = None
+    min_patches: TileCount | None = None
+    max_patches: TileCount | None = None
     crop_to_patches: bool | None = None
     max_pixels: Count | None = None
 
@@ -102,13 +95,13 @@ class InternVL(Preprocessor, frozen=True, kw_only=True):
     crop_to_patches: bool = True
     use_thumbnail: bool = True
     resample: int = Image.Resampling.BICUBIC.value
-    max_pixels: int | None = None  # in the grid
+    max_pixels: int | None = None  # in the grid of tiles
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, vision: VisionSpec, config: dict[str, Any]) -> Self:
         tile = ItemShape.tile(vision)
         if _is_original(config):
-            original = read_published(config, Original, checkpoint.path("config.json"))
+            original = read_settings(config, OriginalSettings, checkpoint.path("config.json"))
             return cls(
                 tile=tile,
                 min_patches=original.min_dynamic_patch,
@@ -116,7 +109,7 @@ class InternVL(Preprocessor, frozen=True, kw_only=True):
                 crop_to_patches=original.dynamic_image_size,
                 use_thumbnail=original.use_thumbnail,
             )
-        hf = read_published(checkpoint.image_settings(), Converted, settings_file(checkpoint))
+        hf = read_settings(checkpoint.image_settings(), HfSettings, settings_file(checkpoint))
         return cls(
             tile=tile,
             min_patches=hf.min_patches,
@@ -156,7 +149,7 @@ class InternVL(Preprocessor, frozen=True, kw_only=True):
 
     def cut(self, image: Image.Image) -> list[np.ndarray]:
         layout, side = self.layout(*image.size), self.tile.width
-        tiles = tiles_of(resize(image, layout.size, self.resample), side)
+        tiles = split_into_tiles(resize(image, layout.size, self.resample), side)
         if len(tiles) < len(layout.items):
             tiles.append(resize(image, (side, side), self.resample))
         return [np.asarray(tile)[None] for tile in tiles]
@@ -170,7 +163,7 @@ class InternVL(Preprocessor, frozen=True, kw_only=True):
         errors = [abs(width / height - columns / rows) for columns, rows in grids]
         least_error = min(errors)
         nearest = [grid for grid, error in zip(grids, errors, strict=True) if error == least_error]
-        # Of equal shapes, the largest that the image more than half fills.
+        # Among grids of equal aspect ratio, the largest that the image more than half fills.
         filled = [grid for grid in nearest if 2 * width * height > grid[0] * grid[1] * tile_area]
         return filled[-1] if filled else nearest[0]
 
@@ -181,7 +174,7 @@ def _is_original(config: dict[str, Any]) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _grids(least: int, most: int) -> list[Size]:
-    """Columns and rows, from the fewest tiles to the most."""
+    """Every grid, as columns and rows, from the fewest tiles to the most."""
     return [
         (columns, tiles // columns)
         for tiles in range(least, most + 1)

@@ -1,4 +1,4 @@
-"""Qwen2-VL and Qwen2.5-VL: an image is one item near its own size, and so is a pair of frames."""
+"""Qwen2-VL and Qwen2.5-VL: an image is one untiled item, and so is each pair of video frames."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -13,36 +13,33 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.config import Count
 from ...engine.errors import StartupError
 from ...engine.specs import VisionSpec
-from .base import (
+from .base import Preprocessor
+from .layout import ItemShape, Layout, Size, VideoHeader
+from .resize import resize
+from .settings import (
     MAX_SAMPLED_FRAMES,
-    Clip,
     FrameCount,
     FrameRate,
-    ItemShape,
-    Layout,
-    Preprocessor,
-    Size,
     read_overrides,
-    read_published,
+    read_settings,
     settings_file,
     video_settings,
 )
-from .resize import resize
 
-START, END = "<|vision_start|>", "<|vision_end|>"
-PAIR = 2  # frames in an item of video
+VISION_START, VISION_END = "<|vision_start|>", "<|vision_end|>"
+FRAMES_PER_ITEM = 2  # the temporal patch size
 LOW_DETAIL_TOKENS = 256
-VIDEO_TOKENS = 115_200  # frames shrink to keep a long video within this
+MAX_VIDEO_TOKENS = 115_200  # a long video's frames are scaled down to keep it within this
 
 
 class Areas(Struct, frozen=True):
-    """In pixels, despite the names."""
+    """transformers' `size`. Despite their names, these are areas in pixels."""
 
     shortest_edge: Count | None = None
     longest_edge: Count | None = None
 
 
-class Published(Struct):
+class CheckpointSettings(Struct):
     """A checkpoint's settings, for images or for video."""
 
     min_pixels: Count | None = None
@@ -56,10 +53,10 @@ class Published(Struct):
     min_frames: Count = 4
     max_frames: Count = MAX_SAMPLED_FRAMES
 
-    def areas(self, least: int, most: int) -> tuple[int, int]:
+    def areas(self, min_area: int, max_area: int) -> tuple[int, int]:
         return (
-            self.min_pixels or self.size.shortest_edge or least,
-            self.max_pixels or self.size.longest_edge or most,
+            self.min_pixels or self.size.shortest_edge or min_area,
+            self.max_pixels or self.size.longest_edge or max_area,
         )
 
 
@@ -74,29 +71,29 @@ class Overrides(Struct):
 
 class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
     placeholder: ClassVar[str] = "<|image_pad|>"
-    image_text: ClassVar[str] = f"{START}<|image_pad|>{END}"
+    image_text: ClassVar[str] = f"{VISION_START}<|image_pad|>{VISION_END}"
     video_placeholder: ClassVar[str] = "<|video_pad|>"
-    video_text: ClassVar[str] = f"{START}<|video_pad|>{END}"
+    video_text: ClassVar[str] = f"{VISION_START}<|video_pad|>{VISION_END}"
     end_tokens: ClassVar[tuple[str, ...]] = ("<|im_end|>", "<|endoftext|>")
 
     merge_size: int
-    cell: int  # pixels along the side of the square that becomes one token
+    cell: int  # the side in pixels of the square that becomes one token: patch times merge size
     max_tokens: int  # in the largest item that the engine takes
     resample: int
     min_pixels: int
     max_pixels: int  # in an image or a frame
-    video_pixels: tuple[int, int]  # the least and the most, as the video processor counts them
+    video_pixels: tuple[int, int]  # the video processor's own min_pixels and max_pixels
     fps: float
     min_frames: int
     max_frames: int
-    num_frames: int | None = None  # in place of the three above
+    num_frames: int | None = None  # if set, overrides the three above
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, vision: VisionSpec, config: dict[str, Any]) -> Self:
         file = settings_file(checkpoint)
-        image = read_published(checkpoint.image_settings(), Published, file)
+        image = read_settings(checkpoint.image_settings(), CheckpointSettings, file)
         video_file = checkpoint.path("video_preprocessor_config.json")
-        video = read_published(video_settings(checkpoint), Published, video_file)
+        video = read_settings(video_settings(checkpoint), CheckpointSettings, video_file)
         if not image.do_resize:
             raise StartupError(f"{file} turns do_resize off, which is unsupported. Turn it on.")
         for name in ("patch_size", "merge_size"):
@@ -107,15 +104,15 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
                 )
         cell = vision.patch_size * vision.merge_size
         max_tokens = vision.max_item_patches // vision.merge_size**2
-        least, most = image.areas(4 * cell**2, 1280 * cell**2)
+        min_area, max_area = image.areas(4 * cell**2, 1280 * cell**2)
         return cls(
             merge_size=vision.merge_size,
             cell=cell,
             max_tokens=max_tokens,
             resample=image.resample.value,
-            min_pixels=least,
-            max_pixels=most if most // cell**2 <= max_tokens else max_tokens * cell**2,
-            video_pixels=video.areas(least, most),
+            min_pixels=min_area,
+            max_pixels=max_area if max_area // cell**2 <= max_tokens else max_tokens * cell**2,
+            video_pixels=video.areas(min_area, max_area),
             fps=video.fps,
             min_frames=video.min_frames,
             max_frames=min(video.max_frames, MAX_SAMPLED_FRAMES),
@@ -127,14 +124,15 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
         for name, area in [("min_pixels", size.shortest_edge), ("max_pixels", size.longest_edge)]:
             if area and changes.setdefault(name, area) != area:
                 raise ValueError(f"size and {name} disagree. Give only one")
-        most = changes.get("max_pixels", self.max_pixels)
-        if most // self.cell**2 > self.max_tokens:
+        max_area = changes.get("max_pixels", self.max_pixels)
+        if max_area // self.cell**2 > self.max_tokens:
             raise ValueError(
-                f"max_pixels is {most}, but this server takes {self.max_tokens * self.cell**2} at "
-                "most. Lower it, or start the server with a higher one in --mm-processor-kwargs"
+                f"max_pixels is {max_area}, but this server takes "
+                f"{self.max_tokens * self.cell**2} at most. "
+                "Lower it, or start the server with a higher one in --mm-processor-kwargs"
             )
-        if changes.get("min_pixels", 0) > most:
-            raise ValueError(f"min_pixels is above max_pixels, which is {most}. Lower it")
+        if changes.get("min_pixels", 0) > max_area:
+            raise ValueError(f"min_pixels is above max_pixels, which is {max_area}. Lower it")
         if "fps" in changes and changes.setdefault("num_frames", None):
             raise ValueError("fps and num_frames both choose the frames. Give only one")
         return replace(self, **changes)
@@ -143,7 +141,7 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
         return replace(self, max_pixels=min(self.max_pixels, LOW_DETAIL_TOKENS * self.cell**2))
 
     def layout(self, width: int, height: int) -> Layout:
-        size = self._fit((width, height), self.min_pixels, self.max_pixels)
+        size = self._smart_resize((width, height), self.min_pixels, self.max_pixels)
         return Layout(size, (self._shape(size, frames=1),), self.placeholder)
 
     def cut(self, image: Image.Image) -> list[np.ndarray]:
@@ -153,35 +151,37 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
     def takes_video(self) -> bool:
         return True
 
-    def video_layout(self, clip: Clip) -> Layout:
-        frames = self._choose_frames(clip)
-        size = self._frame_size(clip.size, len(frames))
-        pair_s = PAIR / (len(frames) / clip.frames * clip.fps)
-        frames += frames[-1:] * (-len(frames) % PAIR)
-        shape = self._shape(size, PAIR)
-        items = tuple(replace(shape, seconds=i * pair_s) for i in range(len(frames) // PAIR))
+    def video_layout(self, video: VideoHeader) -> Layout:
+        frames = self._sample_frames(video)
+        size = self._frame_size(video.size, len(frames))
+        item_s = FRAMES_PER_ITEM / (len(frames) / video.frames * video.fps)
+        frames += frames[-1:] * (-len(frames) % FRAMES_PER_ITEM)
+        shape = self._shape(size, FRAMES_PER_ITEM)
+        items = tuple(
+            replace(shape, seconds=i * item_s) for i in range(len(frames) // FRAMES_PER_ITEM)
+        )
         return Layout(size, items, self.video_placeholder * len(items), frames=tuple(frames))
 
     def cut_video(self, frames: Iterable[Image.Image], layout: Layout) -> Iterator[np.ndarray]:
         resized = (np.asarray(resize(frame, layout.size, self.resample)) for frame in frames)
         return (np.stack(pair) for pair in zip(resized, resized, strict=True))
 
-    def _frame_count(self, clip: Clip) -> int:
-        by_rate = min(max(int(clip.duration_s * self.fps), self.min_frames), self.max_frames)
-        return min(self.num_frames or by_rate, clip.frames)
+    def _frame_count(self, video: VideoHeader) -> int:
+        by_rate = min(max(int(video.duration_s * self.fps), self.min_frames), self.max_frames)
+        return min(self.num_frames or by_rate, video.frames)
 
-    def _choose_frames(self, clip: Clip) -> list[int]:
-        count = self._frame_count(clip)
+    def _sample_frames(self, video: VideoHeader) -> list[int]:
+        count = self._frame_count(video)
         if self.num_frames:
-            count = min(round(count / PAIR) * PAIR, clip.frames)
-        count = max(count - count % PAIR, 1)
-        return [index * clip.frames // count for index in range(count)]
+            count = min(round(count / FRAMES_PER_ITEM) * FRAMES_PER_ITEM, video.frames)
+        count = max(count - count % FRAMES_PER_ITEM, 1)
+        return [index * video.frames // count for index in range(count)]
 
     def _frame_size(self, size: Size, count: int) -> Size:
-        least, most = self.video_pixels
-        share = VIDEO_TOKENS * self.cell**2 * PAIR // count
-        most = max(min(most, share), int(least * 1.05))
-        return self._fit(size, least, min(most, self.max_pixels))
+        min_area, max_area = self.video_pixels
+        frame_budget = MAX_VIDEO_TOKENS * self.cell**2 * FRAMES_PER_ITEM // count
+        max_area = max(min(max_area, frame_budget), int(min_area * 1.05))
+        return self._smart_resize(size, min_area, min(max_area, self.max_pixels))
 
     def _shape(self, size: Size, frames: int) -> ItemShape:
         width, height = size
@@ -189,19 +189,19 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
         patches = rows * columns * self.merge_size**2
         return ItemShape(frames, height, width, patches, rows * columns, (rows, columns))
 
-    def _fit(self, size: Size, least: int, most: int, frames: int = 1) -> Size:
-        """Whole cells in about the same shape, with an area within bounds over all frames.
+    def _smart_resize(self, size: Size, min_area: int, max_area: int, frames: int = 1) -> Size:
+        """Qwen's smart_resize: whole cells, about the same aspect ratio, and a bounded total area.
 
-        The floating-point steps are the reference's: others would now and then give another size.
+        The floating-point operations match transformers'; others would sometimes give another size.
         """
-        cell, area, least = self.cell, frames * math.prod(size), min(least, most)
+        cell, area, min_area = self.cell, frames * math.prod(size), min(min_area, max_area)
         cells = [round(side / cell) for side in size]
         rounded_area = frames * math.prod(cells) * cell**2
-        if rounded_area > most:
-            cells = [max(math.floor(side / math.sqrt(area / most) / cell), 1) for side in size]
-        elif rounded_area < least:
-            cells = [math.ceil(side * math.sqrt(least / area) / cell) for side in size]
-        # Rounding up, as a thin strip's short side must, may pass what the engine takes.
+        if rounded_area > max_area:
+            cells = [max(math.floor(side / math.sqrt(area / max_area) / cell), 1) for side in size]
+        elif rounded_area < min_area:
+            cells = [math.ceil(side * math.sqrt(min_area / area) / cell) for side in size]
+        # A thin strip's short side is rounded up, which can take the item past `max_tokens`.
         longer = cells.index(max(cells))
         cells[1 - longer] = min(cells[1 - longer], self.max_tokens)
         cells[longer] = min(cells[longer], self.max_tokens // cells[1 - longer])

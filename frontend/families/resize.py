@@ -1,7 +1,11 @@
-"""Pillow's resize, bit for bit, on several cores.
+"""Pillow's resize, bit for bit, split across threads to shorten a single photo's TTFT.
 
-Pillow resamples the rows, rounds to 8 bits, and then resamples the columns. So each pass can be
-split into strips that do not affect each other, and Pillow lets go of the GIL for each.
+It costs more CPU time in all than one call would, and relies on two things that Pillow does:
+- It resizes in two passes, the width and then the height, and rounds to 8 bits in between. So the
+  rows of the first pass are independent of each other, as are the columns of the second.
+- It releases the GIL during a pass.
+
+Pillow does not promise the order of its passes. A test compares the pixels with `Image.resize`.
 """
 
 import functools
@@ -13,16 +17,16 @@ from PIL import Image
 from ...engine.sizing.host import usable_cores
 
 MAX_THREADS = 8
-MIN_SIDE = 128  # smaller images are not worth the hand-over
+MIN_SIDE = 128  # smaller images are not worth dispatching to threads
 
 
 def resize(image: Image.Image, size: tuple[int, int], resample: int) -> Image.Image:
     if size == image.size:
         return image
     small = min(*size, *image.size) < MIN_SIDE
-    # Where the height shrinks much more than the width, Pillow may take the columns first.
-    flattened = image.height - size[1] > 1.5 * max(image.width - size[0], 0)
-    if small or flattened or _threads() == 1:
+    # Where the height shrinks much more than the width, Pillow may resize the height first.
+    height_first = image.height - size[1] > 1.5 * max(image.width - size[0], 0)
+    if small or height_first or _threads() == 1:
         return image.resize(size, resample)
     if size[0] != image.width:
         image = _resample(image, 0, size[0], resample)
@@ -32,6 +36,8 @@ def resize(image: Image.Image, size: tuple[int, int], resample: int) -> Image.Im
 
 
 def _resample(image: Image.Image, axis: int, length: int, resample: int) -> Image.Image:
+    """One pass: resizes the width (axis 0) or the height (axis 1), a strip for each thread."""
+
     def point(along: int, across: int) -> tuple[int, int]:
         return (across, along) if axis else (along, across)
 

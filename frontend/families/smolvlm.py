@@ -1,6 +1,6 @@
-"""SmolVLM and Idefics3: a grid of square tiles, then the whole image as one more.
+"""SmolVLM and Idefics3: a grid of square tiles, then a global view of the whole image as one more.
 
-SmolVLM2 also takes video, as a series of such overviews with their times in text.
+SmolVLM2 also takes video, as a series of global views with text timestamps.
 """
 
 import math
@@ -17,26 +17,22 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.config import Count
 from ...engine.errors import StartupError
 from ...engine.specs import VisionSpec
-from .base import (
+from .base import Preprocessor, split_into_tiles
+from .layout import ItemShape, Layout, Size, VideoHeader
+from .resize import resize
+from .settings import (
     MAX_SAMPLED_FRAMES,
-    Clip,
     FrameCount,
     FrameRate,
-    ItemShape,
-    Layout,
-    Preprocessor,
-    Size,
     read_overrides,
-    read_published,
+    read_settings,
     settings_file,
-    tiles_of,
     video_settings,
 )
-from .resize import resize
 
-BORDER = "<fake_token_around_image>"
-OVERVIEW = f"{BORDER}<global-img><image>{BORDER}"
-SKIPPED_S = 1  # at each end of a long video
+BOUNDARY = "<fake_token_around_image>"
+GLOBAL_VIEW = f"{BOUNDARY}<global-img><image>{BOUNDARY}"
+SKIPPED_END_S = 1  # at each end of a long video
 UNITS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
     "fifteen sixteen seventeen eighteen nineteen"
@@ -46,28 +42,28 @@ TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 Edge = Annotated[int, Meta(ge=1, le=4096)]
 
 
-class Extent(Struct, frozen=True, forbid_unknown_fields=True):
+class LongestEdge(Struct, frozen=True, forbid_unknown_fields=True):
     longest_edge: Edge
 
 
-class Sampling(Struct, frozen=True):
+class VideoSampling(Struct, frozen=True):
     fps: FrameRate
     max_frames: Count
 
 
-class Published(Struct):
+class CheckpointSettings(Struct):
     """A checkpoint's settings, with transformers' defaults."""
 
-    size: Extent = Extent(4 * 364)
-    max_image_size: Extent = Extent(364)
+    size: LongestEdge = LongestEdge(4 * 364)
+    max_image_size: LongestEdge = LongestEdge(364)
     do_resize: bool = True
     do_image_splitting: bool = True
     resample: Image.Resampling = Image.Resampling.LANCZOS
-    video_sampling: Sampling | None = None
+    video_sampling: VideoSampling | None = None
 
 
 class Overrides(Struct):
-    size: Extent | None = None
+    size: LongestEdge | None = None
     longest_edge: Edge | None = None
     do_image_splitting: bool | None = None
     max_pixels: Count | None = None
@@ -90,7 +86,7 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
     resample: int
     longest_edge: int
     do_image_splitting: bool
-    max_pixels: int | None = None  # in the grid
+    max_pixels: int | None = None  # in the grid of tiles
     fps: float = 0.0
     max_frames: int = 0  # 0 if it takes no video
 
@@ -98,14 +94,14 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
     def load(cls, checkpoint: Checkpoint, vision: VisionSpec, config: dict[str, Any]) -> Self:
         processor, file = checkpoint.read_json("processor_config.json"), settings_file(checkpoint)
         sampling = {"video_sampling": video_settings(checkpoint).get("video_sampling")}
-        published = read_published(sampling | checkpoint.image_settings(), Published, file)
+        settings = read_settings(sampling | checkpoint.image_settings(), CheckpointSettings, file)
         tile = ItemShape.tile(vision)
         side, tokens = tile.width, tile.tokens
-        if not published.do_resize:
+        if not settings.do_resize:
             raise StartupError(f"{file} turns do_resize off, which is unsupported. Turn it on.")
-        if published.max_image_size.longest_edge != side:
+        if settings.max_image_size.longest_edge != side:
             raise StartupError(
-                f"{file} cuts tiles of {published.max_image_size.longest_edge} pixels, but the "
+                f"{file} cuts tiles of {settings.max_image_size.longest_edge} pixels, but the "
                 f"vision tower takes {side}. Set its max_image_size to that."
             )
         if processor.get("image_seq_len", tokens) != tokens:
@@ -114,12 +110,12 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
                 f"{processor['image_seq_len']} tokens, but the vision tower yields {tokens}. "
                 "Set its image_seq_len to that."
             )
-        video = published.video_sampling or Sampling(0.0, 0)
+        video = settings.video_sampling or VideoSampling(0.0, 0)
         return cls(
             tile=tile,
-            resample=published.resample.value,
-            longest_edge=published.size.longest_edge,
-            do_image_splitting=published.do_image_splitting,
+            resample=settings.resample.value,
+            longest_edge=settings.size.longest_edge,
+            do_image_splitting=settings.do_image_splitting,
             fps=video.fps,
             max_frames=min(video.max_frames, MAX_SAMPLED_FRAMES),
         )
@@ -140,18 +136,20 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
         _, canvas = self._sizes(width, height)
         columns, rows = self._grid(canvas)
         lines = [
-            "".join(f"{BORDER}<row_{row}_col_{column}><image>" for column in range(1, columns + 1))
+            "".join(
+                f"{BOUNDARY}<row_{row}_col_{column}><image>" for column in range(1, columns + 1)
+            )
             for row in range(1, rows + 1)
         ]
         grid = "\n".join(lines) + "\n\n" if lines else ""
-        return Layout(canvas, (self.tile,) * (columns * rows + 1), grid + OVERVIEW)
+        return Layout(canvas, (self.tile,) * (columns * rows + 1), grid + GLOBAL_VIEW)
 
     def cut(self, image: Image.Image) -> list[np.ndarray]:
-        # Resizing straight to the canvas would be quicker, but is not what the model learned on.
+        # Resizing straight to the canvas would be faster, but the model was trained on two resizes.
         for size in self._sizes(*image.size):
             image = resize(image, size, self.resample)
         side = self.tile.width
-        tiles = tiles_of(image, side) if any(self._grid(image.size)) else []
+        tiles = split_into_tiles(image, side) if any(self._grid(image.size)) else []
         tiles.append(resize(image, (side, side), self.resample))
         return [np.asarray(tile)[None] for tile in tiles]
 
@@ -159,18 +157,18 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
     def takes_video(self) -> bool:
         return self.max_frames > 0
 
-    def video_layout(self, clip: Clip) -> Layout:
-        frames = self._choose_frames(clip)
-        times = (divmod(int(frame / clip.fps), 60) for frame in frames)
+    def video_layout(self, video: VideoHeader) -> Layout:
+        frames = self._sample_frames(video)
+        times = (divmod(int(frame / video.fps), 60) for frame in frames)
         first, *later = (f"\nFrame from {minute:02}:{second:02}:" for minute, second in times)
         introduction = (
             f"You are provided the following series of {_in_words(len(frames))} frames from a "
-            f"{timedelta(seconds=int(clip.duration_s))} [H:MM:SS] video.\n"
+            f"{timedelta(seconds=int(video.duration_s))} [H:MM:SS] video.\n"
         )
         return Layout(
             (self.tile.width, self.tile.height),
             (self.tile,) * len(frames),
-            OVERVIEW + "".join(stamp + OVERVIEW for stamp in later),
+            GLOBAL_VIEW + "".join(stamp + GLOBAL_VIEW for stamp in later),
             caption=(introduction + first, "\n\n"),
             frames=tuple(frames),
         )
@@ -179,12 +177,12 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
         whole = replace(self, do_image_splitting=False)
         return (whole.cut(frame)[0] for frame in frames)
 
-    def _choose_frames(self, clip: Clip) -> list[int]:
-        count = max(min(round(self.fps * clip.duration_s), self.max_frames), 1)
-        first, last = 0, clip.frames - 1
-        if clip.duration_s - 2 * SKIPPED_S > self.max_frames * self.fps:
-            first = int(SKIPPED_S * clip.fps)
-            last = min(int(clip.frames - SKIPPED_S * clip.fps), last)
+    def _sample_frames(self, video: VideoHeader) -> list[int]:
+        count = max(min(round(self.fps * video.duration_s), self.max_frames), 1)
+        first, last = 0, video.frames - 1
+        if video.duration_s - 2 * SKIPPED_END_S > self.max_frames * self.fps:
+            first = int(SKIPPED_END_S * video.fps)
+            last = min(int(video.frames - SKIPPED_END_S * video.fps), last)
         return np.unique(np.linspace(first, last, count, dtype=int)).tolist()
 
     def _sizes(self, width: int, height: int) -> tuple[Size, Size]:
@@ -198,13 +196,13 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
             edge = min(max(canvas) - side, edge - 1)
 
     def _grid(self, canvas: Size) -> Size:
-        """Columns and rows. A canvas of one tile has no grid, only its overview."""
+        """Columns and rows. A canvas of one tile has no grid, only the global view."""
         columns, rows = (length // self.tile.width for length in canvas)
         return (columns, rows) if columns * rows > 1 else (0, 0)
 
 
 def _in_words(number: int) -> str:
-    """Below a thousand."""
+    """A number below a thousand, in English words."""
     if number >= 100:
         hundreds, rest = divmod(number, 100)
         return f"{_in_words(hundreds)} hundred" + (f" and {_in_words(rest)}" if rest else "")
@@ -214,8 +212,8 @@ def _in_words(number: int) -> str:
     return UNITS.split()[number]
 
 
-# These two round through a floating-point ratio, as the reference does: exact arithmetic would
-# now and then give another size.
+# These two round through a floating-point ratio, as transformers does: exact arithmetic would
+# sometimes give another size.
 
 
 def _scale(width: int, height: int, edge: int) -> Size:

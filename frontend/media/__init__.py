@@ -1,4 +1,4 @@
-"""From a source of media to encoder items: fetching, decoding, caching, and their limits."""
+"""Turns images and videos into encoder items: fetching, decoding, caching, and their limits."""
 
 from .sources import ImageSource
 

@@ -1,4 +1,4 @@
-"""Which hosts a request may make the server fetch from."""
+"""The guard against SSRF: which hosts a request may make the server fetch from."""
 
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
@@ -24,7 +24,7 @@ def is_public(address: str) -> bool:
 
 
 class HostGuard:
-    """Allows any public address or, given a list, only its hosts, which may be private."""
+    """Allows any public address or, given an allowlist, only its hosts, which may be private."""
 
     def __init__(self, allowed_hosts: Iterable[str] | None) -> None:
         self._allowed = None if allowed_hosts is None else set(map(_canonical, allowed_hosts))
@@ -35,7 +35,7 @@ class HostGuard:
                 f"The server may not fetch from {host:.200}. Send the image as a data URL, or add "
                 "that host to --allowed-media-domains."
             )
-        if ":" in host or host.replace(".", "").isdigit():  # an address meets no resolver
+        if ":" in host or host.replace(".", "").isdigit():  # IP literals bypass the resolver
             self.check_addresses(host, [host])
 
     def check_addresses(self, host: str, addresses: Iterable[str]) -> None:

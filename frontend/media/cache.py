@@ -1,4 +1,4 @@
-"""A cache that also shares the work in progress."""
+"""An LRU cache in which concurrent misses of one key share one computation."""
 
 import asyncio
 from collections import OrderedDict
@@ -10,44 +10,44 @@ Value = TypeVar("Value")
 
 
 @dataclass
-class _Work(Generic[Value]):
+class _Pending(Generic[Value]):
     task: asyncio.Task[Value]
     waiters: int = 0
 
 
 class SharedCache(Generic[Value]):
-    """Keeps the values used last, up to `capacity` bytes. Failures are not kept."""
+    """Holds up to `capacity` bytes. Failures are not cached."""
 
     def __init__(self, capacity: int) -> None:
         self.used = 0
         self._capacity = capacity
         self._values: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
-        self._work: dict[Hashable, _Work[Value]] = {}
+        self._pending: dict[Hashable, _Pending[Value]] = {}
 
     async def get(
         self, key: Hashable, size: int, compute: Callable[[], Coroutine[Any, Any, Value]]
     ) -> Value:
-        """Callers with one key share one `compute`, which is cancelled once all have left."""
+        """Callers with one key share one `compute`, which is cancelled if all of them are."""
         if key in self._values:
             self._values.move_to_end(key)
             return self._values[key][0]
-        if key not in self._work:
-            self._work[key] = _Work(asyncio.create_task(compute()))
-        work = self._work[key]
-        work.waiters += 1
+        if key not in self._pending:
+            self._pending[key] = _Pending(asyncio.create_task(compute()))
+        pending = self._pending[key]
+        pending.waiters += 1
         try:
-            await asyncio.wait([work.task])
+            await asyncio.wait([pending.task])
         finally:
-            work.waiters -= 1
-            if not work.waiters:
-                del self._work[key]
-                if not work.task.done():
-                    work.task.cancel()
-                elif not work.task.cancelled() and work.task.exception() is None:
-                    self._keep(key, work.task.result(), size)
-        return work.task.result()
+            pending.waiters -= 1
+            if not pending.waiters:
+                del self._pending[key]
+                if not pending.task.done():
+                    pending.task.cancel()
+                elif not pending.task.cancelled() and pending.task.exception() is None:
+                    self._store(key, pending.task.result(), size)
+        return pending.task.result()
 
-    def _keep(self, key: Hashable, value: Value, size: int) -> None:
+    def _store(self, key: Hashable, value: Value, size: int) -> None:
         if size <= self._capacity:
             self._values[key] = value, size
             self.used += size

@@ -16,14 +16,14 @@ from .limits import FETCH_TIMEOUT_S, MAX_CONNECTIONS, MAX_REDIRECTS, Kind
 from .sources import MAX_LOCATION_LENGTH, check_length
 
 REDIRECTS = (301, 302, 303, 307, 308)
-# Some image hosts refuse a library's default agent.
+# Some image hosts refuse a library's default User-Agent.
 HEADERS = {"User-Agent": "Vergence", "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
 
-Account = Callable[[int], Awaitable[None]]
+ReserveBytes = Callable[[int], Awaitable[None]]
 
 
 class GuardedResolver(aiohttp.ThreadedResolver):
-    """Checks the very addresses that are then connected to, so a second DNS answer cannot cheat."""
+    """Checks the same addresses that are then connected to, which defeats DNS rebinding."""
 
     def __init__(self, guard: HostGuard) -> None:
         super().__init__()
@@ -51,31 +51,31 @@ class Fetcher:
         await self._direct.close()
         await self._proxied.close()
 
-    async def fetch(self, url: str, account: Account, kind: Kind = "image") -> bytes:
-        """The body. `account` is awaited with each piece's length before that piece is kept."""
+    async def fetch(self, url: str, reserve: ReserveBytes, kind: Kind = "image") -> bytes:
+        """Returns the body. `reserve` is awaited with each chunk's length before it is kept."""
         try:
             if len(url) > MAX_LOCATION_LENGTH:
                 raise ValueError(f"the URL is longer than {MAX_LOCATION_LENGTH} characters")
             async with asyncio.timeout(self._timeout_s):
-                return await self._follow(URL(url.strip()), account, kind)
+                return await self._follow(URL(url.strip()), reserve, kind)
         except TimeoutError:
             reason = f"it did not finish within {self._timeout_s:g} s"
         except (aiohttp.ClientHttpProxyError, aiohttp.ClientProxyConnectionError):
-            reason = "the server's proxy did not connect to it"  # their text may hold its password
+            reason = "the server's proxy did not connect to it"  # the error may quote its password
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            # It may quote the host, whose bytes need not be Unicode.
+            # The message may quote a host name that is not valid Unicode.
             reason = str(error).encode(errors="replace").decode().rstrip(".") or repr(error)
         raise ImageFetchFailed(
             f"Cannot fetch {url[:200]!r}: {reason:.300}. Check the URL, or send a data URL."
         )
 
-    async def _follow(self, url: URL, account: Account, kind: Kind) -> bytes:
+    async def _follow(self, url: URL, reserve: ReserveBytes, kind: Kind) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
             async with await self._get(url) as response:
                 if response.status in REDIRECTS and "Location" in response.headers:
                     url = url.join(URL(response.headers["Location"]))
                 elif response.status == 200:
-                    return await _read_body(response, account, kind)
+                    return await _read_body(response, reserve, kind)
                 else:
                     raise ValueError(f"the host answered {response.status} {response.reason}")
         raise ValueError(f"it redirects more than {MAX_REDIRECTS} times")
@@ -88,7 +88,7 @@ class Fetcher:
         proxy = self._proxies.get(url.scheme)
         if not proxy or urllib.request.proxy_bypass_environment(host, self._proxies):  # pyright: ignore[reportAttributeAccessIssue]
             return await self._direct.get(url, allow_redirects=False)
-        with suppress(socket.gaierror):  # behind a proxy, outside names may not resolve here
+        with suppress(socket.gaierror):  # behind a proxy, external names may not resolve here
             await self._resolver.resolve(host)
         proxy = proxy if "://" in proxy else f"http://{proxy}"
         return await self._proxied.get(url, allow_redirects=False, proxy=proxy)
@@ -97,16 +97,16 @@ class Fetcher:
 def _session(resolver: AbstractResolver) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(resolver=resolver, limit=MAX_CONNECTIONS),
-        cookie_jar=aiohttp.DummyCookieJar(),  # one client's cookies are not another's
+        cookie_jar=aiohttp.DummyCookieJar(),  # cookies must not leak between clients
         headers=HEADERS,
     )
 
 
-async def _read_body(response: aiohttp.ClientResponse, account: Account, kind: Kind) -> bytes:
+async def _read_body(response: aiohttp.ClientResponse, reserve: ReserveBytes, kind: Kind) -> bytes:
     check_length(response.content_length or 0, kind)
     body = bytearray()
-    async for piece in response.content.iter_any():
-        check_length(len(body) + len(piece), kind)
-        await account(len(piece))
-        body += piece
+    async for chunk in response.content.iter_any():
+        check_length(len(body) + len(chunk), kind)
+        await reserve(len(chunk))
+        body += chunk
     return bytes(body)

@@ -1,4 +1,4 @@
-"""Image files, known by their content. This runs native code, so only decoder processes call it."""
+"""Decodes image files, whose format is sniffed. Native code, so only media processes call it."""
 
 import io
 import re
@@ -6,7 +6,7 @@ import re
 from PIL import Image, UnidentifiedImageError
 
 from ..errors import InvalidImage
-from .rgb import SIDEWAYS, check_size, orientation, upright_rgb
+from .rgb import SWAPS_AXES, check_size, orientation, upright_rgb
 
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
 PNG_METADATA = (b"eXIf", b"exif\0", b"adobe.xmp")
@@ -26,12 +26,12 @@ SIGNATURES = {
 
 
 def read_size(data: bytes) -> tuple[int, int]:
-    """The upright width and height. Pixels are decoded only to confirm that a file is cut off."""
+    """Width and height after EXIF rotation. It decodes pixels only if the file seems truncated."""
     with _open(data) as image:
         width, height = image.size
-        if _is_sideways(image, data):
+        if _swaps_axes(image, data):
             width, height = height, width
-        if _seems_cut_off(image, data):
+        if _seems_truncated(image, data):
             image.draft(None, (1, 1))
             image.load()
     return width, height
@@ -41,8 +41,8 @@ def read_pixels(data: bytes) -> Image.Image:
     return upright_rgb(_open(data))
 
 
-def describe(data: bytes, signatures: dict[bytes, str]) -> str:
-    """What a file that cannot be read seems to be."""
+def describe_file(data: bytes, signatures: dict[bytes, str]) -> str:
+    """Guesses what an unreadable file is, for the error message."""
     kinds = (kind for pattern, kind in signatures.items() if re.match(pattern, data[:1024]))
     return next(kinds, "in an unknown format")
 
@@ -52,7 +52,7 @@ def _open(data: bytes) -> Image.Image:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
     except UnidentifiedImageError:
         raise InvalidImage(
-            f"The file ({len(data)} bytes) is {describe(data, SIGNATURES)}. "
+            f"The file ({len(data)} bytes) is {describe_file(data, SIGNATURES)}. "
             "Send a whole JPEG, PNG, WebP, AVIF, HEIC, GIF, TIFF or BMP image."
         ) from None
     check_size(*image.size)
@@ -61,16 +61,16 @@ def _open(data: bytes) -> Image.Image:
     return image
 
 
-def _is_sideways(image: Image.Image, data: bytes) -> bool:
-    if image.format == "TIFF":  # Pillow gives its upright size
+def _swaps_axes(image: Image.Image, data: bytes) -> bool:
+    if image.format == "TIFF":  # Pillow reports its size after rotation
         return False
     # To look for a PNG's metadata, Pillow decodes all of it.
     if image.format == "PNG" and not any(mark in data for mark in PNG_METADATA):
         return False
-    return orientation(image) in SIDEWAYS
+    return orientation(image) in SWAPS_AXES
 
 
-def _seems_cut_off(image: Image.Image, data: bytes) -> bool:
+def _seems_truncated(image: Image.Image, data: bytes) -> bool:
     match image.format:
         case "JPEG" | "MPO":  # no end marker follows the last scan
             return data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda")

@@ -1,4 +1,4 @@
-"""A decoder process. It keeps nothing between jobs, so it can be killed at any time."""
+"""A media process, titled "decoder N". It is stateless, so it can be killed at any time."""
 
 import warnings
 
@@ -13,14 +13,14 @@ from ...engine.ipc.transport import Channel
 from ...engine.protocol import EncoderItem
 from ...engine.sizing.host import usable_cores
 from ..errors import InvalidImage
-from ..families import FAMILIES, Clip, Size
+from ..families import FAMILIES, Size, VideoHeader
 from .image import read_pixels, read_size
 from .messages import Ack, Decode, Decoded, Header, Job, ReadHeader, Refused, Reply
 
 
 async def main(socket: zmq.Socket) -> None:
-    warnings.simplefilter("ignore")  # odd metadata in a client's file is not the operator's worry
-    Image.MAX_IMAGE_PIXELS = None  # ours is checked instead
+    warnings.simplefilter("ignore")  # odd metadata in a client's file must not fill the log
+    Image.MAX_IMAGE_PIXELS = None  # `check_size` applies our own limit
     Image.init()
     AvifImagePlugin.DEFAULT_MAX_THREADS = usable_cores()
     pillow_heif.register_heif_opener(decode_threads=usable_cores())
@@ -29,11 +29,11 @@ async def main(socket: zmq.Socket) -> None:
     while True:
         job = await channel.receive(None)
         channel.send(Ack())
-        channel.send(_answer(job))
-        del job
+        channel.send(_run_job(job))
+        del job  # frees the file while idle
 
 
-def _answer(job: Job) -> Reply:
+def _run_job(job: Job) -> Reply:
     try:
         return Header(_read_header(job)) if isinstance(job, ReadHeader) else _decode(job)
     except InvalidImage as error:
@@ -47,18 +47,18 @@ def _answer(job: Job) -> Reply:
         )
 
 
-def _read_header(job: ReadHeader) -> Size | Clip:
+def _read_header(job: ReadHeader) -> Size | VideoHeader:
     if job.kind == "image":
         return read_size(job.file.tobytes())
-    from .video import read_clip  # PyAV is an extra
+    from .video import read_video_header  # PyAV is optional
 
-    return read_clip(job.file.tobytes())
+    return read_video_header(job.file.tobytes())
 
 
 def _decode(job: Decode) -> Decoded:
     preprocessor = msgspec.msgpack.decode(job.settings, type=FAMILIES[job.family])
     layout = preprocessor.layout_of(job.header)
-    if isinstance(job.header, Clip):
+    if isinstance(job.header, VideoHeader):
         from .video import read_frames
 
         items = preprocessor.cut_video(read_frames(job.file.tobytes(), layout.frames), layout)

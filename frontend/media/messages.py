@@ -1,9 +1,9 @@
-"""The messages between the frontend and a decoder process."""
+"""The messages between the frontend and a media process."""
 
 import numpy as np
 
 from ...engine.protocol import EncoderItem, Message
-from ..families import Clip, Size
+from ..families import Size, VideoHeader
 from .limits import Kind
 
 
@@ -14,21 +14,21 @@ class ReadHeader(Message, frozen=True):
 
 class Decode(Message, frozen=True):
     file: np.ndarray
-    header: Size | Clip  # as ReadHeader found it
+    header: Size | VideoHeader  # as ReadHeader found it
     family: str
     settings: bytes  # the family's Preprocessor, in MessagePack
 
     @property
     def kind(self) -> Kind:
-        return "video" if isinstance(self.header, Clip) else "image"
+        return "video" if isinstance(self.header, VideoHeader) else "image"
 
 
 class Ack(Message, frozen=True):
-    """Sent on starting and on taking a job, so that no image is blamed for an earlier death."""
+    """Sent at start-up and on receiving a job, so that no image is blamed for an earlier crash."""
 
 
 class Header(Message, frozen=True):
-    header: Size | Clip
+    header: Size | VideoHeader
 
 
 class Decoded(Message, frozen=True):

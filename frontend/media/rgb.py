@@ -1,4 +1,4 @@
-"""Any Pillow image as a person would see it: upright, opaque, 8-bit RGB."""
+"""Converts any Pillow image to 8-bit RGB, rotated by its EXIF tag and composited on white."""
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -6,7 +6,7 @@ from PIL import ExifTags, Image
 from ..errors import InvalidImage
 from .limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 
-TURNS = {
+EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -15,7 +15,7 @@ TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-SIDEWAYS = (5, 6, 7, 8)
+SWAPS_AXES = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 
 def check_size(width: int, height: int) -> None:
@@ -31,13 +31,13 @@ def check_size(width: int, height: int) -> None:
 def orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # damaged metadata does not spoil the picture
+    except Exception:  # damaged metadata is no reason to refuse the image
         return 1
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    image.load()  # first, because loading turns a TIFF and clears its tag
-    turn = TURNS.get(orientation(image))
+    image.load()  # first, because loading rotates a TIFF and clears its tag
+    transpose = EXIF_TRANSPOSES.get(orientation(image))
     if image.mode == "F" or image.mode.startswith("I"):
         image = _to_8_bits(image)
     if image.has_transparency_data:
@@ -46,11 +46,11 @@ def upright_rgb(image: Image.Image) -> Image.Image:
         image.paste(colours, mask=colours)
     elif image.mode != "RGB":
         image = image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
+    return image if transpose is None else image.transpose(transpose)
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scales deep grey, which Pillow's own conversion would clip."""
+    """Scales 16- and 32-bit greyscale, which Pillow's own conversion would clip."""
     values = np.asarray(image)
     if image.mode.startswith("I;16"):
         grey = (values >> 8).astype(np.uint8)

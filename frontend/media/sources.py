@@ -1,4 +1,4 @@
-"""The forms in which media may be given, and the bytes of those that need no network."""
+"""Reads the media sources that need no network: data URLs, local files, bytes, Pillow images."""
 
 import io
 import os
@@ -76,7 +76,7 @@ def read_file(path: Path, size: int) -> bytes:
 
 
 def read_inline(source: ImageSource, kind: Kind = "image") -> bytes:
-    """The file that the source itself holds."""
+    """The bytes of a source that carries its own content: a data URL, bytes or a Pillow image."""
     if isinstance(source, Image.Image):
         return _as_bitmap(source)
     data = read_data_url(source, kind) if isinstance(source, str) else source
@@ -130,7 +130,7 @@ def _decode_base64(text: str) -> bytes:
 
 
 def _unquote(text: str) -> bytes:
-    """Works in slices: done whole, it would take many times the text's size in memory."""
+    """Percent-decodes in slices: one call would take many times the text's size in memory."""
     pieces, start = [], 0
     while start < len(text):
         stop = start + (1 << 16)
@@ -142,7 +142,7 @@ def _unquote(text: str) -> bytes:
 
 
 def _as_bitmap(image: Image.Image) -> bytes:
-    """An uncompressed file, so that from here on a Pillow image is like any other."""
+    """Saves a Pillow image as an uncompressed BMP, so that it takes the same path as any file."""
     check_size(*image.size)
     file = io.BytesIO()
     try:

@@ -1,7 +1,7 @@
-"""Video files, through PyAV. This runs native code, so only decoder processes call it.
+"""Decodes video files with PyAV. Native code, so only media processes call it.
 
-A video is presented as if its frames came at a steady rate: frame N is the one on show at N / fps
-seconds. Times then stay right when the true rate varies, as it does in a screen recording.
+Frames are numbered as if the frame rate were constant: frame N is the one on screen at N / fps
+seconds. Timestamps then stay right at a variable frame rate, as in a screen recording.
 """
 
 import bisect
@@ -21,11 +21,11 @@ from PIL import Image
 
 from ...engine.sizing.host import usable_cores
 from ..errors import InvalidImage
-from ..families import Clip
-from .image import IMAGE_SIGNATURE, SIGNATURES, describe
+from ..families import VideoHeader
+from .image import IMAGE_SIGNATURE, SIGNATURES, describe_file
 from .limits import MAX_FRAME_PIXELS, MAX_VIDEO_FRAMES
 
-# FFmpeg is told the format and never guesses it: playlists and the like would open other files.
+# FFmpeg is told the format and never probes for it: playlists and the like would open other files.
 DEMUXERS = {
     rb"(?s)....(ftyp(?!avif|hei|mif)|moov|mdat|wide|free)": "mov",
     rb"\x1aE\xdf\xa3": "matroska",
@@ -34,31 +34,31 @@ DEMUXERS = {
 }
 NO_OTHER_FILES = {"protocol_whitelist": "none", "enable_drefs": "0"}
 CODEC_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
-TURNS = {
+ROTATIONS = {
     90: Image.Transpose.ROTATE_90,
     180: Image.Transpose.ROTATE_180,
     270: Image.Transpose.ROTATE_270,
 }
-MISSING_END_S = 0.5  # a header may promise this much more than the packets hold
+DURATION_TOLERANCE_S = 0.5  # by how much the header's duration may exceed that of the packets
 JITTER_S = 0.02  # a frame that is this late still counts as on time
-LONE_FRAME_FPS = 24.0
+SINGLE_FRAME_FPS = 24.0
 
 
 @dataclass(frozen=True)
-class Index:
-    """What a pass over the packets shows. Packets are numbered in the order of decoding."""
+class PacketIndex:
+    """Built by demuxing the file, without decoding it. Packets are numbered in decode order."""
 
-    shown: list[tuple[int, int]]  # each frame's timestamp and packet, in the order of showing
-    keys: list[tuple[int, int]]  # those of the key frames
-    times_s: np.ndarray  # of `shown`, from the first
+    frames: list[tuple[int, int]]  # each frame's PTS and packet, in presentation order
+    keyframes: list[tuple[int, int]]  # the same, for the keyframes alone
+    times_s: np.ndarray  # of `frames`, counted from the first
     fps: float
 
 
-def read_clip(data: bytes) -> Clip:
-    """Decodes only the first frame, which tells how the video is turned."""
+def read_video_header(data: bytes) -> VideoHeader:
+    """Decodes only the first frame, to learn the video's rotation."""
     index = _read_index(data)
     (first,) = _decode(data, index, [0])
-    return Clip(first.size, len(index.shown), index.fps)
+    return VideoHeader(first.size, len(index.frames), index.fps)
 
 
 def read_frames(data: bytes, numbers: Sequence[int]) -> Iterator[Image.Image]:
@@ -66,9 +66,11 @@ def read_frames(data: bytes, numbers: Sequence[int]) -> Iterator[Image.Image]:
 
 
 def _open(data: bytes) -> tuple[InputContainer, av.VideoStream]:
-    demuxer = next((name for mark, name in DEMUXERS.items() if re.match(mark, data)), None)
+    demuxer = next(
+        (name for signature, name in DEMUXERS.items() if re.match(signature, data)), None
+    )
     if not demuxer:
-        found = describe(data, SIGNATURES | {IMAGE_SIGNATURE: "an image"})
+        found = describe_file(data, SIGNATURES | {IMAGE_SIGNATURE: "an image"})
         raise InvalidImage(
             f"The file ({len(data)} bytes) is {found}. "
             "Send an MP4, MOV, WebM, MKV, AVI or MPEG-TS video."
@@ -96,15 +98,15 @@ def _refuse_to_open(*_: Any) -> NoReturn:
 
 def _packets(container: InputContainer) -> Iterator[av.Packet]:
     for packet in container.demux():
-        if packet.pts is None:  # AVI has only the order of decoding
+        if packet.pts is None:  # AVI has only a DTS
             packet.pts = packet.dts
         if packet.size and packet.pts is not None:
             yield packet
 
 
-def _read_index(data: bytes) -> Index:
+def _read_index(data: bytes) -> PacketIndex:
     container, stream = _open(data)
-    shown, keys, end_s = [], [], 0.0
+    frames, keyframes, end_s = [], [], 0.0
     numbers = itertools.count()
     with container:
         if stream.width * stream.height > MAX_FRAME_PIXELS:
@@ -122,54 +124,54 @@ def _read_index(data: bytes) -> Index:
             if (number := next(numbers)) == MAX_VIDEO_FRAMES:
                 raise InvalidImage(f"The video has over {number} frames. Send a shorter one.")
             if packet.is_keyframe:
-                keys.append((packet.pts, number))
-            if not packet.is_discard:  # trimmed away, but later frames depend on it
-                shown.append((packet.pts, number))
-        if not shown:
+                keyframes.append((packet.pts, number))
+            if not packet.is_discard:  # trimmed by an edit, but later frames depend on it
+                frames.append((packet.pts, number))
+        if not frames:
             raise ValueError("it has no frames")
-        shown.sort()
-        times_s = np.array([pts - shown[0][0] for pts, _ in shown]) * tick_s[stream.index]
-        promised_s = (container.duration or 0) / av.time_base
+        frames.sort()
+        times_s = np.array([pts - frames[0][0] for pts, _ in frames]) * tick_s[stream.index]
+        declared_s = (container.duration or 0) / av.time_base
         # The last frame need not say how long it lasts.
-        if end_s + np.diff(times_s).max(initial=0) + MISSING_END_S < promised_s:
-            raise ValueError(f"it holds {end_s:.1f} of its {promised_s:.1f} seconds")
-        fps = _steady_rate(times_s, float(stream.average_rate or 0))
-    return Index(shown, sorted(keys), times_s, fps)
+        if end_s + np.diff(times_s).max(initial=0) + DURATION_TOLERANCE_S < declared_s:
+            raise ValueError(f"it holds {end_s:.1f} of its {declared_s:.1f} seconds")
+        fps = _constant_frame_rate(times_s, float(stream.average_rate or 0))
+    return PacketIndex(frames, sorted(keyframes), times_s, fps)
 
 
-def _steady_rate(times_s: np.ndarray, declared: float) -> float:
-    """The header's rate, which is exact, unless the timestamps contradict it."""
+def _constant_frame_rate(times_s: np.ndarray, declared: float) -> float:
+    """The header's frame rate, which is exact, unless the timestamps contradict it."""
     intervals, span_s = len(times_s) - 1, float(times_s[-1])
     if not span_s:
-        return declared or LONE_FRAME_FPS
+        return declared or SINGLE_FRAME_FPS
     return declared if abs(span_s * declared - intervals) < 0.5 else intervals / span_s
 
 
 @dataclass
-class Run:
-    """Packets [first, last], from a key frame on, and the timestamps wanted from them."""
+class Segment:
+    """Packets [first, last], which start at a keyframe, and the PTS of each frame to keep."""
 
     first: int
     last: int
-    wanted: deque[int]
+    wanted_pts: deque[int]
 
 
-def _plan_runs(index: Index, numbers: Sequence[int]) -> list[Run]:
-    runs: list[Run] = []
-    moments_s = np.array(numbers) / index.fps + min(0.5 / index.fps, JITTER_S)
-    for place in np.searchsorted(index.times_s, moments_s, side="right") - 1:
-        pts, packet = index.shown[place]
-        earlier_keys = bisect.bisect_right(index.keys, pts, key=lambda key: key[0])
-        first = min(index.keys[earlier_keys - 1][1], packet) if earlier_keys else 0
-        if not runs or first > runs[-1].last:
-            runs.append(Run(first, packet, deque()))
-        runs[-1].last = max(runs[-1].last, packet)
-        runs[-1].wanted.append(pts)
-    return runs
+def _plan_segments(index: PacketIndex, numbers: Sequence[int]) -> list[Segment]:
+    segments: list[Segment] = []
+    sample_times_s = np.array(numbers) / index.fps + min(0.5 / index.fps, JITTER_S)
+    for position in np.searchsorted(index.times_s, sample_times_s, side="right") - 1:
+        pts, packet = index.frames[position]
+        earlier_keyframes = bisect.bisect_right(index.keyframes, pts, key=lambda key: key[0])
+        first = min(index.keyframes[earlier_keyframes - 1][1], packet) if earlier_keyframes else 0
+        if not segments or first > segments[-1].last:
+            segments.append(Segment(first, packet, deque()))
+        segments[-1].last = max(segments[-1].last, packet)
+        segments[-1].wanted_pts.append(pts)
+    return segments
 
 
-def _decode(data: bytes, index: Index, numbers: Sequence[int]) -> Iterator[Image.Image]:
-    """Skips the packets that no wanted frame depends on, which in a long video is most."""
+def _decode(data: bytes, index: PacketIndex, numbers: Sequence[int]) -> Iterator[Image.Image]:
+    """Skips the packets that no sampled frame depends on, which in a long video is most of them."""
     container, stream = _open(data)
     codec, threads = stream.codec_context, usable_cores()
     codec.options = dict(CODEC_OPTIONS)
@@ -177,15 +179,21 @@ def _decode(data: bytes, index: Index, numbers: Sequence[int]) -> Iterator[Image
     with container:
         packets = (p for p in _packets(container) if p.stream_index == stream.index)
         position = 0
-        for run in _plan_runs(index, numbers):
-            needed = itertools.islice(packets, run.first - position, run.last + 1 - position)
-            position = run.last + 1
+        for segment in _plan_segments(index, numbers):
+            needed = itertools.islice(
+                packets, segment.first - position, segment.last + 1 - position
+            )
+            position = segment.last + 1
             for packet in itertools.chain(needed, [None]):  # None drains the decoder
                 for frame in codec.decode(packet):
-                    while run.wanted and frame.pts is not None and frame.pts >= run.wanted[0]:
-                        run.wanted.popleft()
+                    while (
+                        segment.wanted_pts
+                        and frame.pts is not None
+                        and frame.pts >= segment.wanted_pts[0]
+                    ):
+                        segment.wanted_pts.popleft()
                         yield _upright(frame, threads)
-            if run.wanted:
+            if segment.wanted_pts:
                 raise ValueError("a frame is missing")
             codec.flush_buffers()
 
@@ -194,5 +202,5 @@ def _upright(frame: av.VideoFrame, threads: int) -> Image.Image:
     if frame.is_corrupt:
         raise ValueError("a frame is corrupt")
     image = Image.fromarray(frame.to_ndarray(format="rgb24", threads=threads))
-    turn = TURNS.get(frame.rotation % 360)
-    return image if turn is None else image.transpose(turn)
+    rotation = ROTATIONS.get(frame.rotation % 360)
+    return image if rotation is None else image.transpose(rotation)

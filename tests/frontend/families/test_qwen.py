@@ -4,7 +4,7 @@ import transformers
 from transformers.video_utils import VideoMetadata
 
 from support.photos import noise
-from vergence.frontend.families import Clip, Qwen2VL, Qwen3VL
+from vergence.frontend.families import Qwen2VL, Qwen3VL, VideoHeader
 
 RAW = {"do_rescale": False, "do_normalize": False}
 
@@ -57,7 +57,7 @@ def test_videos_get_transformers_frames_and_sizes(monkeypatch, family, cell, nam
     monkeypatch.setattr(transformers.BaseVideoProcessor, "resize", lambda *_, size, **__: size)
     for trial in range(500):
         fps = float(random.choice([1, 7.5, 24, 30000 / 1001, 60]))
-        clip = Clip(random_size(random, 4000), int(20_000 ** random.uniform(0.3, 1)), fps)
+        clip = VideoHeader(random_size(random, 4000), int(20_000 ** random.uniform(0.3, 1)), fps)
         kwargs = [{"fps": 2}, {"fps": 0.3}, {"num_frames": int(random.integers(2, 18))}][trial % 3]
         layout = qwen(family, cell, video_pixels=areas).configure(kwargs).video_layout(clip)
         frames = reference.sample_frames(VideoMetadata(clip.frames, fps), **kwargs).tolist()
@@ -69,14 +69,14 @@ def test_videos_get_transformers_frames_and_sizes(monkeypatch, family, cell, nam
 
 
 @pytest.mark.parametrize("family", [Qwen2VL, Qwen3VL])
-def test_a_lone_frame_is_doubled(family):
-    assert qwen(family).video_layout(Clip((64, 48), 1, 30.0)).frames == (0, 0)
+def test_a_single_frame_is_repeated(family):
+    assert qwen(family).video_layout(VideoHeader((64, 48), 1, 30.0)).frames == (0, 0)
 
 
 @pytest.mark.parametrize("family", [Qwen2VL, Qwen3VL])
 def test_max_pixels_and_low_detail_shrink_images_and_frames(family):
     for ours in (qwen(family).configure({"max_pixels": 256 * 28**2}), qwen(family).low_detail()):
-        for header in [(1920, 1080), Clip((1920, 1080), 300, 30.0)]:
+        for header in [(1920, 1080), VideoHeader((1920, 1080), 300, 30.0)]:
             assert 200 < ours.layout_of(header).items[0].tokens <= 256
 
 

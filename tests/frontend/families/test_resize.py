@@ -7,7 +7,7 @@ from vergence.frontend.families import resize as module
 
 
 @pytest.mark.parametrize("resample", [Image.Resampling.LANCZOS, Image.Resampling.BICUBIC])
-def test_strips_give_pillows_own_pixels(resample, monkeypatch):
+def test_a_threaded_resize_is_bit_equal_to_pillows(resample, monkeypatch):
     monkeypatch.setattr(module, "_threads", lambda: 3)
     sides = np.random.default_rng(resample).integers(100, 500, (100, 4)).tolist()
     for seed, (width, height, *size) in enumerate([*sides, [384, 512, 128, 128]]):

@@ -7,7 +7,7 @@ from support.photos import encoded, noise
 from vergence.frontend.media.cache import SharedCache
 
 
-async def test_the_value_used_longest_ago_goes_first():
+async def test_the_least_recently_used_value_is_evicted():
     cache, computed = SharedCache(10), []
     for key, size in [("a", 5), ("b", 5), ("a", 5), ("c", 5), ("big", 11), ("a", 5), ("b", 5)]:
 
@@ -18,8 +18,8 @@ async def test_the_value_used_longest_ago_goes_first():
     assert (computed, cache.used) == (["a", "b", "c", "big", "b"], 10)
 
 
-@pytest.mark.parametrize("leavers", [1, 2])
-async def test_shared_work_is_cancelled_only_when_all_have_left(leavers):
+@pytest.mark.parametrize("cancelled", [1, 2])
+async def test_shared_work_is_cancelled_only_when_all_callers_are(cancelled):
     cache, result = SharedCache(10), asyncio.Future()
 
     async def compute():
@@ -27,11 +27,11 @@ async def test_shared_work_is_cancelled_only_when_all_have_left(leavers):
 
     callers = [asyncio.create_task(cache.get("key", 1, compute)) for _ in range(2)]
     await asyncio.sleep(0.01)
-    for caller in callers[:leavers]:
+    for caller in callers[:cancelled]:
         caller.cancel()
-    await asyncio.wait(callers[:leavers])
-    assert result.cancelled() == (leavers == 2)
-    if leavers == 1:
+    await asyncio.wait(callers[:cancelled])
+    assert result.cancelled() == (cancelled == 2)
+    if cancelled == 1:
         result.set_result("value")
         assert await callers[1] == "value"
 

@@ -72,21 +72,21 @@ async def mock(monkeypatch):
         mock.port = server.sockets[0].getsockname()[1]
         mock.url = f"http://127.0.0.1:{mock.port}"
         yield mock
-        await asyncio.sleep(0.01)  # for the handlers to see their clients go
+        await asyncio.sleep(0.01)  # for the handlers to see their clients disconnect
 
 
 async def fetch(url, allowed=("127.0.0.1",), timeout_s=20):
-    async def account(_):
+    async def reserve(_):
         pass
 
     fetcher = Fetcher(HostGuard(allowed), timeout_s)
     try:
-        return await fetcher.fetch(url, account)
+        return await fetcher.fetch(url, reserve)
     finally:
         await fetcher.close()
 
 
-async def test_a_requests_images_are_fetched_together(loader, mock):
+async def test_a_requests_images_are_fetched_concurrently(loader, mock):
     items = await loader.load(FILE, *[f"{mock.url}/together"] * 8)
     assert len({item.digest for item in items}) == 1
 
@@ -119,7 +119,7 @@ async def test_a_malformed_url_is_refused(url):
 
 
 @pytest.mark.parametrize("path", ["stall", "endless/1"])
-async def test_a_slow_host_meets_the_deadline(mock, path):
+async def test_a_slow_host_times_out(mock, path):
     with pytest.raises(ImageFetchFailed, match=r"within 0\.2 s"):
         await fetch(f"{mock.url}/{path}", timeout_s=0.2)
 
@@ -130,7 +130,7 @@ async def test_a_huge_body_is_refused(loader, mock, path):
         await loader.load(f"{mock.url}/{path}")
 
 
-async def test_cancelling_a_download_returns_its_bytes(loader, mock):
+async def test_cancelling_a_download_releases_its_budget(loader, mock):
     loading = asyncio.create_task(loader.load(f"{mock.url}/stall"))
     await mock.stalled.wait()
     loading.cancel()

@@ -1,4 +1,4 @@
-"""Real decoder processes, killed and frozen."""
+"""Real media processes, killed and frozen."""
 
 import asyncio
 import itertools
@@ -19,7 +19,7 @@ from vergence.frontend.media.pool import MediaPool
 SETTINGS = SmolVLM(
     tile=ItemShape(1, 512, 512, 1024, 64), resample=1, longest_edge=2048, do_image_splitting=True
 )
-QUICK = ReadHeader(np.frombuffer(encoded(noise(0)), np.uint8), "image")
+QUICK_JOB = ReadHeader(np.frombuffer(encoded(noise(0)), np.uint8), "image")
 
 
 def decode_job(size):
@@ -30,7 +30,7 @@ def decode_job(size):
 @pytest.fixture
 async def pool():
     pool = MediaPool([99], timeout_s=60, queue_timeout_s=60)
-    assert await pool.run(QUICK) == Header((64, 48))
+    assert await pool.run(QUICK_JOB) == Header((64, 48))
     yield pool
     await pool.close()
     assert processes() == []
@@ -41,7 +41,7 @@ def processes():
     return [child for child in children if "vergence: decoder 99" in " ".join(child.cmdline())]
 
 
-async def frozen_at_work(pool):
+async def frozen_in_a_job(pool):
     (process,) = processes()
     idle_bytes = process.memory_info().rss
     job = asyncio.create_task(pool.run(decode_job((8000, 8000))))
@@ -51,45 +51,45 @@ async def frozen_at_work(pool):
     return job, process
 
 
-async def test_a_crash_fails_its_own_job_alone(pool):
-    job, process = await frozen_at_work(pool)
-    queued = asyncio.create_task(pool.run(QUICK))
+async def test_a_crash_fails_only_its_own_job(pool):
+    job, process = await frozen_in_a_job(pool)
+    queued = asyncio.create_task(pool.run(QUICK_JOB))
     process.kill()
     with pytest.raises(InvalidImage, match="decoder 99 was killed"):
         await job
     assert await queued == Header((64, 48))
 
 
-async def test_a_hang_meets_its_deadline(pool):
+async def test_a_hung_job_times_out(pool):
     pool._timeout_s = 1
-    job, process = await frozen_at_work(pool)
+    job, process = await frozen_in_a_job(pool)
     with pytest.raises(InvalidImage, match="no progress for 1 s"):
         await job
-    assert await pool.run(QUICK) == Header((64, 48))
+    assert await pool.run(QUICK_JOB) == Header((64, 48))
     assert not process.is_running()
 
 
-@pytest.mark.parametrize("fate", ["kill", "suspend"])
-async def test_the_loss_of_an_idle_decoder_fails_nobody(pool, fate, monkeypatch):
+@pytest.mark.parametrize("action", ["kill", "suspend"])
+async def test_the_loss_of_an_idle_decoder_fails_no_job(pool, action, monkeypatch):
     monkeypatch.setattr(module, "ACK_TIMEOUT_S", 1)
-    getattr(processes()[0], fate)()
-    assert await pool.run(QUICK) == Header((64, 48))
+    getattr(processes()[0], action)()
+    assert await pool.run(QUICK_JOB) == Header((64, 48))
 
 
-async def test_abandoned_work_does_not_hold_up_others(pool):
-    job, process = await frozen_at_work(pool)
+async def test_a_cancelled_job_does_not_block_others(pool):
+    job, process = await frozen_in_a_job(pool)
     job.cancel()
-    assert await pool.run(QUICK) == Header((64, 48))
+    assert await pool.run(QUICK_JOB) == Header((64, 48))
     assert not process.is_running()
 
 
 async def test_waiting_ends_at_a_deadline_or_on_closing(pool):
-    job, _ = await frozen_at_work(pool)
-    queued = asyncio.create_task(pool.run(QUICK))
+    job, _ = await frozen_in_a_job(pool)
+    queued = asyncio.create_task(pool.run(QUICK_JOB))
     await asyncio.sleep(0)
     pool._queue_timeout_s = 0.01
     with pytest.raises(ServerOverloaded):
-        await pool.run(QUICK)
+        await pool.run(QUICK_JOB)
     await pool.close()
     for task in (job, queued):
         with pytest.raises(EngineUnavailable):
@@ -133,10 +133,10 @@ async def test_a_request_of_many_images_does_not_starve_another(loader):
 
 
 async def test_cancelling_at_any_moment_releases_everything(loader, allowed_folder):
-    for turns in itertools.count():
-        noise(1000 + turns).save(path := allowed_folder / "cancelled.png")
-        task = asyncio.create_task(loader.load(path, noise(2000 + turns)))
-        await asyncio.wait([task], timeout=0.0002 * 1.2**turns)
+    for attempt in itertools.count():
+        noise(1000 + attempt).save(path := allowed_folder / "cancelled.png")
+        task = asyncio.create_task(loader.load(path, noise(2000 + attempt)))
+        await asyncio.wait([task], timeout=0.0002 * 1.2**attempt)
         if not task.cancel():
             break
         await asyncio.wait([task])

@@ -69,8 +69,8 @@ async def test_a_client_reads_only_the_allowed_folder(loader, allowed_folder, tm
     private = tmp_path / "private.png"
     noise(2).save(private)
     (allowed_folder / "link.png").symlink_to(private)
-    climbing = f"file://{allowed_folder}/../{tmp_path.name}/private.png"
-    for url in (private.as_uri(), (allowed_folder / "link.png").as_uri(), climbing):
+    traversal = f"file://{allowed_folder}/../{tmp_path.name}/private.png"
+    for url in (private.as_uri(), (allowed_folder / "link.png").as_uri(), traversal):
         with pytest.raises(ImageFetchFailed, match="--allowed-local-media-path"):
             await loader.load(url)
     with pytest.raises(InvalidImage, match="--allowed-local-media-path"):

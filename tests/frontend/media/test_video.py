@@ -8,9 +8,9 @@ import pytest
 from support.clips import clip, every_frame, panning
 from support.photos import encoded, noise
 from vergence.frontend.errors import InvalidImage
-from vergence.frontend.families import Clip
+from vergence.frontend.families import VideoHeader
 from vergence.frontend.media import video
-from vergence.frontend.media.video import read_clip, read_frames
+from vergence.frontend.media.video import read_frames, read_video_header
 
 NTSC = Fraction(30000, 1001)
 
@@ -48,46 +48,48 @@ def remuxed(data, shift=0, options=None, file=None):
     ],
     ids=str,
 )
-def test_chosen_frames_equal_those_of_a_plain_decode(how):
+def test_sampled_frames_equal_those_of_a_plain_decode(how):
     data = clip(60, NTSC, **how)
-    assert read_clip(data) == Clip((96, 64), 60, pytest.approx(float(NTSC), rel=1e-3))
+    assert read_video_header(data) == VideoHeader(
+        (96, 64), 60, pytest.approx(float(NTSC), rel=1e-3)
+    )
     expected = every_frame(data)
     for numbers in (range(60), [0, 0, 59], [11, 12, 35, 36, 47], [5, 23, 58]):
         assert np.array_equal(frames_of(data, numbers), expected[list(numbers)])
 
 
-def test_a_varying_rate_gives_the_frame_on_show_at_each_time():
+def test_a_variable_frame_rate_gives_the_frame_on_screen_at_each_time():
     data = clip(5, times_ms=[0, 100, 200, 300, 4000], container="matroska")
-    assert read_clip(data).fps == 1
+    assert read_video_header(data).fps == 1
     assert np.array_equal(frames_of(data, range(5)), every_frame(data)[[0, 3, 3, 3, 4]])
 
 
 def test_frames_that_an_edit_trimmed_are_not_counted():
     whole = clip(24, bf=0)
     trimmed = remuxed(whole, shift=5).getvalue()
-    assert read_clip(trimmed).frames == 19
+    assert read_video_header(trimmed).frames == 19
     assert np.array_equal(frames_of(trimmed, [0, 18]), every_frame(whole)[[5, 23]])
 
 
 @pytest.mark.parametrize("quarters", [1, 2, 3])
-def test_a_phones_video_is_upright(quarters):
+def test_rotation_metadata_is_applied(quarters):
     data = clip(2, rotation=90 * quarters)
     expected = np.rot90(every_frame(data), quarters, axes=(1, 2))
-    assert read_clip(data).size == expected.shape[2:0:-1]
+    assert read_video_header(data).size == expected.shape[2:0:-1]
     assert np.array_equal(frames_of(data, [0, 1]), expected)
 
 
 def test_one_frame_is_a_video():
-    assert read_clip(clip(1)).frames == 1
+    assert read_video_header(clip(1)).frames == 1
 
 
-def test_a_cut_off_file_is_never_a_shorter_video(tmp_path):
+def test_a_truncated_file_is_refused_not_shortened(tmp_path):
     frames = [np.asarray(noise(seed)) for seed in range(24)]
     header_first = tmp_path / "clip.mp4"
     remuxed(clip(frames), options={"movflags": "faststart"}, file=str(header_first))
     for data in (header_first.read_bytes(), clip(frames, container="matroska")):
         with pytest.raises(ValueError, match=r"of its 3\.\d seconds"):
-            read_clip(data[: len(data) // 2])
+            read_video_header(data[: len(data) // 2])
 
 
 def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
@@ -98,15 +100,15 @@ def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
         "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\nclip.ts\n#EXT-X-ENDLIST\n",
     ):
         with pytest.raises(InvalidImage, match=r"is text\. Send an MP4"):
-            read_clip(playlist.encode())
+            read_video_header(playlist.encode())
 
 
-def test_an_image_is_called_one():
+def test_an_image_is_refused_as_an_image():
     with pytest.raises(InvalidImage, match=r"is an image\. Send"):
-        read_clip(encoded(noise(0)))
+        read_video_header(encoded(noise(0)))
 
 
-def test_sound_alone_is_refused():
+def test_an_audio_only_file_is_refused():
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as output:
         stream = output.add_stream("aac", rate=8000, layout="mono")
@@ -114,7 +116,7 @@ def test_sound_alone_is_refused():
         silence.sample_rate = 8000
         output.mux([*stream.encode(silence), *stream.encode()])
     with pytest.raises(InvalidImage, match="no video track"):
-        read_clip(file.getvalue())
+        read_video_header(file.getvalue())
 
 
 @pytest.mark.parametrize(
@@ -123,4 +125,4 @@ def test_sound_alone_is_refused():
 def test_a_limit_is_named(monkeypatch, limit, message):
     monkeypatch.setattr(video, limit, 10)
     with pytest.raises(InvalidImage, match=message):
-        read_clip(clip(panning(11)))
+        read_video_header(clip(panning(11)))
