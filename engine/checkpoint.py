@@ -1,4 +1,4 @@
-"""A model's files, from a folder or from the hub."""
+"""A model's files, from a local folder or the Hugging Face Hub."""
 
 import json
 from collections.abc import Callable
@@ -10,9 +10,9 @@ import msgspec
 from .errors import StartupError
 
 SETTINGS_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-WEIGHTS_FILES = ["model.safetensors", "pytorch_model.bin"]  # best first; each may be sharded
+WEIGHTS_FILES = ["model.safetensors", "pytorch_model.bin"]  # preferred first; each may be sharded
 
-OnBytes = Callable[[int, int], None]  # those downloaded so far, and those known of
+OnBytes = Callable[[int, int], None]  # bytes downloaded, and the total known so far
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
@@ -21,7 +21,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
     @classmethod
     def open(cls, name: str) -> Self:
-        """Finds the settings files. Weights wait for `fetch_weights`, so refusals come first."""
+        """Downloads only the settings files, so that a model can be refused before its weights."""
         folder = Path(name).expanduser()
         if folder.is_dir():
             return cls(name, str(folder.resolve()))
@@ -54,30 +54,30 @@ class Checkpoint(msgspec.Struct, frozen=True):
         return nested or self.read_json("preprocessor_config.json", required=required)
 
     def weight_files(self) -> list[str]:
-        choices = self._weight_choices()
-        return next((files for files in choices if not self._missing(files)), choices[0])
+        candidates = self._weight_candidates()
+        return next((files for files in candidates if not self._missing(files)), candidates[0])
 
     def fetch_weights(self, on_bytes: OnBytes | None = None) -> None:
         """Without `on_bytes`, a download draws the hub's own progress bars."""
-        for files in (choices := self._weight_choices()):
+        for files in (candidates := self._weight_candidates()):
             if (missing := self._missing(files)) and not Path(self.name).expanduser().is_dir():
                 # The snapshot's folder is named after its commit, which the weights must share.
                 _download(self.name, missing, on_bytes, revision=Path(self.folder).name)
             if not self._missing(files):
                 return
         raise StartupError(
-            f"{self.name} has no {self._missing(choices[0])[0]}. "
+            f"{self.name} has no {self._missing(candidates[0])[0]}. "
             "Weights must be safetensors, or PyTorch's .bin files."
         )
 
-    def _weight_choices(self) -> list[list[str]]:
-        """The sets of files that may hold the weights. An index rules out the later sets."""
-        choices = []
+    def _weight_candidates(self) -> list[list[str]]:
+        """The sets of files that may hold the weights. A shard index ends the search."""
+        candidates = []
         for file in WEIGHTS_FILES:
             if index := self.read_json(f"{file}.index.json").get("weight_map"):
-                return [*choices, sorted(set(index.values()))]
-            choices.append([file])
-        return choices
+                return [*candidates, sorted(set(index.values()))]
+            candidates.append([file])
+        return candidates
 
     def _missing(self, files: list[str]) -> list[str]:
         return [file for file in files if not self.path(file).exists()]
@@ -105,7 +105,7 @@ def _download(
 
 
 def _reporting_bar(on_bytes: OnBytes) -> Any:
-    """A kind of progress bar that draws nothing."""
+    """A tqdm class that calls `on_bytes` and draws nothing."""
     from huggingface_hub.utils.tqdm import tqdm
 
     byte_bars: list[tqdm] = []  # the hub may keep two: of bytes received, and of bytes written

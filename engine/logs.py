@@ -2,11 +2,11 @@
 
 import logging
 
-ACTIVITY_LOGGER = "vergence.activity"  # a line for each request, and the periodic one
+ACTIVITY_LOGGER = "vergence.activity"  # a line for each request, and the periodic statistics
 
 
 def configure_logging(level: int | str, handler: logging.Handler | None = None) -> None:
-    """Activity would bury a progress bar or a chat, so it waits for `show_activity`, or DEBUG."""
+    """At INFO, activity is hidden until `show_activity`: it would bury a progress bar or chat."""
     logging.basicConfig(
         format="%(asctime)s %(levelname)-7s %(message)s",
         datefmt="%H:%M:%S",

@@ -11,7 +11,7 @@ from .errors import EngineUnavailable, ServerOverloaded
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
-THREADS = 4  # more would only fight the event loop for the GIL
+POOL_SIZE = 4  # more would only compete with the event loop for the GIL
 TIMEOUT_S = 120.0
 
 
@@ -29,7 +29,7 @@ async def input_deadline() -> AsyncIterator[None]:
 
 class Threads:
     def __init__(self, name: str) -> None:
-        self._executor = ThreadPoolExecutor(THREADS, name)
+        self._executor = ThreadPoolExecutor(POOL_SIZE, name)
         self._closed = False
 
     async def run(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:

@@ -19,10 +19,10 @@ from setproctitle import setproctitle
 from ..errors import StartupError
 from ..logs import configure_logging
 from ..sizing.host import limit_library_threads
-from .process import LINK_KEY_VARIABLE, STARTUP_ERROR_STATUS, ProcessFailed
+from .process import SERVER_KEY_VARIABLE, STARTUP_ERROR_STATUS, ProcessFailed
 from .transport import ChannelClosed, open_socket
 
-LIFELINE = 0
+STATUS_FD = 0  # standard input is the status socket
 
 
 def main(module: str, name: str, address: str, log_level: str) -> NoReturn:
@@ -31,14 +31,14 @@ def main(module: str, name: str, address: str, log_level: str) -> NoReturn:
     limit_library_threads()
     configure_logging(int(log_level))
     threading.Thread(target=_exit_with_parent, args=[address], daemon=True).start()
-    link = open_socket()
-    if key := os.environ.pop(LINK_KEY_VARIABLE, None):
-        link.curve_serverkey = key.encode()
-        link.curve_publickey, link.curve_secretkey = zmq.curve_keypair()
-    link.connect(address)
-    link.send(msgspec.msgpack.encode(None))
+    socket = open_socket()
+    if key := os.environ.pop(SERVER_KEY_VARIABLE, None):
+        socket.curve_serverkey = key.encode()
+        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+    socket.connect(address)
+    socket.send(msgspec.msgpack.encode(None))  # tells the parent that we have connected
     try:
-        uvloop.run(importlib.import_module(module).main(link))
+        uvloop.run(importlib.import_module(module).main(socket))
     except ChannelClosed:
         _exit(1, f"{name} could not reach its parent")
     except StartupError as error:
@@ -53,15 +53,15 @@ def main(module: str, name: str, address: str, log_level: str) -> NoReturn:
 
 def _exit_with_parent(address: str) -> NoReturn:
     with suppress(OSError):
-        os.read(LIFELINE, 1)  # the parent never writes
+        os.read(STATUS_FD, 1)  # the parent never writes, so this returns when it dies
     if address.startswith("ipc://"):  # the parent may have died before it could remove the folder
         shutil.rmtree(Path(address.removeprefix("ipc://")).parent, ignore_errors=True)
     os._exit(0)
 
 
-def _exit(status: int, last_words: str) -> NoReturn:
+def _exit(status: int, message: str) -> NoReturn:
     with suppress(OSError):
-        os.write(LIFELINE, bytes([status]) + last_words.encode(errors="replace"))
+        os.write(STATUS_FD, bytes([status]) + message.encode(errors="replace"))
     os._exit(status)
 
 

@@ -13,7 +13,7 @@ Answer = TypeVar("Answer")
 
 
 class Worker(Protocol):
-    """A worker, wherever it runs. It dies with the core."""
+    """A worker process, local or on Ray. It dies with the core."""
 
     name: str
 
@@ -35,7 +35,7 @@ async def start_local_workers(start: Start) -> list[Worker]:
 
 
 class Executor:
-    """Its waits have no deadline of their own: the supervisor's covers the core and the workers."""
+    """Its waits have no timeout: the supervisor's stall timeout covers the core and the workers."""
 
     def __init__(self, workers: Sequence[Worker], on_progress: Callable[[], None]) -> None:
         self._workers = workers
@@ -46,7 +46,7 @@ class Executor:
             worker.send(call)
 
     async def collect(self, kind: type[Answer]) -> list[Answer]:
-        """Each worker's answer to the oldest open call. Any one's failure is raised at once."""
+        """Each worker's answer to the oldest pending call. Raises as soon as any worker fails."""
         return await asyncio.gather(*(self._answer(worker, kind) for worker in self._workers))
 
     async def call(self, call: ToWorker, kind: type[Answer]) -> list[Answer]:

@@ -1,12 +1,15 @@
-"""Keeps Python's cycle collector out of the way of a step."""
+"""Keeps pauses of Python's garbage collector out of engine steps."""
 
 import gc
 
-# More than the messages of a step, which are freed by their counts, hold at once.
-YOUNG_OBJECTS = 50_000
+# More objects than one step's messages hold at once. Reference counting frees those anyway.
+GEN0_THRESHOLD = 50_000
 
 
-def settle_heap() -> None:
-    """For when start-up is over. What it made is never walked again, and the rest seldom."""
+def freeze_gc_heap() -> None:
+    """Call after start-up: its objects are never scanned again, and newer ones only seldom."""
     gc.freeze()
-    gc.set_threshold(YOUNG_OBJECTS)
+    gc.set_threshold(GEN0_THRESHOLD)
+
+
+settle_heap = freeze_gc_heap

@@ -1,7 +1,8 @@
 """A child process, as its parent sees it. `child.py` is the other side.
 
-The two share a lifeline: a socket pair that is the child's standard input. Each learns of the
-other's death when it closes, and a failing child leaves its last words on it.
+The two share a status socket: a socket pair whose far end is the child's standard input. Each
+learns of the other's death when it closes. A child that fails first writes an exit report to it:
+one byte of exit status, and then the error message.
 """
 
 import asyncio
@@ -22,10 +23,10 @@ from .transport import Channel, ChannelClosed, Incoming, open_socket
 
 CONNECT_TIMEOUT_S = 60.0
 EXIT_TIMEOUT_S = 10.0
-MAX_LAST_WORDS_BYTES = 1 << 14
+MAX_EXIT_REPORT_BYTES = 1 << 14
 STARTUP_ERROR_STATUS = os.EX_CONFIG
 MAX_SOCKET_FOLDER_LENGTH = 70  # a Unix socket's whole path must fit in about 100 bytes
-LINK_KEY_VARIABLE = "VERGENCE_LINK_KEY"  # for a link between hosts
+SERVER_KEY_VARIABLE = "VERGENCE_LINK_KEY"  # the parent's CURVE public key, if on another host
 
 
 class ProcessFailed(VergenceError):
@@ -35,8 +36,8 @@ class ProcessFailed(VergenceError):
 class Process:
     """Runs `module.main(socket)`, titled "vergence: NAME", with its socket connected to `address`.
 
-    With `own_group` it is out of reach of the terminal's Ctrl-C, and killing it also kills those
-    of its descendants that stay in its group.
+    With `own_group` it leads a new process group: the terminal's Ctrl-C does not reach it, and
+    killing it also kills the descendants that stay in that group.
     """
 
     def __init__(
@@ -52,8 +53,8 @@ class Process:
         self.name = name
         self._on_exit = on_exit
         self._own_group = own_group
-        self._last_words = b""
-        self._lifeline, far_end = socket.socketpair()
+        self._exit_report = b""
+        self._status_socket, far_end = socket.socketpair()
         log_level = str(logging.getLogger("vergence").getEffectiveLevel())
         # -P: a file in the user's working folder must not shadow a module.
         command = [sys.executable, "-Pm", f"{__package__}.child", module, name, address, log_level]
@@ -65,11 +66,11 @@ class Process:
                 env=environment and {**os.environ, **environment},
             )
         except BaseException:
-            self._lifeline.close()
+            self._status_socket.close()
             raise
         finally:
             far_end.close()
-        asyncio.get_running_loop().add_reader(self._lifeline.fileno(), self._read_lifeline)
+        asyncio.get_running_loop().add_reader(self._status_socket.fileno(), self._read_status)
 
     @property
     def pid(self) -> int:
@@ -77,7 +78,7 @@ class Process:
 
     @property
     def alive(self) -> bool:
-        return self._lifeline.fileno() >= 0
+        return self._status_socket.fileno() >= 0
 
     @property
     def exit_signal(self) -> int | None:
@@ -88,14 +89,14 @@ class Process:
     async def stop(self) -> None:
         """Kills the child and reaps it. Safe to call again."""
         self._kill()
-        self._hang_up()
+        self._close_status()
         await asyncio.to_thread(self._reap)
 
     def cause_of_death(self) -> VergenceError:
-        """Once it is stopped: its own StartupError, or else a ProcessFailed."""
-        if self._last_words:
-            kind, words = self._last_words[0], self._last_words[1:].decode(errors="replace")
-            return StartupError(words) if kind == STARTUP_ERROR_STATUS else ProcessFailed(words)
+        """After `stop`: the StartupError that the child reported, or else a ProcessFailed."""
+        if report := self._exit_report:
+            kind = StartupError if report[0] == STARTUP_ERROR_STATUS else ProcessFailed
+            return kind(report[1:].decode(errors="replace"))
         if self.exit_signal == signal.SIGKILL:
             return ProcessFailed(f"{self.name} was killed (SIGKILL), perhaps for lack of memory")
         if self.exit_signal:
@@ -103,30 +104,30 @@ class Process:
         return ProcessFailed(f"{self.name} exited with status {self._process.returncode or 0}")
 
     def _kill(self) -> None:
-        if self._process.returncode is None:  # not reaped, so the id is still its own
+        if self._process.returncode is None:  # not reaped, so its pid has not been reused
             with suppress(ProcessLookupError, PermissionError):
                 (os.killpg if self._own_group else os.kill)(self.pid, signal.SIGKILL)
 
     def _reap(self) -> None:
-        # Only a process stuck in the kernel outlasts SIGKILL, and waiting would not cure it.
+        # Only a process stuck in the kernel outlasts SIGKILL, and waiting would not help.
         with suppress(subprocess.TimeoutExpired, ChildProcessError):
             self._process.wait(EXIT_TIMEOUT_S)
-            # A container's first process inherits the orphans of the group.
+            # As PID 1 in a container, we inherit the group's orphans and must reap them too.
             while self._own_group and os.getpid() == 1:
                 os.waitpid(-self.pid, 0)
 
-    def _read_lifeline(self) -> None:
-        words = b""
+    def _read_status(self) -> None:
+        data = b""
         with suppress(ConnectionError):
-            words = self._lifeline.recv(MAX_LAST_WORDS_BYTES)
-        self._last_words = (self._last_words + words)[:MAX_LAST_WORDS_BYTES]
-        if not words:
-            self._hang_up()
+            data = self._status_socket.recv(MAX_EXIT_REPORT_BYTES)
+        self._exit_report = (self._exit_report + data)[:MAX_EXIT_REPORT_BYTES]
+        if not data:
+            self._close_status()
 
-    def _hang_up(self) -> None:
+    def _close_status(self) -> None:
         if self.alive:
-            asyncio.get_running_loop().remove_reader(self._lifeline.fileno())
-            self._lifeline.close()
+            asyncio.get_running_loop().remove_reader(self._status_socket.fileno())
+            self._status_socket.close()
             self._on_exit()
 
 
@@ -142,7 +143,7 @@ class Child(Process, Generic[Incoming]):
         try:
             child = cls(module, name, incoming, f"ipc://{folder}/link", own_group)
             try:
-                await child.receive(CONNECT_TIMEOUT_S)  # its greeting
+                await child.receive(CONNECT_TIMEOUT_S)  # it sends None once it has connected
             except BaseException:
                 await child.stop()
                 raise
@@ -153,17 +154,17 @@ class Child(Process, Generic[Incoming]):
     def __init__(
         self, module: str, name: str, incoming: Any, address: str, own_group: bool
     ) -> None:
-        link = open_socket()
-        self._channel = Channel[Incoming](link, incoming | None)
+        zmq_socket = open_socket()
+        self._channel = Channel[Incoming](zmq_socket, incoming | None)
         try:
-            link.bind(address)
+            zmq_socket.bind(address)
             super().__init__(module, name, address, self._channel.close, own_group=own_group)
         except BaseException:
             self._channel.close()
             raise
 
     def send(self, message: object) -> None:
-        """Never blocks or fails: a child that cannot take it is killed, and `receive` says so."""
+        """Never blocks or fails: if the queue is full, the child is killed and `receive` raises."""
         try:
             self._channel.send(message)
         except ChannelClosed:
@@ -174,7 +175,7 @@ class Child(Process, Generic[Incoming]):
         return await self._channel.wait(timeout_s)
 
     async def receive(self, timeout_s: float | None) -> Incoming:
-        """The next message. Otherwise it stops the child, and raises the cause."""
+        """The next message. On a timeout or a death, stops the child and raises the cause."""
         try:
             return await self._channel.receive(timeout_s)
         except TimeoutError:

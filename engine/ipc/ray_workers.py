@@ -16,19 +16,19 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ..errors import StartupError, VergenceError
 from ..protocol import FromWorker, Join, Start
 from .executor import WORKER_MODULE, Worker
-from .process import CONNECT_TIMEOUT_S, LINK_KEY_VARIABLE, Process, ProcessFailed
+from .process import CONNECT_TIMEOUT_S, SERVER_KEY_VARIABLE, Process, ProcessFailed
 from .transport import Channel, ChannelClosed, open_socket
 
 PLACEMENT_TIMEOUT_S = 60.0
-LAST_WORDS_TIMEOUT_S = 5.0
+EXIT_REPORT_TIMEOUT_S = 5.0
 
 logger = logging.getLogger("vergence")
 
 
 class Launcher:
-    """A Ray actor. It ends with the core's job, and its worker's lifeline with it."""
+    """A Ray actor, and one worker's parent. It ends with the core's job, and so does the worker."""
 
-    def place(self) -> tuple[str, list[str]]:
+    def locate(self) -> tuple[str, list[str]]:
         return ray.util.get_node_ip_address(), [str(gpu) for gpu in ray.get_gpu_ids()]
 
     async def run(self, name: str, address: str, environment: dict[str, str]) -> VergenceError:
@@ -43,14 +43,16 @@ class Launcher:
 class RemoteWorker:
     def __init__(self, name: str, launcher: Any, environment: dict[str, str]) -> None:
         self.name = name
-        self._launcher = launcher  # Ray ends an actor when its last handle goes
-        link = open_socket()
-        key, link.curve_secretkey = zmq.curve_keypair()
-        link.curve_server = True
+        self._launcher = launcher  # Ray ends an actor when its last handle is dropped
+        socket = open_socket()
+        key, socket.curve_secretkey = zmq.curve_keypair()
+        socket.curve_server = True
         address = f"tcp://{ray.util.get_node_ip_address()}"
-        address += f":{link.bind_to_random_port(address)}"
-        self._channel = Channel[FromWorker](link, FromWorker | None)
-        death = launcher.run.remote(name, address, environment | {LINK_KEY_VARIABLE: key.decode()})
+        address += f":{socket.bind_to_random_port(address)}"
+        self._channel = Channel[FromWorker](socket, FromWorker | None)
+        death = launcher.run.remote(
+            name, address, environment | {SERVER_KEY_VARIABLE: key.decode()}
+        )
         self._death = asyncio.ensure_future(death)
         self._death.add_done_callback(lambda _: self._channel.close())
 
@@ -70,7 +72,7 @@ class RemoteWorker:
         except ChannelClosed:
             pass
         try:
-            raise await asyncio.wait_for(self._death, LAST_WORDS_TIMEOUT_S)
+            raise await asyncio.wait_for(self._death, EXIT_REPORT_TIMEOUT_S)
         except (RayError, TimeoutError) as error:
             raise ProcessFailed(f"{self.name} was lost ({type(error).__name__})") from None
 
@@ -86,23 +88,23 @@ async def start_ray_workers(start: Start) -> list[Worker]:
     on_gpus = start.config.device == "cuda"
     if not on_gpus and ray.cluster_resources().get("GPU"):
         logger.warning("The Ray cluster has GPUs, but the workers use CPUs: pass --device cuda")
-    launchers = await _place(start.config.tensor_parallel_size, on_gpus)
-    places = await asyncio.gather(*(launcher.place.remote() for launcher in launchers))
+    launchers = await _create_launchers(start.config.tensor_parallel_size, on_gpus)
+    placements = await asyncio.gather(*(launcher.locate.remote() for launcher in launchers))
 
     async def start_one(rank: int) -> Worker:
-        host = places[rank][0]
-        neighbours = [other for other, place in enumerate(places) if place[0] == host]
-        # Each sees its neighbours' GPUs too, so that NCCL can copy between them directly.
-        gpus = ",".join(gpu for other in neighbours for gpu in places[other][1])
+        host = placements[rank][0]
+        local_ranks = [other for other, placement in enumerate(placements) if placement[0] == host]
+        # Each sees the GPUs of all local ranks, so that NCCL can copy between them directly.
+        gpus = ",".join(gpu for other in local_ranks for gpu in placements[other][1])
         worker = RemoteWorker(f"worker {rank}", launchers[rank], {"CUDA_VISIBLE_DEVICES": gpus})
-        await worker.receive(CONNECT_TIMEOUT_S)  # its greeting
-        worker.send(Join(start, rank, host, len(neighbours), local_gpu=neighbours.index(rank)))
+        await worker.receive(CONNECT_TIMEOUT_S)  # it sends None once it has connected
+        worker.send(Join(start, rank, host, len(local_ranks), local_gpu=local_ranks.index(rank)))
         return worker
 
     return await asyncio.gather(*map(start_one, range(len(launchers))))
 
 
-async def _place(ranks: int, on_gpus: bool) -> list[Any]:
+async def _create_launchers(ranks: int, on_gpus: bool) -> list[Any]:
     """GPUs are packed onto few hosts. On CPUs, more hosts mean more cores."""
     resource, strategy = ("GPU", "PACK") if on_gpus else ("CPU", "SPREAD")
     group = ray.util.placement_group([{resource: 1}] * ranks, strategy)

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import zmq
 
-# Admission keeps real queues far shorter: one this long means that the peer has stopped reading.
+# Admission control keeps queues far shorter: one this long means that the peer stopped reading.
 MAX_QUEUED_MESSAGES = 1 << 16
 
 Incoming = TypeVar("Incoming")
@@ -26,7 +26,7 @@ def open_socket() -> zmq.Socket:
 
 
 class Channel(Generic[Incoming]):
-    """One end of a link. Sending never blocks; one task at a time may receive."""
+    """One end of a connection. Sending never blocks; one task at a time may receive."""
 
     def __init__(self, socket: zmq.Socket, incoming: Any) -> None:
         self._socket = socket
@@ -45,12 +45,12 @@ class Channel(Generic[Incoming]):
             raise ChannelClosed from error
         finally:
             self._frames = []
-        self._wake_if_readable()  # the descriptor is edge-triggered, and a send can eat the edge
+        self._wake_if_readable()  # ZeroMQ's fd is edge-triggered, and a send can consume the edge
 
     async def wait(self, timeout_s: float | None) -> bool:
-        """Waits until `receive` would not have to; False if the time ran out."""
+        """Waits until a message is queued or the channel is closed; False on a timeout."""
         deadline = None if timeout_s is None else self._loop.time() + timeout_s
-        # The queue is checked before the clock, so our own lateness is never blamed on the peer.
+        # The queue is checked before the clock, so a busy event loop here causes no timeout.
         while not (self.readable or self._socket.closed):
             if deadline is not None and self._loop.time() >= deadline:
                 return False

@@ -1,4 +1,4 @@
-"""One answer's tokens, turned into text as they arrive."""
+"""Incremental detokenization, with stop strings."""
 
 import codecs
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ MAX_CHARACTER_BYTES = 4
 
 
 class Detokenizer:
-    """Holds back what may yet become part of a character or of a stop string.
+    """Holds back the bytes of an incomplete character, and text that may begin a stop string.
 
     A stop string counts only if a token after the first `min_tokens` completes it. The `prompt` is
     context: the answer keeps its leading space, and may finish the prompt's last character.
@@ -25,23 +25,23 @@ class Detokenizer:
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops = [text for text in stop if text]
-        self._unstoppable_tokens = min_tokens
+        self._min_tokens_left = min_tokens
         self._held = ""
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        context = b"".join(map(self._shown_bytes, prompt[-MAX_CHARACTER_BYTES:]))
+        context = b"".join(map(self._visible_bytes, prompt[-MAX_CHARACTER_BYTES:]))
         self._utf8.decode(context)
         self._strip_space = tokenizer.strips_leading_space and not context
 
     def push(self, token: int) -> str:
-        """The text that is now safe to show."""
+        """The text that is now safe to emit."""
         if self.stopped:
             return ""
-        self._unstoppable_tokens -= 1
-        data = self._shown_bytes(token)
+        self._min_tokens_left -= 1
+        data = self._visible_bytes(token)
         if data and self._strip_space:
             data, self._strip_space = data.removeprefix(b" "), False
         text = self._held + self._utf8.decode(data)
-        if self._unstoppable_tokens < 0 and (start := self._find_stop(text)) is not None:
+        if self._min_tokens_left < 0 and (start := self._find_stop(text)) is not None:
             self.stopped, self._held = True, ""
             return text[:start]
         safe = self._safe_length(text)
@@ -49,11 +49,11 @@ class Detokenizer:
         return text[:safe]
 
     def finish(self) -> str:
-        """What was held back, less a last character whose bytes never all came."""
+        """Flushes what was held back. An incomplete last character is dropped."""
         held, self._held = self._held, ""
         return held
 
-    def _shown_bytes(self, token: int) -> bytes:
+    def _visible_bytes(self, token: int) -> bytes:
         return b"" if token in self._tokenizer.special_ids else self._tokenizer.token_bytes(token)
 
     def _find_stop(self, text: str) -> int | None:

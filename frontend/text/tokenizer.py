@@ -1,8 +1,9 @@
-"""Text to token ids and back, such that typed text can never become a control token.
+"""Encodes and decodes text, such that what a user types can never become a control token.
 
-The underlying tokenizer knows each control token only under a secret alias. `encode` swaps in the
-aliases of those that `escape` did not break, then tokenizes the whole text in one piece. So
-ordinary text keeps its ids, and a typed "<|im_end|>" is spelled out like any other word.
+The backend tokenizer knows each control token only under a secret alias. `escape` inserts a secret
+marker into each control token that a user typed, so that it does not match. `encode` replaces the
+remaining ones with their aliases, removes the markers, and tokenizes the whole text in one call. So
+ordinary text keeps its ids, and a typed "<|im_end|>" is tokenized like any other word.
 """
 
 import re
@@ -20,13 +21,13 @@ from .tags import END_THINK, THINK
 from .tokenizer_files import TokenizerFile, find_tokenizer, read_tokenizer
 
 # Digits survive whatever a template does to a string: JSON, repr, a change of case.
-BREAK, ALIAS = (str(10**23 + secrets.randbelow(9 * 10**23)) for _ in range(2))
+ESCAPE_MARKER, ALIAS_KEY = (str(10**23 + secrets.randbelow(9 * 10**23)) for _ in range(2))
 MARKUP = re.compile(r"<.+>|\[.+\]")
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 # The output parsers look for these, so decoding keeps them even if they are marked special.
 OUTPUT_TAGS = (THINK, END_THINK, *hermes.OUTPUT_TAGS)
-COUNTING_CHARACTERS = 1 << 15
-TOKENS_ADDED_BY_A_CUT = 8  # a generous bound on what cutting a text in two adds to its count
+COUNT_CHUNK_CHARACTERS = 1 << 15
+MAX_TOKENS_PER_SPLIT = 8  # a generous bound on the tokens gained by splitting a text in two
 
 
 class AddedToken(msgspec.Struct, frozen=True):
@@ -39,12 +40,12 @@ class AddedToken(msgspec.Struct, frozen=True):
 
     @property
     def is_control(self) -> bool:
-        """Markup such as <think> is; words and runs of spaces are ordinary vocabulary."""
+        """True for special tokens and markup such as <think>; False for added words and spaces."""
         return len(self.content) > 1 and (self.special or bool(MARKUP.fullmatch(self.content)))
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """Thread-safe."""
 
     def __init__(
         self, checkpoint: Checkpoint, end_tokens: Iterable[str] = (), needs_bos: bool = False
@@ -56,7 +57,7 @@ class Tokenizer:
         try:
             self._load(read_tokenizer(self.path, settings), _added_tokens(checkpoint, settings))
             if needs_bos:
-                self._start = [self._added_ids[self.named_tokens["bos_token"]]]
+                self._bos_ids = [self._added_ids[self.named_tokens["bos_token"]]]
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise StartupError(
                 f"Cannot load {self.path}: {error}. Download the model's tokenizer again."
@@ -81,10 +82,12 @@ class Tokenizer:
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
 
         controls = {i: token for i, token in self._added.items() if token.is_control}
-        self._aliases = {token.content: f"<{ALIAS}:{i}>" for i, token in controls.items()}
+        self._aliases = {token.content: f"<{ALIAS_KEY}:{i}>" for i, token in controls.items()}
         self._control = any_of(self._aliases)
         self._special = any_of(token.content for token in controls.values() if token.special)
-        self._openings = {text[:end] for text in self._aliases for end in range(1, len(text))}
+        self._control_prefixes = {
+            text[:end] for text in self._aliases for end in range(1, len(text))
+        }
         self._longest_control = max(map(len, self._aliases), default=1)
 
         # Truncation saved in the file would silently cut prompts, and their images with them.
@@ -100,39 +103,44 @@ class Tokenizer:
             ]
         )
         self._backend.add_tokens([tokenizers.AddedToken(s, normalized=True) for s in file.symbols])
-        self._true_ids = {self._backend.token_to_id(name): i for i, name in names.items()}
+        self._checkpoint_ids = {self._backend.token_to_id(name): i for i, name in names.items()}
 
         decoder = bytes(sections["decoder"])
         self._byte_level = b'"ByteLevel"' in decoder
         if not self._byte_level and not re.search(b'"(Metaspace|ByteFallback)"', decoder):
             raise ValueError("its decoder is neither byte-level nor SentencePiece")
         probe = self._backend.encode("a")
-        self._start = probe.ids[: probe.special_tokens_mask.index(0)]
+        self._bos_ids = probe.ids[: probe.special_tokens_mask.index(0)]
         spaced = self.encode("a a")[-1:]
         self.strips_leading_space = self.token_bytes(spaced[0]) == b" a" and (
             self._backend.decode(spaced) == "a"
         )
 
     def escape(self, text: str, *, only_special: bool = False) -> str:
-        """Makes `encode` take all of `text` as plain text, whatever comes to follow it."""
+        """Makes `encode` treat all of `text` as plain text, whatever is appended to it later."""
         pattern = self._special if only_special else self._control
-        broken = True
-        while broken:  # again, as one control token may hold another
-            text, broken = pattern.subn(lambda match: match[0][0] + BREAK + match[0][1:], text)
-        end = len(text.rstrip())  # templates may trim
+        matches = True
+        while matches:  # repeated, since one control token may contain another
+            text, matches = pattern.subn(
+                lambda match: match[0][0] + ESCAPE_MARKER + match[0][1:], text
+            )
+        # The text may end with the start of a control token, once a template has trimmed it.
+        end = len(text.rstrip())
         for start in reversed(range(max(end - self._longest_control, 0), end)):
-            if text[start:end] in self._openings:
-                text = text[: start + 1] + BREAK + text[start + 1 :]
-                end += len(BREAK)
+            if text[start:end] in self._control_prefixes:
+                text = text[: start + 1] + ESCAPE_MARKER + text[start + 1 :]
+                end += len(ESCAPE_MARKER)
         return text
 
     def encode(self, text: str, *, add_start: bool = False) -> list[int]:
-        """With `add_start`, the ids begin with the model's start token, if it wants one."""
-        text = self._control.sub(lambda match: self._aliases[match[0]], text).replace(BREAK, "")
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)  # no GIL
-        ids = [self._true_ids.get(token, token) for token in encoding.ids]
-        if add_start and ids[: len(self._start)] != self._start:
-            return self._start + ids
+        """With `add_start`, the ids begin with the model's BOS token, if it uses one."""
+        text = self._control.sub(lambda match: self._aliases[match[0]], text)
+        text = text.replace(ESCAPE_MARKER, "")
+        # Unlike `encode`, the batch call releases the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
+        ids = [self._checkpoint_ids.get(token, token) for token in encoding.ids]
+        if add_start and ids[: len(self._bos_ids)] != self._bos_ids:
+            return self._bos_ids + ids
         return ids
 
     def count_at_least(self, texts: Iterable[str], enough: int) -> int:
@@ -141,17 +149,17 @@ class Tokenizer:
         for batch in _batches(texts):
             batch = [self._control.sub(lambda match: match[0][0], text) for text in batch]
             encodings = self._backend.encode_batch_fast(batch, add_special_tokens=False)
-            count += sum(max(len(encoding) - TOKENS_ADDED_BY_A_CUT, 1) for encoding in encodings)
+            count += sum(max(len(encoding) - MAX_TOKENS_PER_SPLIT, 1) for encoding in encodings)
             if count > enough:
                 break
         return count
 
     def token_id(self, text: str) -> int | None:
-        """The id of the token that is spelled so in the vocabulary."""
+        """The id of the vocabulary entry `text`; None if there is none."""
         return self._added_ids.get(text, self._backend.token_to_id(text))
 
     def token_bytes(self, token: int) -> bytes:
-        """A token's exact bytes, which may be part of a character; none for an unknown id."""
+        """A token's exact bytes, which may be part of a character; empty for an unknown id."""
         if added := self._added.get(token):
             return added.content.encode()
         if not 0 <= token < self._model_size:
@@ -170,7 +178,7 @@ class Tokenizer:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of these strings; nothing if there are none."""
+    """A regex that matches any of these strings, longest first; with none, it never matches."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
@@ -193,17 +201,17 @@ def _added_tokens(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[int,
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
     batch, characters = [], 0
     for text in texts:
-        for start in range(0, len(text), COUNTING_CHARACTERS):
-            batch.append(text[start : start + COUNTING_CHARACTERS])
+        for start in range(0, len(text), COUNT_CHUNK_CHARACTERS):
+            batch.append(text[start : start + COUNT_CHUNK_CHARACTERS])
             characters += len(batch[-1])
-            if characters >= COUNTING_CHARACTERS:
+            if characters >= COUNT_CHUNK_CHARACTERS:
                 yield batch
                 batch, characters = [], 0
     yield batch
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:
-    """Visible Latin-1 characters stand for themselves, and U+0100 onwards for the other bytes."""
+    """GPT-2's: visible Latin-1 characters stand for themselves, and U+0100 on for other bytes."""
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     others = sorted(set(range(256)) - set(visible))
     codes = {byte: byte for byte in visible} | dict(enumerate(others, start=256))

@@ -61,7 +61,7 @@ def _from_sentencepiece(data: bytes, settings: dict[str, Any]) -> TokenizerFile:
     piece_type = model.SentencePiece
     texts = [piece.piece for piece in model.pieces]
     kinds = [piece.type for piece in model.pieces]
-    # tokenizer_config.json renames some unused pieces, as to <|im_end|>.
+    # tokenizer_config.json renames some unused pieces, to <|im_end|> for example.
     for index, token in settings.get("added_tokens_decoder", {}).items():
         if int(index) < len(texts) and token["content"] != texts[int(index)]:
             texts[int(index)], kinds[int(index)] = token["content"], piece_type.CONTROL

@@ -1,4 +1,4 @@
-"""The real grammar process: started, killed, frozen, and left by cancelled requests."""
+"""The real grammar process: its start, limits, crashes, hangs and cancelled requests."""
 
 import asyncio
 import json
@@ -69,11 +69,11 @@ async def test_the_first_grammar_starts_a_limited_process(checker):
     assert not any("libtorch" in mapping.path for mapping in process.memory_maps())
 
 
-@pytest.mark.parametrize("fate", ["kill", "suspend"])
-async def test_a_lost_compiler_is_replaced(checker, fate, monkeypatch):
+@pytest.mark.parametrize("action", ["kill", "suspend"])
+async def test_a_lost_compiler_is_replaced(checker, action, monkeypatch):
     process = await checker.running_process()
     monkeypatch.setattr(module, "REPLY_TIMEOUT_S", 1)
-    getattr(process, fate)()
+    getattr(process, action)()
     assert await checker.find_problem(lark('"second"')) == ""
     assert "missing" in await checker.find_problem(lark("missing"))
     assert not process.is_running()
@@ -98,7 +98,7 @@ async def test_a_fatal_signal_is_the_verdict_on_one_grammar(capfd, checker, numb
     assert capfd.readouterr().err == ""
 
 
-async def test_a_cancelled_check_neither_answers_the_next_nor_costs_the_process(checker):
+async def test_a_cancelled_check_keeps_the_process_and_leaves_no_stale_reply(checker):
     check, process = await checker.frozen_in_a_check(lark("missing"))
     check.cancel()
     following = asyncio.create_task(checker.find_problem(lark('"fine"')))

@@ -63,7 +63,7 @@ def test_stops_wait_for_min_tokens(tokenizer, min_tokens, shown):
     assert stream(detokenizer, tokenizer.encode("one two one two one")) == shown
 
 
-def test_a_character_cut_by_the_end_is_left_out_and_one_cut_by_the_prompt_is_finished(tokenizer):
+def test_a_partial_last_character_is_dropped_and_the_prompts_is_completed(tokenizer):
     tokens = tokenizer.encode("a🦜")
     assert stream(Detokenizer(tokenizer), tokens[:-1]) == "a"
     assert stream(Detokenizer(tokenizer, prompt=tokens[:-1]), tokens[-1:]) == "🦜"
