@@ -1,4 +1,4 @@
-"""Runs the vision encoder, keeps its embeddings, and puts them where the spans say."""
+"""Runs the vision encoder, caches its embeddings, and merges them into a step's inputs."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from ..engine.protocol import Encode, MediaSpan
 from ..kernels.ops import Ops
 from .hardware.transfer import upload
-from .layers.linear import MediaRows
+from .layers import MediaRows
 from .models.vision import Patches, VisionEncoder
 from .ranks import Ranks
 
@@ -16,7 +16,7 @@ from .ranks import Ranks
 class MediaEmbeddings:
     """The core decides what is encoded and evicted, so a lookup here never misses.
 
-    Every rank holds the whole encoder, takes its turn of a batch's items, and gets all the results.
+    The encoder is data-parallel: each rank encodes some of a batch's items, and broadcasts them.
     """
 
     def __init__(
@@ -28,7 +28,7 @@ class MediaEmbeddings:
         self._ranks = ranks
         self._by_digest: dict[bytes, Tensor] = {}
         self._batch: list[tuple[bytes, int]] = []  # each item's digest and tokens
-        self._patches: Patches | None = None  # this rank's items, on their way through the layers
+        self._patches: Patches | None = None  # this rank's items, while partly encoded
 
     def evict(self, digests: list[bytes]) -> None:
         for digest in digests:
@@ -44,20 +44,22 @@ class MediaEmbeddings:
             self._patches = encoder.embed(pixels) if own else None
         if self._patches:
             encoder.advance(self._patches, work.start_layer, work.stop_layer)
-        if work.stop_layer == len(encoder.blocks):
+        if work.stop_layer == len(encoder.layers):
             self._store(encoder.project(self._patches) if self._patches else None)
             self._patches = None
 
-    def merge(self, x: Tensor, at: int, spans: list[MediaSpan], chunk: range) -> list[MediaRows]:
-        """Overwrites the media positions of a prompt's chunk, which begins at x[at]."""
+    def merge(
+        self, x: Tensor, offset: int, spans: list[MediaSpan], chunk: range
+    ) -> list[MediaRows]:
+        """Overwrites the media positions of a prompt's chunk, which begins at x[offset]."""
         merged = []
         for span in spans:
             if rows := span.rows_within(chunk.start, chunk.stop):
-                first = at + span.start + rows.start - chunk.start
+                first = offset + span.start + rows.start - chunk.start
                 features = self._by_digest[span.digest][rows.start : rows.stop]
-                place, width = slice(first, first + len(rows)), x.shape[1]
-                x[place] = features[:, :width]
-                merged.append(MediaRows(place, features[:, width:], rows.stop == span.length))
+                target, width = slice(first, first + len(rows)), x.shape[1]
+                x[target] = features[:, :width]
+                merged.append(MediaRows(target, features[:, width:], rows.stop == span.length))
         return merged
 
     def _store(self, own: Tensor | None) -> None:
@@ -65,7 +67,7 @@ class MediaEmbeddings:
         counts = [tokens for _, tokens in self._batch[ranks.rank :: ranks.size]]
         parts = iter(() if own is None else own.split(counts))
         for index, (digest, tokens) in enumerate(self._batch):
-            # A tensor of its own, since a view would keep its whole batch alive.
+            # Copied, since a view would keep its whole batch in memory.
             kept = torch.empty(tokens, self._width, dtype=self._ops.dtype, device=self._ops.device)
             if index % ranks.size == ranks.rank:
                 kept.copy_(next(parts))

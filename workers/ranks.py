@@ -1,4 +1,4 @@
-"""The workers that hold one model between them, and their collectives."""
+"""The tensor-parallel group: its rendezvous and its collectives."""
 
 import os
 import socket
@@ -12,18 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import TCPStore  # pyright: ignore[reportPrivateImportUsage]
 
-# Far beyond any honest wait. Finding a stuck rank is the supervisor's job.
+# Far longer than any real wait, because it is the supervisor that detects a stuck rank.
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """With one rank, every collective is free."""
+    """This worker's place in the group. With one rank, every collective is a no-op."""
 
     rank: int = 0
     size: int = 1
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(x)
         return x
@@ -33,8 +33,8 @@ class Ranks:
             dist.broadcast(x, source)
         return x
 
-    def join_columns(self, x: Tensor, widths: list[int]) -> Tensor:
-        """Each rank's [rows, widths[rank]], side by side."""
+    def all_gather_columns(self, x: Tensor, widths: list[int]) -> Tensor:
+        """Concatenates each rank's x [rows, widths[rank]] along the columns."""
         if self.size == 1:
             return x
         padded = F.pad(x, (0, max(widths) - x.shape[1]))
@@ -52,7 +52,8 @@ class Rendezvous:
         self._store: TCPStore | None = None
         self.port = 0
         if ranks.size > 1 and ranks.rank == 0:
-            listener = socket.create_server((host, 0))  # the store's own would accept any host
+            # TCPStore's own socket would listen on every interface.
+            listener = socket.create_server((host, 0))
             self.port = listener.getsockname()[1]
             self._store = TCPStore(
                 host,

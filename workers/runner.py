@@ -1,4 +1,4 @@
-"""Carries out the core's plans on one device."""
+"""The model runner: carries out the core's plans on one device."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from ..kernels.ops import Ops
 from .encoder import MediaEmbeddings
 from .hardware.stopwatch import Stopwatch
 from .hardware.transfer import Download
-from .layers.linear import MediaRows, StepInputs
+from .layers import MediaRows, StepInputs
 from .models import Network
 from .ranks import Ranks
 from .rows import RowTable
@@ -32,26 +32,34 @@ class Runner:
         recorded_sizes: list[int],
         report_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        """A decode step is padded to the next of `recorded_sizes`, and replays a recording."""
+        """Decode steps are recorded (on a GPU, captured as CUDA graphs) at `recorded_sizes`.
+
+        A step is padded to the next of those batch sizes, and replays that recording.
+        """
         self._network = network
         self._decoder = network.decoder
-        self._decoder.allocate_cache(limits.kv_blocks + 1)  # padding writes to the last
+        # Padding writes to a spare block and a spare row, after the scheduler's.
+        self._decoder.allocate_cache(limits.kv_blocks + 1, limits.step_sequences + 1)
         self._media = MediaEmbeddings(network.vision, spec.embedding_width, ops, ranks)
         self._rows = RowTable(limits, ops.device)
         self._ops = ops
         self._ranks = ranks
         self._grammars = grammars
         self._report_progress = report_progress
+        # A recording reads its inputs from fixed addresses.
         tokens, decoder = limits.step_tokens, spec.decoder
         self._x = torch.empty(tokens, decoder.width, dtype=ops.dtype, device=ops.device)
-        self._cos, self._sin = torch.empty(2, tokens, decoder.head_dim // 2, device=ops.device)
-        self._recorded_sizes = recorded_sizes
+        self._cos_sin = {
+            rope: torch.empty(2, tokens, rope.dim // 2, device=ops.device).unbind()
+            for rope in decoder.ropes
+        }
+        self._recorded_sizes = recorded_sizes if network.recordable else []
         self._recordings: dict[int, Callable[[], Tensor]] = {}
         self._previous = PendingStep(Download(ops.device))
 
     def warm_up(self, record_all: bool) -> bool:
         """Runs a token through the model, and says whether its logits were finite."""
-        # The largest first, so that the others fit in the memory that it leaves.
+        # The largest first, so that the smaller ones can reuse its memory.
         for size in reversed(self._recorded_sizes) if record_all else ():
             self._record(size)
             self._report_progress()
@@ -60,7 +68,7 @@ class Runner:
         return step.result().samples != ["corrupt"]
 
     def launch(self, plan: Plan) -> PendingStep:
-        """Queues a step on the device. At most two may be launched whose results are not yet in."""
+        """Queues a step on the device. At most MAX_PLANS_IN_FLIGHT may be unfinished."""
         self._media.evict(plan.evicted)
         encoding = self._encode(plan.encode) if plan.encode else None
         for new_row in plan.new_rows:
@@ -94,13 +102,14 @@ class Runner:
         """The logits after each chunk's last token."""
         if size := self._recorded_size(chunks):
             replay = self._recordings.get(size) or self._record(size)
-            self._embed(chunks, padding=size - len(chunks))
+            self._prepare_inputs(chunks, padding=size - len(chunks))
             return replay()[: len(chunks)]
-        tokens, media = self._embed(chunks, padding=0)
-        x, step = self._inputs(len(chunks), tokens, media)
+        tokens, media = self._prepare_inputs(chunks, padding=0)
+        x, step = self._input_views(len(chunks), tokens, media)
         return self._decoder.logits(self._decoder(x, step)[step.batch.query_starts[1:] - 1])
 
     def _recorded_size(self, chunks: list[Chunk]) -> int | None:
+        """The padded batch size; None unless every chunk is one token that is not media."""
         for chunk in chunks:
             spans = self._rows[chunk.row].spans
             if chunk.stop - chunk.start > 1 or (spans and chunk.start < spans[-1].stop):
@@ -108,27 +117,31 @@ class Runner:
         return next((size for size in self._recorded_sizes if size >= len(chunks)), None)
 
     def _record(self, size: int) -> Callable[[], Tensor]:
-        self._embed([], padding=size)  # recording may run the step, which must then harm nothing
-        x, step = self._inputs(size, size, [])
+        self._prepare_inputs([], padding=size)  # all padding, since recording may also run the step
+        x, step = self._input_views(size, size, [])
         decoder = self._decoder
         self._recordings[size] = self._ops.record(lambda: decoder.logits(decoder(x, step)))
         return self._recordings[size]
 
-    def _inputs(
+    def _input_views(
         self, sequences: int, tokens: int, media: list[MediaRows]
     ) -> tuple[Tensor, StepInputs]:
         batch = self._rows.batch(sequences, tokens)
-        return self._x[:tokens], StepInputs(self._cos[:tokens], self._sin[:tokens], batch, media)
+        cos_sin = {rope: (cos[:tokens], sin[:tokens]) for rope, (cos, sin) in self._cos_sin.items()}
+        return self._x[:tokens], StepInputs(cos_sin, batch, media)
 
-    def _embed(self, chunks: list[Chunk], padding: int) -> tuple[int, list[MediaRows]]:
-        """Fills the step's input buffers. Returns its tokens, and which of them are media."""
+    def _prepare_inputs(self, chunks: list[Chunk], padding: int) -> tuple[int, list[MediaRows]]:
+        """Fills the step's input buffers. Returns the token count, and which tokens are media."""
         ids, positions, prompt_lengths = self._rows.lay_out(chunks, padding)
-        tokens, at, media = len(ids), 0, []
+        tokens, offset, media = len(ids), 0, []
         self._x[:tokens] = self._decoder.embed(ids)
-        self._cos[:tokens], self._sin[:tokens] = self._decoder.rotary(positions, prompt_lengths)
+        for rope, values in self._decoder.cos_sin(positions, prompt_lengths).items():
+            cos, sin = self._cos_sin[rope]
+            cos[:tokens], sin[:tokens] = values
         for chunk in chunks:
             row = self._rows[chunk.row]
             if chunk.start < row.prompt_length:
-                media += self._media.merge(self._x, at, row.spans, range(chunk.start, chunk.stop))
-            at += chunk.stop - chunk.start
+                scheduled = range(chunk.start, chunk.stop)
+                media += self._media.merge(self._x, offset, row.spans, scheduled)
+            offset += chunk.stop - chunk.start
         return tokens, media

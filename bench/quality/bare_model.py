@@ -9,7 +9,7 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.protocol import BLOCK_SIZE
 from ...engine.specs import read_spec
 from ...kernels.ops import Ops, PagedBatch
-from ...workers.layers.linear import StepInputs
+from ...workers.layers import StepInputs
 from ...workers.models import load_network
 
 MAX_ANSWER_TOKENS = 160
@@ -21,33 +21,33 @@ class BareModel:
         network = load_network(checkpoint, read_spec(checkpoint), ops)
         assert network.vision is not None
         self._vision, self._decoder = network.vision, network.decoder
-        self._decoder.allocate_cache(CACHE_BLOCKS)
+        self._decoder.allocate_cache(CACHE_BLOCKS, rows=1)
 
     def embed(self, ids: Tensor, is_image: Tensor, tiles: Tensor) -> Tensor:
         patches = self._vision.embed(list(tiles.split(1)))
-        self._vision.advance(patches, 0, len(self._vision.blocks))
+        self._vision.advance(patches, 0, len(self._vision.layers))
         return self._decoder.embed(ids).index_put_((is_image,), self._vision.project(patches))
 
     def answer(self, prompt: Tensor, stop_id: int) -> list[int]:
         ids: list[int] = []
         x, start = prompt.clone(), 0
         while len(ids) < MAX_ANSWER_TOKENS and stop_id not in ids:
-            ids.append(int(self._decoder.logits(self._states(x, start)[-1:]).argmax()))
+            ids.append(int(self._decoder.logits(self._hidden_states(x, start)[-1:]).argmax()))
             x, start = self._decoder.embed(torch.tensor(ids[-1:])), start + len(x)
         return ids
 
     def logprobs(self, prompt: Tensor, answer: list[int]) -> Tensor:
-        """The distribution from which each token of the answer would be drawn."""
+        """Teacher-forced: the distribution before each token of the answer."""
         x = torch.cat([prompt, self._decoder.embed(torch.tensor(answer))[:-1]])
-        return self._decoder.logits(self._states(x, 0)[-len(answer) :]).log_softmax(-1)
+        return self._decoder.logits(self._hidden_states(x, 0)[-len(answer) :]).log_softmax(-1)
 
     def share_predicted(self, prompt: Tensor, truth: list[int]) -> float:
-        """The share of a text's tokens that the model would say next, given those before."""
+        """Teacher-forced top-1 accuracy on `truth`."""
         return (
             (self.logprobs(prompt, truth).argmax(-1) == torch.tensor(truth)).float().mean().item()
         )
 
-    def _states(self, x: Tensor, start: int) -> Tensor:
+    def _hidden_states(self, x: Tensor, start: int) -> Tensor:
         positions = torch.arange(start, start + len(x), dtype=torch.int32)
         batch = PagedBatch(
             query_starts=torch.tensor([0, len(x)], dtype=torch.int32),
@@ -57,4 +57,4 @@ class BareModel:
             slots=positions,
         )
         assert start + len(x) <= CACHE_BLOCKS * BLOCK_SIZE
-        return self._decoder(x, StepInputs(*self._decoder.rotary(positions), batch))
+        return self._decoder(x, StepInputs(self._decoder.cos_sin(positions), batch))

@@ -25,10 +25,10 @@ class IdleRows:
         lengths.update((new.row, len(new.tokens)) for new in plan.new_rows)
         samples = []
         for chunk in plan.chunks:
-            draws = chunk.stop == lengths[chunk.row]
-            lengths[chunk.row] += draws
+            sampled = chunk.stop == lengths[chunk.row]
+            lengths[chunk.row] += sampled
             token = FIRST_TOKEN + (chunk.row + STRIDE * chunk.stop) % TOKEN_COUNT
-            samples.append([Sample(token)] if draws else [])
+            samples.append([Sample(token)] if sampled else [])
         return StepResult(samples)
 
 
@@ -40,7 +40,7 @@ async def main(socket: zmq.Socket) -> None:
             case Join():
                 core.send(describe_cpu(Precision(CPU_INT8), 1, free_memory_bytes(), "none"))
             case Plan() as plan:
-                time.sleep(step_s)  # noqa: ASYNC251 (as a real step blocks)
+                time.sleep(step_s)  # noqa: ASYNC251 (a real step blocks too)
                 core.send(rows.step(plan))
             case _:
                 core.send(Loaded())

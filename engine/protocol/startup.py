@@ -10,7 +10,7 @@ from .common import Message
 
 
 class Device(Message, frozen=True, kw_only=True):
-    """What a worker found, before it loads any weights."""
+    """A worker's device, as it reports it before loading any weights."""
 
     name: str
     is_gpu: bool
@@ -21,32 +21,28 @@ class Device(Message, frozen=True, kw_only=True):
     step_flops: float  # the vision work that one step may take without visibly stalling streams
     address: tuple[str, int] = ("", 0)  # of the rendezvous, where rank 0 awaits the others
 
-    @property
-    def activation_bytes(self) -> int:
-        return self.numerics.activation_bytes
-
 
 class Limits(Struct, frozen=True, kw_only=True):
-    """The options as memory allows them. They stay the same across restarts."""
+    """The scheduler's budgets, fitted to memory. They stay the same across restarts."""
 
     max_model_len: int
     kv_blocks: int
-    step_sequences: int
-    step_tokens: int
-    draft_tokens: int = 0  # for one chunk; each takes the place of a sequence
+    step_sequences: int  # vLLM's max_num_seqs
+    step_tokens: int  # vLLM's max_num_batched_tokens
+    draft_tokens: int = 0  # the most for one request in a step; each counts as a sequence
     step_cost_tokens: int = 0  # how many more tokens make a one-token step take twice as long
-    step_items: int = 0
-    step_patches: int = 0  # through all of the encoder's layers; more may pass through fewer
-    step_patches_while_streaming: int = 0
-    steps_between_encodes: int = 0  # that streams get to themselves
+    step_items: int = 0  # the most encoder items in a batch
+    step_patches: int = 0  # for a pass through the whole encoder; fewer layers allow more
+    step_patches_while_streaming: int = 0  # the same, while any request is decoding
+    steps_between_encodes: int = 0  # decode steps between two steps that run the encoder
     vision_layers: int = 0
     encoder_cache_tokens: int = 0
-    # A longer prompt gets a RoPE base of its own, and shares blocks only with its equals in length.
+    # A longer prompt gets its own RoPE base, and shares KV blocks only with equally long prompts.
     dynamic_rope_from: int | None = None
 
 
 class Vocabulary(Struct, frozen=True):
-    """What a grammar needs to know of the tokens."""
+    """What llguidance needs to know about the tokenizer."""
 
     tokenizer_json: str
     end_tokens: list[int]
@@ -66,27 +62,33 @@ class Ready(Message, frozen=True):
 
 
 class Progress(Message, frozen=True):
-    """A piece of real work has finished: a tensor loaded, or a layer run."""
+    """Resets the stall timeout, because some work finished: a tensor loaded, or a layer run."""
 
 
 class Join(Message, frozen=True):
-    """Gives a worker its place. It answers with its Device."""
+    """Gives a worker its rank. It answers with its Device."""
 
     start: Start
     rank: int
     host: str  # its address, as the other ranks reach it
-    local_ranks: int  # how many share its host's cores and memory
+    local_ranks: int  # how many ranks share its host's cores and memory
     local_gpu: int
 
 
 class Load(Message, frozen=True):
-    limits: Limits  # a forecast
+    """Tells a worker to load the weights, and to measure its peak memory if it can."""
+
+    limits: Limits  # provisional, until the memory is measured
     rendezvous: tuple[str, int]
 
 
 class Allocate(Message, frozen=True):
+    """Tells a worker to allocate its KV cache and warm up."""
+
     limits: Limits
 
 
 class Loaded(Message, frozen=True):
-    peak_bytes: int | None = None  # weights and the largest step, where a device measures them
+    """A worker's answer to Load and to Allocate."""
+
+    peak_bytes: int | None = None  # weights plus the largest step, if they were measured

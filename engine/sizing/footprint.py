@@ -1,46 +1,46 @@
-"""The bytes that a model takes on one rank, from its sizes alone."""
+"""The bytes that a model takes on one rank, computed from its spec without loading it."""
 
 from ...kernels.formats import Numerics, WeightFormat
 from ..protocol import Device, Limits
 from ..specs import ModelSpec, VisionSpec
-from ..specs.model import block_parameters
-from .shards import head_share, mlp_share
+
+SAMPLER_BYTES_PER_LOGIT = 32  # the logits, and the sampler's float32 and float64 copies of them
 
 
 def weights_bytes(spec: ModelSpec, device: Device, rank: int = 0, ranks: int = 1) -> int:
-    """The head counts even if it is tied: the kernels pack their own copy of the token table."""
+    """A tied LM head counts too, because the kernels pack their own copy of the embedding table."""
     decoder, numerics = spec.decoder, device.numerics
-    query, kv = head_share(decoder, rank, ranks)
-    attention = 2 * (len(query) + len(kv)) * decoder.head_dim
-    mlp = 3 * len(mlp_share(decoder.mlp_width, rank, ranks))
-    blocks = decoder.experts * decoder.layers * decoder.width * (attention + mlp)
+    layer_weights = sum(half.weight_count(rank, ranks) for half in decoder.halves)
     table = decoder.vocab_size * decoder.width // ranks
     stored_bytes = 4 if spec.stored_dtype == "float32" else 2
     return int(
-        blocks * _decoder_format(spec, numerics).bytes_per_weight
+        layer_weights * _decoder_format(spec, numerics).bytes_per_weight
         + table * (stored_bytes + numerics.weights["head"].bytes_per_weight)
         + (_vision_bytes(spec.vision, numerics) if spec.vision else 0)
     )
 
 
 def kv_bytes_per_token(spec: ModelSpec, device: Device, rank: int = 0, ranks: int = 1) -> int:
-    decoder = spec.decoder
-    per_head = device.numerics.kv_head_bytes(decoder.head_dim)
-    return 2 * decoder.layers * len(head_share(decoder, rank, ranks).kv) * per_head
+    return sum(half.bytes_per_token(device.numerics, rank, ranks) for half in spec.decoder.halves)
 
 
-def activation_bytes(spec: ModelSpec, device: Device, limits: Limits) -> int:
-    """What one full step holds at its peak: a block's tensors, and the sampler's copies."""
-    decoder, vision = spec.decoder, spec.vision
-    values = limits.step_tokens * (8 * decoder.width + 4 * decoder.mlp_width)
+def activation_bytes(spec: ModelSpec, device: Device, limits: Limits, ranks: int = 1) -> int:
+    """All that grows with a step's budgets, at its peak on rank 0, which has the largest shards.
+
+    That is the widest layer's activations, each running sequence's state, and the sampler's memory.
+    """
+    decoder, vision, numerics = spec.decoder, spec.vision, device.numerics
+    values = limits.step_tokens * max(layer.activations_per_token for layer in decoder.layers)
     if vision:
         batch = min(limits.step_patches, limits.step_items * vision.max_item_patches)
-        values += max(batch, vision.max_item_patches) * (8 * vision.width + 2 * vision.mlp_width)
-    return values * device.activation_bytes + limits.step_sequences * decoder.vocab_size * 32
+        values += max(batch, vision.max_item_patches) * vision.activations_per_patch
+    per_row = sum(half.bytes_per_row(numerics, 0, ranks) for half in decoder.halves)
+    per_row += decoder.vocab_size * SAMPLER_BYTES_PER_LOGIT
+    return values * numerics.activation_bytes + limits.step_sequences * per_row
 
 
 def _decoder_format(spec: ModelSpec, numerics: Numerics) -> WeightFormat:
-    """Published checkpoints quantize the decoder's blocks, and nothing else."""
+    """Published checkpoints quantize the decoder's layers, and nothing else."""
     if spec.quantization is None:
         return numerics.weights["decoder"]
     group = spec.quantization.group_size or spec.decoder.width
@@ -48,11 +48,7 @@ def _decoder_format(spec: ModelSpec, numerics: Numerics) -> WeightFormat:
 
 
 def _vision_bytes(vision: VisionSpec, numerics: Numerics) -> float:
-    """All that is outside the transformer layers is counted in the connector's format."""
-    gated = vision.activation == "silu"
-    blocks = vision.layers * block_parameters(vision.width, vision.mlp_width, gated)
-    blocks = min(blocks, vision.parameters)
     return (
-        blocks * numerics.weights["vision"].bytes_per_weight
-        + (vision.parameters - blocks) * numerics.weights["connector"].bytes_per_weight
+        vision.layer_parameters * numerics.weights["vision"].bytes_per_weight
+        + vision.outer_parameters * numerics.weights["connector"].bytes_per_weight
     )

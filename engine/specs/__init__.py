@@ -9,17 +9,22 @@ from ..checkpoint import Checkpoint
 from ..config import EngineConfig
 from ..errors import StartupError
 from .cogvlm2 import read_cogvlm2
+from .decoder import AttentionSpec, DecoderSpec, DenseMlpSpec, HalfSpec, LayerSpec
 from .internvl import read_internvl, read_internvl_hf
 from .llama import read_text_model
-from .model import DecoderSpec, ModelSpec, VisionSpec
+from .model import ModelSpec, VisionSpec
 from .quantization import QuantizationSpec, read_quantization
 from .qwen_vl import limit_pixels, read_qwen2_5_vl, read_qwen2_vl, read_qwen3_vl
-from .rope import RopeSpec, stretch
+from .rope import RopeSpec, with_dynamic_scaling
 from .settings import Settings, decoder_section, read_config
 from .smolvlm import read_smolvlm
 
 __all__ = [
+    "AttentionSpec",
     "DecoderSpec",
+    "DenseMlpSpec",
+    "HalfSpec",
+    "LayerSpec",
     "ModelSpec",
     "QuantizationSpec",
     "RopeSpec",
@@ -68,8 +73,7 @@ def _read(checkpoint: Checkpoint, options: EngineConfig) -> ModelSpec:
     spec = READERS[architecture](config)
     decoder, vision = spec.decoder, spec.vision
     if (factor := options.rope_scaling_factor or 1) != 1:
-        rope = stretch(decoder.rope, decoder.max_positions, factor)
-        decoder = replace(decoder, rope=rope, max_positions=rope.context(decoder.max_positions))
+        decoder = _scale_rope(decoder, factor)
     if vision and vision.native_resolution:
         published = checkpoint.image_settings(required=False)
         vision = limit_pixels(vision, options.mm_processor_kwargs, published)
@@ -80,6 +84,14 @@ def _read(checkpoint: Checkpoint, options: EngineConfig) -> ModelSpec:
         stored_dtype=_dtype(config) or _dtype(decoder_section(config)) or spec.stored_dtype,
         quantization=read_quantization(config, checkpoint, options.quantization),
     )
+
+
+def _scale_rope(decoder: DecoderSpec, factor: float) -> DecoderSpec:
+    """Applies --rope-scaling-factor to every layer."""
+    positions = decoder.max_positions
+    scaled = decoder.with_ropes(lambda rope: with_dynamic_scaling(rope, positions, factor))
+    longest = min(attention.rope.max_positions(positions) for attention in scaled.attentions)
+    return replace(scaled, max_positions=longest)
 
 
 def _dtype(config: Settings) -> str | None:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from .decoder import DecoderSpec
 from .llama import read_decoder
-from .model import DecoderSpec, ModelSpec, VisionSpec, block_parameters
+from .model import ModelSpec, VisionSpec
 from .settings import Settings, decoder_section, read_activation, require
 
 DECODERS = {
@@ -12,7 +13,7 @@ DECODERS = {
     "Qwen2ForCausalLM": "qwen2",
     "Qwen3ForCausalLM": "qwen3",
 }
-# A saved config of transformers may leave out the values that equal these.
+# transformers' defaults, which a config that it saved may leave out.
 HF_VISION_DEFAULTS = {
     "hidden_size": 1024,
     "intermediate_size": 4096,
@@ -26,7 +27,7 @@ HF_VISION_DEFAULTS = {
 
 def read_internvl(config: Settings) -> ModelSpec:
     text, vision = decoder_section(config), config["vision_config"]
-    # Its model_type and _name_or_path can name another model.
+    # Only `architectures` is reliable: model_type and _name_or_path can name another model.
     architecture = require({"the decoder": text["architectures"][0]}, "the decoder", *DECODERS)
     decoder = read_decoder(text, DECODERS[architecture])
     require(config, "select_layer", -1)
@@ -65,8 +66,7 @@ def read_internvl_hf(config: Settings) -> ModelSpec:
 def _read_vision(
     config: Settings, vision: Settings, decoder: DecoderSpec, **details: Any
 ) -> VisionSpec:
-    width, mlp_width = vision["hidden_size"], vision["intermediate_size"]
-    layers, patch_size = vision["num_hidden_layers"], _side(vision, "patch_size")
+    width, patch_size = vision["hidden_size"], _side(vision, "patch_size")
     merge_size = round(1 / require(config, "downsample_ratio", 0.5, 0.25))
     patches = (_side(vision, "image_size") // patch_size) ** 2
     embeddings = width * (3 * patch_size**2 + patches)
@@ -74,8 +74,8 @@ def _read_vision(
     is_rms = require(vision, "norm_type", "rms_norm", "layer_norm") == "rms_norm"
     return VisionSpec(
         width=width,
-        mlp_width=mlp_width,
-        layers=layers,
+        mlp_width=vision["intermediate_size"],
+        layers=vision["num_hidden_layers"],
         heads=vision["num_attention_heads"],
         norm="rms" if is_rms else "layer",
         norm_eps=vision.get("layer_norm_eps", 1e-6),
@@ -83,12 +83,12 @@ def _read_vision(
         patch_size=patch_size,
         merge_size=merge_size,
         max_item_patches=patches,
-        parameters=embeddings + layers * block_parameters(width, mlp_width) + connector,
+        outer_parameters=embeddings + connector,
         **details,
     )
 
 
 def _side(vision: Settings, key: str) -> int:
-    """Of a square, given as one number or as a pair."""
+    """The side of a square, which a config gives as one number or as a pair."""
     size = vision[key]
     return require(vision, key, [size[0]] * 2)[0] if isinstance(size, list) else size

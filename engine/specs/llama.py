@@ -1,10 +1,12 @@
-"""Reads the config of a decoder: Llama, or one of those that differ from it in details."""
+"""Reads the config of a Llama-style decoder: Llama, Qwen2, Qwen3 or InternLM2."""
 
-from .model import DecoderSpec, ModelSpec
+from .decoder import AttentionSpec, DecoderSpec, DenseMlpSpec, LayerSpec
+from .model import ModelSpec
 from .rope import read_rope
 from .settings import Settings, require
 
 QWEN3_HEAD_DIM = 128
+MAX_LAYERS = 4096  # each layer has a spec, so an absurd count must not reach the allocator
 
 
 def read_text_model(config: Settings) -> ModelSpec:
@@ -14,24 +16,42 @@ def read_text_model(config: Settings) -> ModelSpec:
 
 def read_decoder(config: Settings, kind: str) -> DecoderSpec:
     """`kind` is llama, qwen2, qwen3 or internlm2."""
-    require(config, "hidden_act", "silu")
+    activation = require(config, "hidden_act", "silu")
     require(config, "use_sliding_window", False, None)
-    width, heads, rope = config["hidden_size"], config["num_attention_heads"], read_rope(config)
+    width, heads = config["hidden_size"], config["num_attention_heads"]
+    head_dim = config.get("head_dim") or (QWEN3_HEAD_DIM if kind == "qwen3" else width // heads)
+    rope, norm_eps = read_rope(config, head_dim), config.get("rms_norm_eps", 1e-6)
     bias = config.get("bias", True) if kind == "internlm2" else config.get("attention_bias", False)
-    return DecoderSpec(
-        vocab_size=config["vocab_size"],
+    attention = AttentionSpec(
         width=width,
-        mlp_width=config["intermediate_size"],
-        layers=config["num_hidden_layers"],
+        norm_eps=norm_eps,
         heads=heads,
         kv_heads=config.get("num_key_value_heads") or heads,
-        head_dim=config.get("head_dim") or (QWEN3_HEAD_DIM if kind == "qwen3" else width // heads),
-        max_positions=rope.context(config["max_position_embeddings"]),
-        norm_eps=config.get("rms_norm_eps", 1e-6),
+        head_dim=head_dim,
         rope=rope,
         qkv_bias=bias or kind == "qwen2",
         output_bias=bias and kind != "qwen2",
-        mlp_bias=config.get("mlp_bias", False),
-        tied_head=config.get("tie_word_embeddings", False),
         qk_norm=kind == "qwen3",
     )
+    mlp = DenseMlpSpec(
+        width=width,
+        norm_eps=norm_eps,
+        intermediate_width=config["intermediate_size"],
+        activation=activation,
+        bias=config.get("mlp_bias", False),
+    )
+    return DecoderSpec(
+        vocab_size=config["vocab_size"],
+        width=width,
+        layers=(LayerSpec(attention, mlp),) * _layer_count(config),
+        max_positions=rope.max_positions(config["max_position_embeddings"]),
+        norm_eps=norm_eps,
+        tied_head=config.get("tie_word_embeddings", False),
+    )
+
+
+def _layer_count(config: Settings) -> int:
+    count = config["num_hidden_layers"]
+    if type(count) is not int or not 1 <= count <= MAX_LAYERS:
+        raise ValueError(f"num_hidden_layers must be from 1 to {MAX_LAYERS}, not {count!r}")
+    return count

@@ -1,72 +1,49 @@
-"""A model's sizes, in the same terms for every family."""
+"""A whole model's shape, in the same terms for every family."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from ..config import Amount, Count
+from .decoder import DecoderSpec
 from .quantization import QuantizationSpec
-from .rope import RopeSpec
+from .settings import Activation
 
 Index = Annotated[int, Meta(ge=0)]
 
 
-class DecoderSpec(Struct, frozen=True, kw_only=True):
-    vocab_size: Count
-    width: Count
-    mlp_width: Count
-    layers: Count
-    heads: Count
-    kv_heads: Count
-    head_dim: Count
-    max_positions: Count  # as far as RoPE scaling stretches them
-    norm_eps: float
-    rope: RopeSpec
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    tied_head: bool
-    qk_norm: bool = False  # on each head
-    experts: Count = 1  # sets of linear layers in a block
-
-    def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
-            raise ValueError(f"{self.heads} attention heads cannot share {self.kv_heads} KV heads")
-        if self.head_dim % 2:
-            raise ValueError(f"RoPE needs heads of even size, not {self.head_dim}")
-        if self.rope.sections and 2 * sum(self.rope.sections) != self.head_dim:
-            raise ValueError(f"mrope_section must add up to {self.head_dim // 2}, half a head")
-
-
 class VisionSpec(Struct, frozen=True, kw_only=True):
+    """A vision transformer, and the connector that projects its output to the decoder's width."""
+
     width: Count
     mlp_width: Count
     layers: Count
     heads: Count
     norm_eps: float
-    activation: str
-    patch_size: Count  # pixels along a patch's side
-    merge_size: Count  # patches along the side of the square that becomes one token
-    max_item_patches: Count  # in the largest encoder item, without any class token
-    parameters: Annotated[int, Meta(ge=1)]  # connector included
+    activation: Activation
+    patch_size: Count  # the side of a patch, in pixels
+    merge_size: Count  # each merge_size x merge_size square of patches becomes one token
+    max_item_patches: Count  # in the largest encoder item, not counting a class token
+    outer_parameters: Index  # those outside the layers: patch embedding, positions and connector
     norm: Literal["layer", "rms"] = "layer"
     qkv_bias: bool = True
+    gated_mlp: bool = False
     native_resolution: bool = False  # an item is a whole image of any shape, not a square tile
 
     # CogVLM2
-    marker_tokens: Index = 0  # learned embeddings around an item's own
+    marker_tokens: Index = 0  # learned begin-of-image and end-of-image embeddings
 
     # InternVL
-    qk_norm: bool = False  # across all heads
-    transposed_tokens: bool = False  # a tile's tokens run down its columns
+    qk_norm: bool = False  # one RMSNorm across all heads
+    transposed_tokens: bool = False  # a tile's tokens are in column-major order
 
     # Qwen2.5-VL
-    window_size: Count | None = None  # tokens along the side of an attention window
-    unwindowed_layers: tuple[Index, ...] = ()
-    positions_per_second: Amount | None = None  # of video; otherwise one for each item
+    window_size: Count | None = None  # the side of an attention window, in tokens
+    full_attention_layers: tuple[Index, ...] = ()
+    positions_per_second: Amount | None = None  # of video; if None, each item advances time by 1
 
     # Qwen3-VL
-    position_table_size: Count | None = None  # rows, and columns, of learned positions
+    position_table_size: Count | None = None  # the side of the grid of learned positions
     deepstack_layers: tuple[Index, ...] = ()  # their outputs go to the decoder's first layers
 
     def __post_init__(self) -> None:
@@ -78,17 +55,32 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
             raise ValueError(f"deepstack_visual_indexes must be below the depth, {self.layers}")
 
     @property
+    def layer_parameters(self) -> int:
+        """The number of weights in the linear layers of all the transformer layers."""
+        mlp_matrices = 3 if self.gated_mlp else 2
+        return self.layers * self.width * (4 * self.width + mlp_matrices * self.mlp_width)
+
+    @property
+    def parameters(self) -> int:
+        return self.layer_parameters + self.outer_parameters
+
+    @property
+    def activations_per_patch(self) -> int:
+        """An estimate of the values that a layer holds at once."""
+        return 8 * self.width + 2 * self.mlp_width
+
+    @property
     def max_item_tokens(self) -> int:
         return self.max_item_patches // self.merge_size**2 + self.marker_tokens
 
     @property
     def feature_sets(self) -> int:
-        """Of the decoder's width, for each token. The first is its embedding."""
+        """How many vectors each token gets: its embedding, and one for each DeepStack layer."""
         return 1 + len(self.deepstack_layers)
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
-    family: str  # the key of its preprocessor and of its network
+    family: str  # selects the preprocessor and the network
     decoder: DecoderSpec
     vision: VisionSpec | None = None
     stored_dtype: str = "bfloat16"
@@ -96,10 +88,5 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def embedding_width(self) -> int:
-        """Of what the encoder gives for each token."""
+        """The number of values that the vision encoder outputs for each token."""
         return self.decoder.width * (self.vision.feature_sets if self.vision else 1)
-
-
-def block_parameters(width: int, mlp_width: int, gated: bool = False) -> int:
-    """In the matrices of a vision block."""
-    return width * (4 * width + (3 if gated else 2) * mlp_width)

@@ -18,14 +18,14 @@ METHODS = ("awq", "gptq", "compressed-tensors")
 
 
 class QuantizationSpec(Struct, frozen=True, kw_only=True):
-    """How quantized layers are stored. Which layers those are, only their tensors can tell."""
+    """How quantized layers are stored. Only a layer's tensors show whether it is quantized."""
 
     method: Literal["awq", "gptq", "compressed-tensors"]
     bits: Literal[4, 8]
     group_size: Annotated[int, Meta(ge=1)] | None  # inputs that share a scale; None for all
     symmetric: bool
-    zero_offset: int = 0  # to add to each stored zero
-    act_order: bool = False  # whether a group's inputs are scattered
+    zero_offset: int = 0  # added to each stored zero point
+    act_order: bool = False  # whether a group's inputs are not contiguous (GPTQ's desc_act)
     int8_activations: bool = False
 
     @property
@@ -82,7 +82,7 @@ def _read_awq(settings: Settings) -> Settings:
     _require("version", str(settings.get("version", "gemm")).lower(), "gemm")
     _require("format", str(settings.get("format") or "gemm").lower(), "gemm")
     _require("zero_point", settings.get("zero_point", True), True)
-    if settings.get("backend") == "llm-awq":  # which packs differently, whatever its version says
+    if settings.get("backend") == "llm-awq":  # it packs differently, whatever `version` says
         raise _UnsupportedError("its backend is llm-awq")
     return {
         "bits": 4,
@@ -97,7 +97,7 @@ def _read_gptq(settings: Settings) -> Settings:
     _require("bits", settings.get("bits"), 4, 8)
     _require("is_marlin_format", settings.get("is_marlin_format", False), False)
     _require("pack_dtype", settings.get("pack_dtype", "int32"), "int32")
-    _require("dynamic", settings.get("dynamic") or None, None)  # other settings for some layers
+    _require("dynamic", settings.get("dynamic") or None, None)  # per-layer overrides
     return {
         "bits": settings["bits"],
         "group_size": _group_size(settings.get("group_size", 128)),

@@ -6,15 +6,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..errors import StartupError
+from .decoder import DecoderSpec
 from .llama import read_decoder
-from .model import DecoderSpec, ModelSpec, VisionSpec, block_parameters
+from .model import ModelSpec, VisionSpec
 from .settings import Settings, decoder_section, read_activation, require
 
 FRAMES_PER_ITEM = 2
 VISION_ROPE_BASE = 10_000
 PUBLISHED_ITEM_TOKENS = 16384  # the limit in every published preprocessor_config.json
 
-# Published configs leave out the values that equal these.
+# transformers' defaults, which published configs leave out.
 DEFAULTS = {"depth": 32, "num_heads": 16, "patch_size": 14, "spatial_merge_size": 2}
 QWEN2_DEFAULTS = DEFAULTS | {"embed_dim": 1280, "mlp_ratio": 4, "hidden_act": "quick_gelu"}
 QWEN2_5_DEFAULTS = DEFAULTS | {
@@ -51,10 +52,10 @@ def read_qwen2_5_vl(config: Settings) -> ModelSpec:
     encoder = _read_vision(
         vision,
         decoder,
-        gated=True,
+        gated_mlp=True,
         norm="rms",
         window_size=vision["window_size"] // (vision["patch_size"] * vision["spatial_merge_size"]),
-        unwindowed_layers=vision["fullatt_block_indexes"],
+        full_attention_layers=vision["fullatt_block_indexes"],
         positions_per_second=vision["tokens_per_second"],
     )
     return ModelSpec(family="qwen2_5_vl", decoder=decoder, vision=encoder)
@@ -73,7 +74,7 @@ def read_qwen3_vl(config: Settings) -> ModelSpec:
 
 
 def limit_pixels(vision: VisionSpec, *sources: Settings) -> VisionSpec:
-    """Sizes the largest item by the first of these preprocessing settings that has a limit."""
+    """Sets `max_item_patches` from the first of these processor settings with a pixel limit."""
     for settings in sources:
         size = settings["size"] if isinstance(settings.get("size"), dict) else {}
         limits = (settings.get("max_pixels"), size.get("longest_edge"), size.get("max_pixels"))
@@ -95,17 +96,14 @@ def _read_decoder(config: Settings, kind: str, default_rope: Settings) -> Decode
     return read_decoder(text | {"rope_parameters": rope}, kind)
 
 
-def _read_vision(
-    vision: Settings, decoder: DecoderSpec, gated: bool = False, **details: Any
-) -> VisionSpec:
+def _read_vision(vision: Settings, decoder: DecoderSpec, **details: Any) -> VisionSpec:
     require(vision, "temporal_patch_size", FRAMES_PER_ITEM)
     require(vision.get("rope_parameters") or {}, "rope_theta", VISION_ROPE_BASE)
     width, mlp_width = vision["hidden_size"], vision["intermediate_size"]
     patch_size, merge_size = vision["patch_size"], vision["spatial_merge_size"]
     inputs = 3 * FRAMES_PER_ITEM * patch_size**2 + vision.get("num_position_embeddings", 0)
-    joined = width * merge_size**2
-    mergers = (1 + len(details.get("deepstack_layers", ()))) * joined * (joined + decoder.width)
-    blocks = vision["depth"] * block_parameters(width, mlp_width, gated)
+    merged = width * merge_size**2
+    mergers = (1 + len(details.get("deepstack_layers", ()))) * merged * (merged + decoder.width)
     return VisionSpec(
         width=width,
         mlp_width=mlp_width,
@@ -116,7 +114,7 @@ def _read_vision(
         patch_size=patch_size,
         merge_size=merge_size,
         max_item_patches=PUBLISHED_ITEM_TOKENS * merge_size**2,
-        parameters=inputs * width + blocks + mergers,
+        outer_parameters=inputs * width + mergers,
         native_resolution=True,
         **details,
     )

@@ -1,9 +1,10 @@
-"""Rotary positions, and the ways to stretch them over a longer context."""
+"""RoPE settings, and the kinds of RoPE scaling that extend a model's context."""
 
 import math
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from ..config import Amount, Count
 from ..errors import StartupError
@@ -18,30 +19,30 @@ class Scaling(Struct, frozen=True, tag=True):
 
 
 class LinearScaling(Scaling, frozen=True):
-    """Slows every frequency by the factor."""
+    """Divides every frequency by the factor."""
 
 
 class DynamicScaling(Scaling, frozen=True):
-    """Raises the base for a prompt beyond the trained positions, the more the longer it is."""
+    """Dynamic NTK: a prompt longer than the trained positions gets a larger base."""
 
 
 class YarnScaling(Scaling, frozen=True):
-    """Slows the frequencies that made few turns over the trained positions."""
+    """Divides only the low frequencies, which make few rotations over the trained positions."""
 
-    slow_turns: Amount  # with fewer, a frequency is slowed by the whole factor
-    fast_turns: Amount  # with more, it is kept
-    whole_steps: bool  # whether the blend between those begins and ends at a frequency
-    amplitude: Amount  # of the cosines and sines
+    beta_slow: Amount  # a frequency with fewer rotations is divided by the whole factor
+    beta_fast: Amount  # one with more is unchanged
+    truncate: bool  # whether the ramp between the two starts and ends at whole indices
+    attention_factor: Amount  # multiplies the cosines and sines
 
 
 class Llama3Scaling(Scaling, frozen=True):
-    """As YaRN, but its blend is linear in turns."""
+    """Like YaRN, but its ramp is linear in the number of rotations, not in the index."""
 
-    slow_turns: Amount
-    fast_turns: Amount
+    low_freq_factor: Amount
+    high_freq_factor: Amount
 
     def __post_init__(self) -> None:
-        if self.slow_turns >= self.fast_turns:
+        if self.low_freq_factor >= self.high_freq_factor:
             raise ValueError("low_freq_factor must be below high_freq_factor")
 
 
@@ -49,28 +50,38 @@ AnyScaling = LinearScaling | DynamicScaling | YarnScaling | Llama3Scaling
 
 
 class RopeSpec(Struct, frozen=True):
+    """All that decides a table of cosines and sines. Layers with equal specs share one table."""
+
+    dim: Count  # the channels of a head that are rotated
     base: Annotated[float, Meta(gt=1)]
     scaling: AnyScaling | None = None
-    # M-RoPE: how many frequencies follow time, rows and columns, and whether those alternate.
+    # M-RoPE: how many frequencies encode time, row and column, and whether the three alternate.
     sections: tuple[Count, Count, Count] | None = None
     interleaved: bool = False
 
+    def __post_init__(self) -> None:
+        if self.dim % 2:
+            raise ValueError(f"RoPE needs heads of even size, not {self.dim}")
+        if self.sections and 2 * sum(self.sections) != self.dim:
+            raise ValueError(f"mrope_section must add up to {self.dim // 2}, half a head")
+
     @property
     def dynamic_from(self) -> int | None:
-        """A longer prompt gets a base of its own."""
+        """The prompt length above which the base depends on that length."""
         return self.scaling.trained_positions if isinstance(self.scaling, DynamicScaling) else None
 
-    def context(self, declared_positions: int) -> int:
-        """The longest sequence. Llama 3 declares it; the others declare what they stretch."""
+    def max_positions(self, declared_positions: int) -> int:
+        """The context length. Llama 3's config declares it after scaling, the others before."""
         if self.scaling is None or isinstance(self.scaling, Llama3Scaling):
             return declared_positions
         return int(self.scaling.factor * self.scaling.trained_positions)
 
 
-def read_rope(config: Settings) -> RopeSpec:
+def read_rope(config: Settings, head_dim: int) -> RopeSpec:
     rope = config.get("rope_parameters", {})
     require(config | rope, "partial_rotary_factor", 1.0, None)
     return RopeSpec(
+        dim=head_dim,
         base=rope.get("rope_theta") or 10_000.0,
         scaling=_read_scaling(rope, config["max_position_embeddings"]),
         sections=rope.get("mrope_section"),
@@ -78,8 +89,8 @@ def read_rope(config: Settings) -> RopeSpec:
     )
 
 
-def stretch(rope: RopeSpec, positions: int, factor: float) -> RopeSpec:
-    """Applies --rope-scaling-factor to a model that has so many positions."""
+def with_dynamic_scaling(rope: RopeSpec, positions: int, factor: float) -> RopeSpec:
+    """Applies --rope-scaling-factor to a model whose context length is `positions`."""
     if factor < 1:
         raise StartupError(f"--rope-scaling-factor must be 0, or at least 1, not {factor:g}.")
     if not isinstance(rope.scaling, DynamicScaling | None):
@@ -87,8 +98,7 @@ def stretch(rope: RopeSpec, positions: int, factor: float) -> RopeSpec:
             "--rope-scaling-factor would replace the RoPE scaling that this model was set up with. "
             """Change its factor instead: --hf-overrides '{"rope_scaling": {"factor": ...}}'."""
         )
-    scaling = DynamicScaling(factor, rope.dynamic_from or positions)
-    return RopeSpec(rope.base, scaling, rope.sections, rope.interleaved)
+    return replace(rope, scaling=DynamicScaling(factor, rope.dynamic_from or positions))
 
 
 def _read_scaling(rope: Settings, positions: int) -> AnyScaling | None:
@@ -101,22 +111,22 @@ def _read_scaling(rope: Settings, positions: int) -> AnyScaling | None:
         case "yarn":
             return _read_yarn(rope, rope.get("factor") or positions / trained, trained)
         case "llama3":
-            slow, fast = rope["low_freq_factor"], rope["high_freq_factor"]
-            return Llama3Scaling(rope["factor"], trained, slow, fast)
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            return Llama3Scaling(rope["factor"], trained, low, high)
         case _:
             return None
 
 
 def _read_yarn(rope: Settings, factor: float, trained: int) -> YarnScaling:
     growth = 0.1 * math.log(factor)
-    amplitude = 1 + growth
+    attention_factor = 1 + growth
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        amplitude = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
+        attention_factor = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
     return YarnScaling(
         factor,
         trained,
-        slow_turns=rope.get("beta_slow") or 1,
-        fast_turns=rope.get("beta_fast") or 32,
-        whole_steps=rope.get("truncate", True),
-        amplitude=rope.get("attention_factor") or amplitude,
+        beta_slow=rope.get("beta_slow") or 1,
+        beta_fast=rope.get("beta_fast") or 32,
+        truncate=rope.get("truncate", True),
+        attention_factor=rope.get("attention_factor") or attention_factor,
     )

@@ -1,36 +1,44 @@
 """A checkpoint's settings, with the user's overrides applied."""
 
-from typing import Any
+from typing import Any, Literal
 
 from ..checkpoint import Checkpoint
 from ..config import EngineConfig
 from ..errors import StartupError
 
 Settings = dict[str, Any]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
+# From the names of `hidden_act` to those of the kernels. The first is the default.
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "silu": "silu",
+}
 DECODER_SECTIONS = ("text_config", "llm_config")
-# An override of these reaches the decoder wherever the checkpoint keeps its settings.
+# A top-level override of these also applies to a nested decoder config.
 CONTEXT_KEYS = ("rope_parameters", "max_position_embeddings")
 
 
 def read_config(checkpoint: Checkpoint, options: EngineConfig) -> Settings:
-    """config.json under `hf_overrides`, with all RoPE settings moved into `rope_parameters`."""
-    config = _gather_rope(checkpoint.read_json("config.json", required=True))
-    overrides = _gather_rope(options.hf_overrides)
+    """config.json with `hf_overrides` applied, and all RoPE settings in `rope_parameters`."""
+    config = _normalize_rope(checkpoint.read_json("config.json", required=True))
+    overrides = _normalize_rope(options.hf_overrides)
     context = {key: overrides[key] for key in CONTEXT_KEYS if key in overrides}
     nested = {section: context for section in DECODER_SECTIONS if config.get(section)}
     return _merge(_merge(config, nested), overrides)
 
 
 def decoder_section(config: Settings) -> Settings:
-    """Of a config that nests the decoder's settings, or else the whole of it."""
+    """The decoder's nested settings, or the whole config if it has none."""
     section = next((config[key] for key in DECODER_SECTIONS if config.get(key)), config)
     tied = config.get("tie_word_embeddings") or section.get("tie_word_embeddings")
     return section | {"tie_word_embeddings": bool(tied)}
 
 
 def require(settings: Settings, key: str, *supported: Any) -> Any:
-    """A setting that must have one of these values. The first is its default."""
+    """Reads a setting, and refuses any value but these. The first is its default."""
     value = settings.get(key, supported[0])
     if value not in supported:
         raise StartupError(
@@ -39,14 +47,14 @@ def require(settings: Settings, key: str, *supported: Any) -> Any:
     return value
 
 
-def read_activation(vision: Settings) -> str:
-    return require(vision, "hidden_act", "gelu", "gelu_pytorch_tanh", "quick_gelu", "silu")
+def read_activation(vision: Settings) -> Activation:
+    return ACTIVATIONS[require(vision, "hidden_act", *ACTIVATIONS)]
 
 
-def _gather_rope(config: Settings) -> Settings:
-    """With one spelling, an override replaces a setting however either side wrote it."""
+def _normalize_rope(config: Settings) -> Settings:
+    """Gives RoPE settings one spelling, so that an override in any spelling replaces them."""
     config = {
-        key: _gather_rope(value) if key in DECODER_SECTIONS and value else value
+        key: _normalize_rope(value) if key in DECODER_SECTIONS and value else value
         for key, value in config.items()
     }
     rope = {"rope_theta": config.pop("rope_theta")} if "rope_theta" in config else {}

@@ -1,10 +1,10 @@
 """Reads the config of SmolVLM, SmolVLM2 and Idefics3."""
 
 from .llama import read_decoder
-from .model import ModelSpec, VisionSpec, block_parameters
+from .model import ModelSpec, VisionSpec
 from .settings import Settings, decoder_section, read_activation, require
 
-# Published configs leave out the values that equal these.
+# transformers' defaults, which published configs leave out.
 VISION_DEFAULTS = {
     "hidden_size": 1152,
     "intermediate_size": 3072,
@@ -24,24 +24,24 @@ def read_smolvlm(config: Settings) -> ModelSpec:
         VISION_DEFAULTS | config["vision_config"],
     )
     decoder = read_decoder(text, require(text, "model_type", "llama", "qwen2", "qwen3"))
-    width, mlp_width = vision["hidden_size"], vision["intermediate_size"]
-    layers, patch_size = vision["num_hidden_layers"], vision["patch_size"]
+    width, patch_size = vision["hidden_size"], vision["patch_size"]
     merge_size = config.get("scale_factor", 2)
     patches = (vision["image_size"] // patch_size) ** 2
-    ends = width * (3 * patch_size**2 + patches + merge_size**2 * decoder.width)
+    embeddings = width * (3 * patch_size**2 + patches)
+    connector = width * merge_size**2 * decoder.width
     return ModelSpec(
         family="smolvlm",
         decoder=decoder,
         vision=VisionSpec(
             width=width,
-            mlp_width=mlp_width,
-            layers=layers,
+            mlp_width=vision["intermediate_size"],
+            layers=vision["num_hidden_layers"],
             heads=vision["num_attention_heads"],
             norm_eps=vision["layer_norm_eps"],
             activation=read_activation(vision),
             patch_size=patch_size,
             merge_size=merge_size,
             max_item_patches=patches,
-            parameters=ends + layers * block_parameters(width, mlp_width),
+            outer_parameters=embeddings + connector,
         ),
     )

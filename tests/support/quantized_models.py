@@ -7,7 +7,7 @@ from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.config import EngineConfig
 from vergence.engine.specs import read_spec
 from vergence.kernels.ops import PagedBatch
-from vergence.workers.layers.linear import StepInputs
+from vergence.workers.layers import StepInputs
 from vergence.workers.models import load_network
 
 IDS = torch.arange(3, 280, 7)
@@ -21,10 +21,10 @@ def load(folder, ops, dummy=False, **options):
 
 def logprobs(folder, ops, ids=IDS):
     decoder, positions = load(folder, ops).decoder, torch.arange(len(ids), dtype=torch.int32)
-    decoder.allocate_cache(len(ids))
+    decoder.allocate_cache(len(ids), rows=1)
     starts = torch.tensor([0, len(ids)], dtype=torch.int32)
     batch = PagedBatch(starts, starts[1:], starts[:1], positions[None], positions)
-    states = decoder(decoder.embed(ids), StepInputs(*decoder.rotary(positions), batch))
+    states = decoder(decoder.embed(ids), StepInputs(decoder.cos_sin(positions), batch))
     return decoder.logits(states).float().log_softmax(-1)
 
 

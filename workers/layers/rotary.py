@@ -1,34 +1,34 @@
-"""Rotary position angles."""
+"""The cosines and sines of rotary position embeddings (RoPE), with scaling and M-RoPE."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ...engine.specs import DecoderSpec, RopeSpec
+from ...engine.specs import RopeSpec
 from ...engine.specs.rope import DynamicScaling, LinearScaling, Llama3Scaling, YarnScaling
 
 
 def plain_frequencies(base: float, count: int) -> Tensor:
-    # float32 throughout, as in training: exact angles would differ at far positions.
+    # float32 throughout, as in training: more exact angles would differ at large positions.
     return 1.0 / base ** (torch.arange(count).float() / count)
 
 
 class Rotary:
-    def __init__(self, spec: DecoderSpec, device: torch.device) -> None:
-        rope, count = spec.rope, spec.head_dim // 2
+    def __init__(self, rope: RopeSpec, device: torch.device) -> None:
+        count = rope.dim // 2
         self._scaling = rope.scaling
         self._frequencies = _scaled_frequencies(rope, count).to(device)
         self._axes = _axes(rope.sections, rope.interleaved).to(device) if rope.sections else None
-        # Raising the base slows the last frequency by the whole stretch, and the first not at all.
+        # Dynamic NTK divides the last frequency by the whole stretch, and the first by 1.
         self._stretch_powers = torch.linspace(0, -1, count).to(device)
 
     def __call__(
         self, positions: Tensor, prompt_lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The cosines and sines, [tokens, head_dim / 2], of positions [3, tokens] or [tokens].
+        """The cosines and sines, [tokens, dim / 2], of positions [3, tokens] or [tokens].
 
-        `prompt_lengths` [tokens] gives each token's request's, for a base that depends on it.
+        `prompt_lengths` [tokens] is the prompt length of each token's request, for dynamic NTK.
         """
         frequencies, scaling = self._frequencies, self._scaling
         if isinstance(scaling, DynamicScaling) and prompt_lengths is not None:
@@ -40,7 +40,8 @@ class Rotary:
         else:
             angles = torch.atleast_2d(positions)[0, :, None] * frequencies
         if isinstance(scaling, YarnScaling):
-            return angles.cos().mul_(scaling.amplitude), angles.sin().mul_(scaling.amplitude)
+            factor = scaling.attention_factor
+            return angles.cos().mul_(factor), angles.sin().mul_(factor)
         return angles.cos(), angles.sin()
 
 
@@ -50,29 +51,30 @@ def _scaled_frequencies(rope: RopeSpec, count: int) -> Tensor:
         case LinearScaling():
             return frequencies / scaling.factor
         case YarnScaling():
-            first, last = _yarn_blend(scaling, rope.base, count)
-            slowed = (torch.arange(count) - first) / (last - first or 1e-3)
+            first, last = _yarn_ramp(scaling, rope.base, count)
+            ramp = (torch.arange(count) - first) / (last - first or 1e-3)
         case Llama3Scaling():
-            turns = frequencies * scaling.trained_positions / math.tau
-            slowed = (scaling.fast_turns - turns) / (scaling.fast_turns - scaling.slow_turns)
+            rotations = frequencies * scaling.trained_positions / math.tau
+            low, high = scaling.low_freq_factor, scaling.high_freq_factor
+            ramp = (high - rotations) / (high - low)
         case _:
             return frequencies
-    return torch.lerp(frequencies, frequencies / scaling.factor, slowed.clamp(0, 1))
+    return torch.lerp(frequencies, frequencies / scaling.factor, ramp.clamp(0, 1))
 
 
-def _yarn_blend(scaling: YarnScaling, base: float, count: int) -> tuple[float, float]:
-    """The indices of the frequencies that make the fast and the slow number of turns."""
+def _yarn_ramp(scaling: YarnScaling, base: float, count: int) -> tuple[float, float]:
+    """The indices of the frequencies that make `beta_fast` and `beta_slow` rotations."""
     first, last = (
-        count * math.log(scaling.trained_positions / (turns * math.tau), base)
-        for turns in (scaling.fast_turns, scaling.slow_turns)
+        count * math.log(scaling.trained_positions / (rotations * math.tau), base)
+        for rotations in (scaling.beta_fast, scaling.beta_slow)
     )
-    if scaling.whole_steps:
+    if scaling.truncate:
         first, last = math.floor(first), math.ceil(last)
     return max(first, 0), min(last, 2 * count - 1)
 
 
 def _axes(sections: tuple[int, int, int], interleaved: bool) -> Tensor:
-    """Which position each frequency follows: 0 for time, 1 for the row, 2 for the column."""
+    """Which M-RoPE axis each frequency encodes: 0 for time, 1 for the row, 2 for the column."""
     if not interleaved:
         return torch.arange(3).repeat_interleave(torch.tensor(sections))
     indices = range(sum(sections))

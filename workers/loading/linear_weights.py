@@ -1,4 +1,4 @@
-"""Reads a rank's part of a stored linear layer, float or quantized."""
+"""Reads a rank's shard of a checkpoint's linear layer, float or quantized."""
 
 import math
 from dataclasses import replace
@@ -12,14 +12,14 @@ from ...kernels.quantized import QuantizedWeight
 from .unpack import READERS, Unpacked, is_quantized
 from .weights import Weights
 
-# Below this, the scales of a cut group would outweigh the float layer.
-LEAST_CUT_GROUP = 8
+# Sharding can split groups. Below this size, their scales would outweigh the float weights.
+MIN_SPLIT_GROUP = 8
 
 Matrix = Tensor | QuantizedWeight
 
 
 def read_matrix(weights: Weights, shape: tuple[int, int], rows: range, columns: range) -> Matrix:
-    """Of a layer of [outputs, inputs]. The file is mapped, so only this part is read from disk."""
+    """`shape` is [outputs, inputs]. The file is memory-mapped, so only this shard is read."""
     if not is_quantized(weights):
         return weights.read("weight", *shape)[rows.start : rows.stop, columns.start : columns.stop]
     if (spec := weights.spec.quantization) is None:
@@ -28,47 +28,47 @@ def read_matrix(weights: Weights, shape: tuple[int, int], rows: range, columns: 
             f"Add it to config.json. Supported: {SUPPORTED}."
         )
     unpacked = READERS[spec.method](weights, spec, shape, rows, columns)
-    return _in_even_groups(weights, spec, unpacked, columns)
+    return _with_equal_groups(weights, spec, unpacked, columns)
 
 
-def draw_matrix(spec: QuantizationSpec, rows: range, columns: range) -> QuantizedWeight:
+def dummy_quantized_matrix(spec: QuantizationSpec, rows: range, columns: range) -> QuantizedWeight:
     """Random codes, to measure a format's speed and size with no checkpoint."""
-    generator, most = torch.Generator().manual_seed(0), 1 << spec.bits - 1
+    generator, bound = torch.Generator().manual_seed(0), 1 << spec.bits - 1
     shape = (len(rows), len(columns))
-    codes = torch.randint(1 - most, most, shape, generator=generator, dtype=torch.int8)
+    codes = torch.randint(1 - bound, bound, shape, generator=generator, dtype=torch.int8)
     groups = len(columns) // math.gcd(spec.group_size or 0, len(columns))
-    scales = torch.full((len(rows), groups), len(columns) ** -0.5 / most)
+    scales = torch.full((len(rows), groups), len(columns) ** -0.5 / bound)
     zeros = None if spec.symmetric else torch.zeros_like(scales, dtype=torch.int8)
     return QuantizedWeight(spec.bits, codes, scales, zeros, None, spec.int8_activations)
 
 
 def stack_matrices(weights: Weights, parts: list[Matrix]) -> Matrix:
-    """Layers of one module and on one input, as one layer with all their outputs."""
+    """Fuses layers that have the same input, such as q, k and v, by stacking their outputs."""
     floats = [part for part in parts if isinstance(part, Tensor)]
-    coded = [part for part in parts if isinstance(part, QuantizedWeight)]
-    if not coded:
+    quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
+    if not quantized:
         return torch.cat(floats)
-    first = coded[0]
-    if floats or not all(_same_groups(first, part) for part in coded):
+    first = quantized[0]
+    if floats or not all(_same_groups(first, part) for part in quantized):
         raise StartupError(
             f"{weights.describe()} holds layers that share an input but are not quantized alike, "
             "so they cannot run as one. Quantize q, k and v together, and gate with up."
         )
-    if len(coded) == 1:
+    if len(quantized) == 1:
         return first
     zeros = [
         torch.zeros_like(part.scales, dtype=torch.int8) if part.zeros is None else part.zeros
-        for part in coded
+        for part in quantized
     ]
     return replace(
         first,
-        codes=torch.cat([part.codes for part in coded]),
-        scales=torch.cat([part.scales for part in coded]),
-        zeros=torch.cat(zeros) if any(part.zeros is not None for part in coded) else None,
+        codes=torch.cat([part.codes for part in quantized]),
+        scales=torch.cat([part.scales for part in quantized]),
+        zeros=torch.cat(zeros) if any(part.zeros is not None for part in quantized) else None,
     )
 
 
-def _in_even_groups(
+def _with_equal_groups(
     layer: Weights, spec: QuantizationSpec, unpacked: Unpacked, columns: range
 ) -> QuantizedWeight:
     """Sorts the columns by group, and splits the groups until all are of one size."""
@@ -85,7 +85,7 @@ def _in_even_groups(
         codes = codes.gather(1, order.expand_as(codes))
     sizes = groups.unique_consecutive(return_counts=True)[1].tolist()
     size = math.gcd(*sizes)
-    if size < min(LEAST_CUT_GROUP, max(sizes)):
+    if size < min(MIN_SPLIT_GROUP, max(sizes)):
         cause = "scattered (act-order)" if order is not None else "cut too finely"
         raise StartupError(
             f"Cannot take inputs {columns.start} to {columns.stop} of {layer.describe()}: its "

@@ -10,18 +10,18 @@ from ...engine.errors import StartupError
 from ...engine.specs.quantization import QuantizationSpec
 from .weights import Weights
 
-# Which of a word's eight outputs each nibble holds, from the lowest.
+# A word is an int32 of packed codes. AWQ's nibbles, from the lowest, hold these of its 8 outputs.
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
-CHUNK_WORDS = 1 << 17  # unpacked at a time, so that they stay in the cache
+CHUNK_WORDS = 1 << 17  # unpacked at a time, so that they stay in the CPU cache
 
 
 class Unpacked(NamedTuple):
-    """Some rows of a layer, with signed codes and zeros."""
+    """Some rows of a layer, with signed codes and zero points."""
 
     codes: Tensor  # int8 [rows, columns]
     scales: Tensor  # [rows, all the groups]
-    zeros: Tensor | None  # int8, likewise
-    groups: Tensor | None  # of all the inputs, if the checkpoint names them
+    zeros: Tensor | None  # int8 [rows, all the groups]
+    groups: Tensor | None  # g_idx: the group of every input, if the checkpoint has it
 
 
 def is_quantized(layer: Weights) -> bool:
@@ -33,11 +33,11 @@ def read_awq(
 ) -> Unpacked:
     outputs, inputs = shape
     groups, words = _count_groups(spec, inputs), _count_words(outputs, 4)
-    codes = layer.read("qweight", inputs, words, dtype=torch.int32)[_cut(columns)]
+    codes = layer.read("qweight", inputs, words, dtype=torch.int32)[_slice(columns)]
     zeros = layer.read("qzeros", groups, words, dtype=torch.int32)
     return Unpacked(
         _unpack_outputs(codes, 4, rows, AWQ_ORDER),
-        layer.read("scales", groups, outputs).T[_cut(rows)],
+        layer.read("scales", groups, outputs).T[_slice(rows)],
         _unpack_outputs(zeros, 4, rows, AWQ_ORDER),
         groups=None,
     )
@@ -58,8 +58,8 @@ def read_gptq(
         )
     has_index = spec.act_order or "g_idx" in layer
     return Unpacked(
-        _unpack_inputs(codes.T[_cut(rows)], bits, columns),
-        layer.read("scales", groups, outputs).T[_cut(rows)],
+        _unpack_inputs(codes.T[_slice(rows)], bits, columns),
+        layer.read("scales", groups, outputs).T[_slice(rows)],
         zeros + spec.zero_offset,
         layer.read("g_idx", inputs, dtype=torch.int32) if has_index else None,
     )
@@ -72,19 +72,19 @@ def read_compressed_tensors(
     groups = _count_groups(spec, inputs)
 
     def per_group(name: str, dtype: torch.dtype | None = None) -> Tensor:
-        """Whether it is stored for each group of each row, or once for the layer."""
+        """[rows, groups], whether it is stored for each group or once for the whole layer."""
         stored = layer.shape_of(name)
         if stored is None or groups > 1 or stored not in ((), (1,)):
             stored = (outputs, groups)
         values = layer.read(name, *stored, dtype=dtype)
-        return values.expand(outputs, groups)[_cut(rows)]
+        return values.expand(outputs, groups)[_slice(rows)]
 
     if packed := bits == 4 or "weight_packed" in layer:
         words = layer.read("weight_packed", outputs, _count_words(inputs, bits), dtype=torch.int32)
-        codes = _unpack_inputs(words[_cut(rows)], bits, columns)
+        codes = _unpack_inputs(words[_slice(rows)], bits, columns)
         layer.skip("weight_shape")
     else:
-        codes = layer.read("weight", *shape, dtype=torch.int8)[_cut(rows), _cut(columns)]
+        codes = layer.read("weight", *shape, dtype=torch.int8)[_slice(rows), _slice(columns)]
 
     zeros, zeros_shape = None, (_count_words(outputs, bits), groups)
     if packed and layer.shape_of("weight_zero_point") == zeros_shape:
@@ -120,14 +120,14 @@ def _unpack_inputs(words: Tensor, bits: int, columns: range) -> Tensor:
 
 
 def _unpack_outputs(words: Tensor, bits: int, rows: range, order: Sequence[int] = ()) -> Tensor:
-    """From [inputs, words of outputs] to [rows, inputs]. Words are moved while still packed."""
+    """From [inputs, words of outputs] to [rows, inputs]. Transposes before unpacking."""
     span, within = _words_holding(rows, bits)
     words, per_word = _transposed(words[:, span]), 32 // bits
     codes = words.new_empty((len(words), per_word, words.shape[1]), dtype=torch.int8)
     step = max(CHUNK_WORDS // words.shape[1], 1)
     for source, target in zip(words.split(step), codes.split(step), strict=True):
         for field, output in enumerate(order or range(per_word)):
-            target[:, output] = source >> bits * field  # which keeps the low byte
+            target[:, output] = source >> bits * field  # the cast to int8 keeps the low byte
         _make_signed(target.bitwise_and_(15) if bits == 4 else target, bits)
     return codes.flatten(0, 1)[within]
 
@@ -145,7 +145,7 @@ def _make_signed(codes: Tensor, bits: int) -> None:
 
 
 def _words_holding(fields: range, bits: int) -> tuple[slice, slice]:
-    """Those words, and where the fields lie once they are unpacked."""
+    """The words that hold these fields, and the fields' indices once those are unpacked."""
     first, skipped = divmod(fields.start, 32 // bits)
     return slice(first, _count_words(fields.stop, bits)), slice(skipped, skipped + len(fields))
 
@@ -158,5 +158,5 @@ def _count_groups(spec: QuantizationSpec, inputs: int) -> int:
     return -(-inputs // (spec.group_size or inputs))
 
 
-def _cut(part: range) -> slice:
+def _slice(part: range) -> slice:
     return slice(part.start, part.stop)

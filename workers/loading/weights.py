@@ -1,4 +1,4 @@
-"""Hands a checkpoint's tensors to the layers, and accounts for every one."""
+"""Gives layers their tensors from a checkpoint, and checks that every tensor is used."""
 
 import pickle
 import zlib
@@ -27,7 +27,10 @@ MAX_NAMES_SHOWN = 5
 
 @dataclass(frozen=True)
 class Weights:
-    """The tensors under a prefix, and what layers need to run them. `weights / "mlp"` descends."""
+    """The tensors under a name prefix, and the ops and ranks that layers need to run them.
+
+    `weights / "mlp"` appends to the prefix.
+    """
 
     checkpoint: Checkpoint
     spec: ModelSpec
@@ -40,7 +43,7 @@ class Weights:
 
     @contextmanager
     def open(self) -> Iterator[Self]:
-        """Leaving the block with a tensor unread is an error: it belongs to some other model."""
+        """On exit, an unread tensor is an error: the config does not describe this checkpoint."""
         with ExitStack() as stack:
             for path in map(self.checkpoint.path, self.checkpoint.weight_files()):
                 self._readers.update(_map_file(path, stack))
@@ -59,18 +62,18 @@ class Weights:
         return self._prefix + name in self._readers
 
     def describe(self, name: str = "") -> str:
-        """A tensor, or without a name this module, as an error should call it."""
+        """For error messages: the full name of a tensor, or with no `name` of this module."""
         return f"{(self._prefix + name).removesuffix('.')} of {self.checkpoint.name}"
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         return tuple(self._readers[self._prefix + name]().shape) if name in self else None
 
     def skip(self, name: str) -> None:
-        """Accounts for a tensor that says nothing new, if it is there."""
+        """Marks a redundant tensor as read, if the checkpoint has it."""
         self._unread.discard(self._prefix + name)
 
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """A tensor as stored, by default of floats. It maps the file, so copy what is kept."""
+        """A memory-mapped tensor, so copy it to keep it. With no `dtype`, any float will do."""
         name = self._prefix + name
         if name not in self._readers:
             raise StartupError(
@@ -112,10 +115,10 @@ class DummyWeights(Weights):
 
 
 def _map_file(path: Path, stack: ExitStack) -> dict[str, Callable[[], Tensor]]:
-    """What reads each tensor of a file, for as long as the stack is open."""
+    """A reader for each tensor of a file, valid while the stack is open."""
     try:
         if path.suffix == ".bin":
-            tensors = torch.load(path, "cpu", weights_only=True, mmap=True)  # which runs no code
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=True)  # runs no pickled code
             return {name: tensor.detach for name, tensor in tensors.items()}
         file = stack.enter_context(safe_open(path, "pt"))
         return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118

@@ -1,4 +1,10 @@
-"""CogVLM2: an EVA encoder on one square image, and a decoder with an expert for its tokens."""
+"""CogVLM2: an EVA encoder on one square image, and a decoder with two sets of linear layers.
+
+Image tokens go through the second set, which the checkpoint calls the "vision expert".
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -6,30 +12,44 @@ import torch.nn.functional as F
 from msgspec.structs import replace
 from torch import Tensor
 
-from ...engine.specs import DecoderSpec, ModelSpec, VisionSpec
+from ...engine.specs import AttentionSpec, DecoderSpec, DenseMlpSpec, ModelSpec, VisionSpec
+from ...engine.specs.decoder import PerModalityAttentionSpec, PerModalityMlpSpec
 from ..hardware.transfer import upload
-from ..layers.linear import Linear, Stack, StepInputs, load_norm
+from ..layers import Linear, Stack, StepInputs, load_norm
+from ..layers.attention import PagedAttention, load_output, load_qkv
+from ..layers.half import DecoderNames, Half
+from ..layers.mlp import DenseMlp
 from ..loading.weights import Weights
-from .decoder import Decoder, DecoderNames, Expert
+from .decoder import Decoder, HalfClasses
 from .network import Network
 from .patches import CLIP, Tiles, load_convolution
 from .positions import collapsed_positions
-from .vision import BlockNames, Patches, VisionBlock, VisionEncoder
+from .vision import Patches, VisionEncoder, VisionLayer, VisionLayerNames
 
 CONNECTOR_NORM_EPS = 1e-5
+TEXT = 1  # in each list by modality, the image's entry comes first
 
-EVA = BlockNames(
+EVA = VisionLayerNames(
     norms=("input_layernorm", "post_attention_layernorm"),
     qkv=("attention.query_key_value",),
     output="attention.dense",
 )
+IMAGE_NAMES, TEXT_NAMES = (
+    DecoderNames(
+        qkv=(f"self_attn.{modality}_expert_query_key_value",),
+        output=f"self_attn.{modality}_expert_dense",
+        gate_up=(f"mlp.{modality}_mlp.gate_proj", f"mlp.{modality}_mlp.up_proj"),
+        down=f"mlp.{modality}_mlp.down_proj",
+    )
+    for modality in ("vision", "language")
+)
 
 
-class PostNormBlock(VisionBlock):
+class PostNormLayer(VisionLayer):
     """Its norms, despite their names, act on each branch's output."""
 
     def __init__(self, weights: Weights, spec: VisionSpec) -> None:
-        super().__init__(weights, spec, EVA, norm_inputs=False)
+        super().__init__(weights, spec, EVA, pre_norm=False)
 
     def __call__(self, patches: Patches) -> None:
         patches.x += self._ops.normalize(self._output(self._attend(patches)), self._norms[0])
@@ -44,11 +64,13 @@ class CogVision(VisionEncoder):
         positions = embedding.load("position_embedding.weight", spec.max_item_patches + 1, width)
         class_token = embedding.load("cls_embedding", 1, width)
         self._tiles = Tiles(embedding / "proj", spec, CLIP, positions, class_token)
-        self.blocks = Stack(
-            weights / "transformer.layers", spec.layers, lambda block: PostNormBlock(block, spec)
+        self.layers = Stack(
+            (PostNormLayer(weights / "transformer.layers" / i, spec) for i in range(spec.layers)),
+            weights.report_progress,
         )
         self._merge = load_convolution(weights / "conv", width, width, size, size)
-        connector, outputs, hidden = weights / "linear_proj", decoder.width, decoder.mlp_width
+        connector, outputs = weights / "linear_proj", decoder.width
+        hidden = decoder.layers[0].mlp.intermediate_width
         self._widen = Linear.load(
             connector, width, {"linear_proj": outputs}, "connector", bias=False
         )
@@ -73,58 +95,87 @@ class CogVision(VisionEncoder):
         return torch.cat([begin, images, end], dim=1).flatten(0, 1)
 
 
-class TwoExpertDecoder(Decoder):
-    """An image's tokens, all but its last, go through linear layers of their own."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupedStep(StepInputs):
+    """A step with image tokens, whose hidden states are grouped by modality."""
 
-    def __init__(self, body: Weights, head: Weights, spec: DecoderSpec) -> None:
-        super().__init__(body, head, spec, _expert_names("language"))
-        biased, names = replace(spec, qkv_bias=True), _expert_names("vision")
-        self._vision_experts = [
-            Expert(body / "layers" / layer, biased, names) for layer in range(spec.layers)
+    groups: list[slice]  # the rows of the image tokens, then of the text tokens if there are any
+    indices: list[Tensor]  # for each group, where its tokens are in the step's own order
+
+    def ungroup(self, parts: list[Tensor]) -> Tensor:
+        """Puts the rows of each group back in the step's order."""
+        whole = parts[0].new_empty(sum(map(len, parts)), parts[0].shape[1])
+        for part, indices in zip(parts, self.indices, strict=True):
+            whole.index_copy_(0, indices, part)
+        return whole
+
+
+class PerModalityAttention(Half):
+    """Image and text tokens have separate projections, and attend to each other."""
+
+    def __init__(
+        self, spec: AttentionSpec, index: int, layers: Weights, names: DecoderNames
+    ) -> None:
+        weights = layers / index
+        self._attend = PagedAttention(weights, spec, names)
+        self._qkv = [
+            load_qkv(weights, replace(spec, qkv_bias=True), IMAGE_NAMES),
+            load_qkv(weights, spec, names),
         ]
+        self._output = [load_output(weights, spec, each) for each in (IMAGE_NAMES, names)]
+
+    def allocate_cache(self, blocks: int, rows: int) -> None:
+        self._attend.allocate_cache(blocks)
 
     def __call__(self, x: Tensor, step: StepInputs) -> Tensor:
-        is_vision = np.zeros(len(x), bool)
-        for media in step.media:
-            is_vision[media.rows.start : media.rows.stop - media.ends_item] = True
-        if not is_vision.any():
+        if not isinstance(step, GroupedStep):
+            return self._output[TEXT](self._attend(self._qkv[TEXT](x), step), residual=x)
+        qkv = [self._qkv[modality](x[rows]) for modality, rows in enumerate(step.groups)]
+        attended = self._attend(step.ungroup(qkv), step)
+        for modality, rows in enumerate(step.groups):
+            x[rows] = self._output[modality](attended[step.indices[modality]], residual=x[rows])
+        return x
+
+
+class PerModalityMlp(Half):
+    def __init__(
+        self, spec: DenseMlpSpec, index: int, layers: Weights, names: DecoderNames
+    ) -> None:
+        self._mlps = [DenseMlp(spec, index, layers, each) for each in (IMAGE_NAMES, names)]
+
+    def __call__(self, x: Tensor, step: StepInputs) -> Tensor:
+        if not isinstance(step, GroupedStep):
+            return self._mlps[TEXT](x, step)
+        for modality, rows in enumerate(step.groups):
+            x[rows] = self._mlps[modality](x[rows], step)
+        return x
+
+
+class PerModalityDecoder(Decoder):
+    """Groups a step's tokens by modality once, so that each linear layer runs on a slice."""
+
+    HALVES: ClassVar[HalfClasses] = {
+        PerModalityAttentionSpec: PerModalityAttention,
+        PerModalityMlpSpec: PerModalityMlp,
+    }
+
+    def __call__(self, x: Tensor, step: StepInputs) -> Tensor:
+        is_image = np.zeros(len(x), bool)
+        for media in step.media:  # an image's last token counts as text
+            is_image[media.rows.start : media.rows.stop - media.ends_item] = True
+        if not (count := int(is_image.sum())):
             return super().__call__(x, step)
-
-        # Each expert keeps its tokens through all the layers. They meet only to attend.
-        groups = [rows for rows in map(np.flatnonzero, (is_vision, ~is_vision)) if len(rows)]
-        places = [upload(rows, x.device) for rows in groups]
-        states = [x[rows] for rows in places]
-        for block, vision_expert in zip(self.blocks, self._vision_experts, strict=True):
-            experts = (vision_expert, block.expert)[: len(states)]
-            qkv = [expert.qkv(state) for expert, state in zip(experts, states, strict=True)]
-            attended = block.attention(_interleave(qkv, places), step)
-            states = [
-                expert.finish(state, attended[rows])
-                for expert, state, rows in zip(experts, states, places, strict=True)
-            ]
-        return _interleave(states, places)
-
-
-def _expert_names(kind: str) -> DecoderNames:
-    return DecoderNames(
-        qkv=(f"self_attn.{kind}_expert_query_key_value",),
-        output=f"self_attn.{kind}_expert_dense",
-        gate_up=(f"mlp.{kind}_mlp.gate_proj", f"mlp.{kind}_mlp.up_proj"),
-        down=f"mlp.{kind}_mlp.down_proj",
-    )
-
-
-def _interleave(parts: list[Tensor], places: list[Tensor]) -> Tensor:
-    whole = parts[0].new_empty(sum(map(len, parts)), parts[0].shape[1])
-    for part, rows in zip(parts, places, strict=True):
-        whole.index_copy_(0, rows, part)
-    return whole
+        order = upload(np.argsort(~is_image, kind="stable"), x.device)
+        groups = [slice(count), slice(count, None)] if count < len(x) else [slice(count)]
+        indices = [order[rows] for rows in groups]
+        grouped = GroupedStep(step.cos_sin, step.batch, step.media, groups=groups, indices=indices)
+        return x.index_copy_(0, order, super().__call__(x[order], grouped))
 
 
 def load_cogvlm2(weights: Weights, spec: ModelSpec) -> Network:
     assert spec.vision is not None
     return Network(
-        TwoExpertDecoder(weights / "model", weights / "lm_head", spec.decoder),
+        PerModalityDecoder(weights / "model", weights / "lm_head", spec.decoder, TEXT_NAMES),
         CogVision(weights / "model.vision", spec.vision, spec.decoder),
         collapsed_positions,
     )

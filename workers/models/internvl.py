@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...engine.specs import DecoderSpec, ModelSpec, VisionSpec
-from ..layers.linear import Linear, Stack, load_norm
+from ..layers import Linear, Stack, load_norm
+from ..layers.half import DecoderNames
 from ..loading.weights import Weights
-from .decoder import Decoder, DecoderNames
-from .network import Network, locate
+from .decoder import Decoder
+from .network import Network, find_prefix
 from .patches import IMAGENET, Tiles
-from .vision import BlockNames, Patches, VisionBlock, VisionEncoder
+from .vision import Patches, VisionEncoder, VisionLayer, VisionLayerNames
 
 CONNECTOR_NORM_EPS = 1e-5
 
@@ -32,33 +33,33 @@ class EncoderNames:
     class_token: str
     positions: str
     convolution: str
-    blocks: str
-    block: BlockNames
-    branch_scales: tuple[str, str]
-    connector: tuple[str, str, str]  # a norm and two layers
+    layers: str
+    layer: VisionLayerNames
+    layer_scales: tuple[str, str]
+    connector: tuple[str, str, str]  # a norm and two linear layers
 
 
 ORIGINAL = EncoderNames(
     class_token="vision_model.embeddings.class_embedding",
     positions="vision_model.embeddings.position_embedding",
     convolution="vision_model.embeddings.patch_embedding",
-    blocks="vision_model.encoder.layers",
-    block=BlockNames(),
-    branch_scales=("ls1", "ls2"),
+    layers="vision_model.encoder.layers",
+    layer=VisionLayerNames(),
+    layer_scales=("ls1", "ls2"),
     connector=("mlp1.0", "mlp1.1", "mlp1.3"),
 )
 TRANSFORMERS = EncoderNames(
     class_token="vision_tower.embeddings.cls_token",
     positions="vision_tower.embeddings.position_embeddings",
     convolution="vision_tower.embeddings.patch_embeddings.projection",
-    blocks="vision_tower.encoder.layer",
-    block=BlockNames(
+    layers="vision_tower.encoder.layer",
+    layer=VisionLayerNames(
         norms=("layernorm_before", "layernorm_after"),
         qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
         qk_norms=("attention.q_norm", "attention.k_norm"),
         output="attention.projection_layer",
     ),
-    branch_scales=("lambda_1", "lambda_2"),
+    layer_scales=("lambda_1", "lambda_2"),
     connector=(
         "multi_modal_projector.layer_norm",
         "multi_modal_projector.linear_1",
@@ -67,12 +68,12 @@ TRANSFORMERS = EncoderNames(
 )
 
 
-class ScaledBlock(VisionBlock):
-    """Scales each channel of a branch before adding it back."""
+class InternLayer(VisionLayer):
+    """Has LayerScale: each branch's output is scaled by channel before the residual add."""
 
     def __init__(self, weights: Weights, spec: VisionSpec, names: EncoderNames) -> None:
-        super().__init__(weights, spec, names.block)
-        self._scales = [weights.load(name, spec.width) for name in names.branch_scales]
+        super().__init__(weights, spec, names.layer)
+        self._scales = [weights.load(name, spec.width) for name in names.layer_scales]
 
     def __call__(self, patches: Patches) -> None:
         patches.x.addcmul_(self._output(self._attend(patches)), self._scales[0])
@@ -87,18 +88,19 @@ class InternVision(VisionEncoder):
         positions = weights.load(names.positions, 1, spec.max_item_patches + 1, spec.width)
         class_token = weights.load(names.class_token, 1, 1, spec.width)
         self._tiles = Tiles(weights / names.convolution, spec, IMAGENET, positions, class_token)
-        self.blocks = Stack(
-            weights / names.blocks, spec.layers, lambda block: ScaledBlock(block, spec, names)
+        self.layers = Stack(
+            (InternLayer(weights / names.layers / i, spec, names) for i in range(spec.layers)),
+            weights.report_progress,
         )
         norm, up, down = names.connector
-        joined = spec.width * spec.merge_size**2
+        merged = spec.width * spec.merge_size**2
         self._up = Linear.load(
             weights,
-            joined,
+            merged,
             {up: decoder_width},
             "connector",
             bias=True,
-            norm=load_norm(weights / norm, "layer", joined, CONNECTOR_NORM_EPS),
+            norm=load_norm(weights / norm, "layer", merged, CONNECTOR_NORM_EPS),
             activation="gelu",
         )
         self._down = Linear.load(
@@ -118,7 +120,7 @@ class InternVision(VisionEncoder):
 
 def load_internvl(weights: Weights, spec: ModelSpec) -> Network:
     assert spec.vision is not None
-    root = locate(weights, TRANSFORMERS.class_token, "", "model")
+    root = find_prefix(weights, TRANSFORMERS.class_token, "", "model")
     names = TRANSFORMERS if TRANSFORMERS.class_token in root else ORIGINAL
     return Network(
         _load_decoder(weights, spec.decoder),

@@ -17,16 +17,19 @@ from .vision import VisionEncoder
 class Network:
     decoder: Decoder
     vision: VisionEncoder | None = None
-    # The rotary positions, [1 or 3, length], of a sequence with these spans.
+    # From a sequence's spans and length to its RoPE positions: [1, length], or [3, length].
     positions: Callable[[list[MediaSpan], int], np.ndarray] = consecutive_positions
+    # Whether a decode step only calls ops and takes views, so that it can be recorded and replayed.
+    recordable: bool = True
 
 
-def locate(weights: Weights, marker: str, *places: str) -> Weights:
-    """The first of the places that holds this tensor; failing all, the usual one, which leads.
+def find_prefix(weights: Weights, tensor: str, *prefixes: str) -> Weights:
+    """The first of the prefixes under which the checkpoint has this tensor, or else the first.
 
-    Checkpoints of one family differ in these prefixes by the library version that saved them.
+    A family's prefixes depend on the version of transformers that saved the checkpoint.
     """
-    return weights / next((place for place in places if marker in weights / place), places[0])
+    found = (prefix for prefix in prefixes if tensor in weights / prefix)
+    return weights / next(found, prefixes[0])
 
 
 def load_text_model(weights: Weights, spec: ModelSpec) -> Network:

@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from ...engine.specs import ModelSpec, VisionSpec
-from ..layers.linear import Linear, Stack, load_norm
+from ..layers import Linear, Stack, load_norm
 from ..loading.weights import Weights
 from .decoder import Decoder
 from .network import Network
 from .patches import CENTRED, Tiles
-from .vision import BlockNames, Patches, VisionBlock, VisionEncoder
+from .vision import Patches, VisionEncoder, VisionLayer, VisionLayerNames
 
-SIGLIP = BlockNames(
+SIGLIP = VisionLayerNames(
     norms=("layer_norm1", "layer_norm2"),
     qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     output="self_attn.out_proj",
@@ -23,8 +23,9 @@ class SmolVision(VisionEncoder):
         tower, width = weights / "vision_model", spec.width
         positions = tower.load("embeddings.position_embedding.weight", spec.max_item_patches, width)
         self._tiles = Tiles(tower / "embeddings.patch_embedding", spec, CENTRED, positions)
-        self.blocks = Stack(
-            tower / "encoder.layers", spec.layers, lambda block: VisionBlock(block, spec, SIGLIP)
+        self.layers = Stack(
+            (VisionLayer(tower / "encoder.layers" / i, spec, SIGLIP) for i in range(spec.layers)),
+            weights.report_progress,
         )
         self._final_norm = load_norm(tower / "post_layernorm", "layer", width, spec.norm_eps)
         self._connector = Linear.load(

@@ -1,6 +1,6 @@
-"""Puts faults into real worker processes, so that the product needs no hooks for tests.
+"""Injects faults into real worker processes, so that the product needs no hooks for tests.
 
-A request's seed picks its fault. Files in FAULTS_FOLDER set faults for all:
+A request's seed picks its fault. Files in FAULTS_FOLDER set faults for all requests:
 `step-delay` and `layer-delay` hold seconds, and `broken` makes every new worker die.
 """
 

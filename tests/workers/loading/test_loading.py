@@ -1,4 +1,4 @@
-"""Parts of layers, other ways to store them, and what is refused."""
+"""Shards of quantized layers, unusual ways to store them, and checkpoints that are refused."""
 
 import json
 from contextlib import contextmanager
@@ -31,8 +31,8 @@ def edited_tensors(folder):
     save_file(tensors, folder / "model.safetensors")
 
 
-def read_part(folder, rows, columns):
-    """Of the first down projection, which is left as the checkpoint's only layer."""
+def read_shard(folder, rows, columns):
+    """Reads a shard of the first down projection, after deleting every other tensor."""
     with edited_tensors(folder) as tensors:
         for name in [name for name in tensors if not name.startswith(f"{MLP}.down_proj")]:
             del tensors[name]
@@ -42,26 +42,26 @@ def read_part(folder, rows, columns):
 
 
 @pytest.mark.parametrize("name", SCHEMES)
-def test_a_part_may_cut_through_words_and_groups(tiny_llm, tmp_path, name):
+def test_a_shard_may_split_words_and_groups(tiny_llm, tmp_path, name):
     whole = copy_quantized(tiny_llm, SCHEMES[name], tmp_path)[f"{MLP}.down_proj.weight"]
     cuts = [range(32, 96), range(48, 160), range(8, 136), range(35, 61)]
     for columns in [range(160), *([] if SCHEMES[name].act_order else cuts)]:
-        part = read_part(tmp_path, range(13, 70), columns)
+        part = read_shard(tmp_path, range(13, 70), columns)
         assert torch.equal(part.dequantize(), whole[13:70, columns])
 
 
 @pytest.mark.parametrize(("name", "cause"), [("gptq act-order", "act-order"), ("awq", "finely")])
-def test_a_cut_that_would_shatter_the_groups_is_refused(tiny_llm, tmp_path, name, cause):
+def test_a_shard_that_splits_groups_too_finely_is_refused(tiny_llm, tmp_path, name, cause):
     copy_quantized(tiny_llm, SCHEMES[name], tmp_path)
     with pytest.raises(StartupError, match=f"{cause}.*--tensor-parallel-size"):
-        read_part(tmp_path, range(96), range(81))
+        read_shard(tmp_path, range(96), range(81))
 
 
 def test_one_scale_may_serve_a_whole_layer(tiny_llm, tmp_path):
     copy_quantized(tiny_llm, SCHEMES["w8a8"], tmp_path)
     with edited_tensors(tmp_path) as tensors:
         tensors[f"{MLP}.down_proj.weight_scale"] = torch.tensor([0.25])
-    part = read_part(tmp_path, range(5, 9), range(160))
+    part = read_shard(tmp_path, range(5, 9), range(160))
     assert torch.equal(part.dequantize(), tensors[f"{MLP}.down_proj.weight"][5:9] * 0.25)
 
 
@@ -101,7 +101,7 @@ def test_a_damaged_layer_is_refused(tiny_llm, tmp_path, name, value, message):
         load(tmp_path, OPS)
 
 
-def test_codes_are_never_taken_for_floats(tiny_llm, tmp_path):
+def test_integer_weights_without_a_quantization_config_are_refused(tiny_llm, tmp_path):
     copy_quantized(tiny_llm, SCHEMES["w8a8"], tmp_path)
     save_config(tmp_path, load_config(tiny_llm))
     with pytest.raises(StartupError, match="no quantization_config"):

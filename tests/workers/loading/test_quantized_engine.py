@@ -37,7 +37,8 @@ async def test_two_ranks_give_the_tokens_of_one(tmp_path, name):
     assert_as_on_one_rank(answer, folder, CpuOps(CPU_FLOAT32, 1))
 
 
-async def test_the_default_runs_on_integers_and_says_so(tiny_llm, tmp_path, caplog, monkeypatch):
+@pytest.mark.usefixtures("in_process")
+async def test_the_default_is_int8_and_is_logged(tiny_llm, tmp_path, caplog, monkeypatch):
     copy_quantized(tiny_llm, SCHEMES["gptq act-order"], tmp_path)
     monkeypatch.setattr(logging.getLogger("vergence"), "handlers", [caplog.handler])
     caplog.set_level(logging.INFO, "vergence")

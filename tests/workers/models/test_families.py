@@ -16,7 +16,7 @@ from vergence.engine.specs import read_spec
 from vergence.frontend import AsyncEngine, SamplingParams
 
 FRAME_RATE = 7
-LEAST_PATCHES = 128  # in an item of the wide image, in any family
+MIN_PATCHES = 128  # in an item of the wide image, in any family
 
 
 class Case(NamedTuple):
@@ -45,11 +45,11 @@ def cases_for(name, reference):
         case("Describe the picture.", wide),
         case("And here?", *([tall] if name == "cogvlm2" else [tall, wide])),
         case("No picture at all?"),
-        # These start together, and outgrow the cache.
+        # These start together and outgrow the KV cache, which forces preemption.
         *(case(f"{n} cats", noise(n, (70, 70)), max_tokens=100) for n in range(3, 7)),
     ]
     if name.startswith("qwen"):
-        # Frames of whole tokens, which neither side resizes: the two would differ in that.
+        # The frames need no resizing, which the engine and the reference do differently.
         cell = 32 if name == "qwen3_vl" else 28
         video = clip(panning(31, (3 * cell, 2 * cell)), FRAME_RATE)
         inputs = reference.video_inputs("What happens?", video, FRAME_RATE, fps=2)
@@ -59,9 +59,11 @@ def cases_for(name, reference):
 
 def cache_gb_for(folder, tokens):
     decoder = read_spec(Checkpoint.open(folder)).decoder
-    return tokens * decoder.layers * 2 * decoder.kv_heads * decoder.head_dim * 4 / 2**30
+    values = sum(2 * layer.mixer.kv_heads * layer.mixer.head_dim for layer in decoder.layers)
+    return tokens * values * 4 / 2**30
 
 
+@pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("name", PUBLISHED)
 async def test_chunked_cached_and_preempted(tiny, name):
     folder = tiny(name)
@@ -86,4 +88,4 @@ async def test_chunked_cached_and_preempted(tiny, name):
     prompt, cached = cases[1].prompt, answers[1].usage.cached_tokens
     assert prompt[cached - 1] == prompt[cached] == reference.image_token_id
     assert stats.preemptions > 0
-    assert limits.step_patches < LEAST_PATCHES  # so the encoder ran a layer or two at a time
+    assert limits.step_patches < MIN_PATCHES  # so the encoder ran a layer or two at a time

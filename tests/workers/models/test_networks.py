@@ -14,7 +14,7 @@ from vergence.engine.specs import read_spec
 from vergence.kernels.formats import Numerics
 from vergence.kernels.ops import PagedBatch
 from vergence.kernels.reference import ReferenceOps
-from vergence.workers.layers.linear import MediaRows, StepInputs
+from vergence.workers.layers import MediaRows, StepInputs
 from vergence.workers.models import load_network
 
 
@@ -26,7 +26,7 @@ class Model:
         self.network = load_network(checkpoint, self.spec, ops, dummy=dummy)
 
     def items(self):
-        """Three, of as many shapes as the encoder takes."""
+        """Three items, of different shapes if the encoder allows that."""
         vision, shapes = self.spec.vision, [(1, 48, 48)] * 3
         if vision.native_resolution:
             cell = vision.patch_size * vision.merge_size
@@ -37,21 +37,21 @@ class Model:
     def encode(self, items):
         encoder = self.network.vision
         patches = encoder.embed(items)
-        encoder.advance(patches, 0, len(encoder.blocks))
+        encoder.advance(patches, 0, len(encoder.layers))
         return encoder.project(patches)
 
     def logits(self):
-        """Of a token, then the items, then a token."""
+        """For a prompt of one text token, the items, and another text token."""
         decoder, width = self.network.decoder, self.spec.decoder.width
         features = self.encode(self.items())
         length, blocks = len(features) + 2, len(features) // BLOCK_SIZE + 2
         x = decoder.embed(torch.arange(length))
         x[1:-1] = features[:, :width]
-        decoder.allocate_cache(blocks)
+        decoder.allocate_cache(blocks, rows=1)
         indices = [[0, length], [length], [0], [range(blocks)], range(length)]
         batch = PagedBatch(*(torch.tensor(each, dtype=torch.int32) for each in indices))
         media = [MediaRows(slice(1, length - 1), features[:, width:], ends_item=True)]
-        step = StepInputs(*decoder.rotary(torch.arange(length)), batch, media)
+        step = StepInputs(decoder.cos_sin(torch.arange(length)), batch, media)
         return decoder.logits(decoder(x, step)).float()
 
 

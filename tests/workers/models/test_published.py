@@ -22,6 +22,7 @@ from vergence.workers.ranks import Ranks
 
 FOLDER = Path(os.environ.get("VERGENCE_CHECKPOINTS", "unset"))
 MIXTURE_OF_EXPERTS = "Qwen3-VL-30B-A3B-Instruct"
+UNSUPPORTED = (MIXTURE_OF_EXPERTS, "GLM-OCR", "MiniCPM", "Qwen3.5", "Qwen3.6", "gemma")  # prefixes
 # InternVL2.5-8B's index comes without its config, which differs from the 2B's in these.
 INTERNVL_8B = {
     "hidden_size": 4096,
@@ -34,12 +35,13 @@ UNQUANTIZED = {"quantization_config": None, "llm_config": {"quantization_config"
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="VERGENCE_CHECKPOINTS names no folder")
 
 
-def models_with(file):
-    return sorted(path.parent.name for path in FOLDER.glob(f"*/{file}"))
+def models_with(file, supported=True):
+    names = sorted(path.parent.name for path in FOLDER.glob(f"*/{file}"))
+    return [name for name in names if name.startswith(UNSUPPORTED) != supported]
 
 
 def shapes_read(model, overrides, stored=()):
-    """Loads a network of the real size on no memory, and notes each tensor that it asks for."""
+    """Loads a full-size network on the meta device. Returns the shape of each tensor it reads."""
     shapes = {}
 
     class Spy(Weights):
@@ -77,7 +79,7 @@ def test_the_loader_reads_exactly_the_published_tensors(model):
     assert total_bytes / values in (2, 4)
 
 
-@pytest.mark.parametrize("model", sorted({*models_with("config.json")} - {MIXTURE_OF_EXPERTS}))
+@pytest.mark.parametrize("model", models_with("config.json"))
 def test_plan_gets_the_size_right(model, capsys):
     flags = ["--dtype", "bfloat16", "--device", "cuda", "--memory-gb", "140", "--json"]
     assert main(["plan", str(FOLDER / model), *flags]) == 0
@@ -96,6 +98,12 @@ def test_plan_gets_the_size_right(model, capsys):
     keys = [shape[0] for name, shape in shapes.items() if re.search(r"model.*k_proj.weight", name)]
     if keys:
         assert plan["kv_bytes_per_token"] == 2 * 2 * sum(keys)
+
+
+@pytest.mark.parametrize("model", models_with("config.json", supported=False))
+def test_an_unsupported_architecture_is_refused(model):
+    with pytest.raises(StartupError, match=r"The architecture of .* Supported: "):
+        read_spec(Checkpoint.open(str(FOLDER / model)))
 
 
 def test_a_mixture_of_experts_is_refused():

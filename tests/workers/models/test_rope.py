@@ -50,18 +50,20 @@ def test_angles_and_context(tmp_path, scaling, context):
     config = LLAMA | {"rope_scaling": scaling}
     (tmp_path / "config.json").write_text(json.dumps(config))
     decoder = read_spec(Checkpoint.open(str(tmp_path))).decoder
+    (rope,) = decoder.ropes
     assert decoder.max_positions == context
     for length in (100, context):
         positions = torch.tensor([0, 1, 7, 50, length - 1])
         reference = LlamaRotaryEmbedding(transformers.LlamaConfig(**json.loads(json.dumps(config))))
         expected = reference(torch.zeros(1), positions[None])
-        ours = Rotary(decoder, torch.device("cpu"))(positions, torch.full((5,), length))
+        ours = Rotary(rope, torch.device("cpu"))(positions, torch.full((5,), length))
         # A frequency may differ in its last bit, which the position multiplies.
         tolerance = 1e-6 + 2e-7 * positions[:, None]
         for half, whole in zip(ours, expected, strict=True):
             assert ((half - whole[0, :, :64]).abs() <= tolerance).all()
 
 
+@pytest.mark.usefixtures("in_process")
 async def test_qwen3_under_yarn_from_an_override(tmp_path):
     folder = save_tiny_text_model(tmp_path, "qwen3", head_dim=24, max_position_embeddings=64)
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -74,6 +76,7 @@ async def test_qwen3_under_yarn_from_an_override(tmp_path):
     assert_greedy_equal(answer, expected, TINY_TOLERANCE)
 
 
+@pytest.mark.usefixtures("in_process")
 async def test_each_long_prompt_gets_its_own_base_and_shares_no_blocks_across_bases(tmp_path):
     folder, factor, trained = save_tiny_text_model(tmp_path, max_position_embeddings=96), 4, 96
     questions = ["What is a cat? " * repeats for repeats in (5, 20, 30, 20)]
@@ -93,7 +96,7 @@ async def test_each_long_prompt_gets_its_own_base_and_shares_no_blocks_across_ba
 def test_the_scaling_factor_replaces_a_dynamic_one(tiny, factor, context):
     checkpoint = Checkpoint.open(tiny("internvl-llama-6B"))
     decoder = read_spec(checkpoint, EngineConfig(rope_scaling_factor=factor)).decoder
-    assert (decoder.rope.dynamic_from, decoder.max_positions) == (4096, context)
+    assert (decoder.dynamic_rope_from, decoder.max_positions) == (4096, context)
 
 
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
@@ -103,11 +106,12 @@ def test_an_override_reaches_the_decoder_however_it_is_spelled(tiny, name, kind,
     checkpoint = Checkpoint.open(tiny(name))
     options = EngineConfig(hf_overrides={key: {kind: "yarn", "factor": 4}})
     before, after = (read_spec(checkpoint, each).decoder for each in (None, options))
-    assert (type(after.rope.scaling).__name__, after.max_positions) == ("YarnScaling", 4 * 4096)
-    assert (after.rope.base, after.rope.sections) == (before.rope.base, before.rope.sections)
+    (old,), (new,) = before.ropes, after.ropes
+    assert (type(new.scaling).__name__, after.max_positions) == ("YarnScaling", 4 * 4096)
+    assert (new.base, new.sections) == (old.base, old.sections)
 
 
 def test_an_override_can_remove_the_scaling(tiny):
     options = EngineConfig(hf_overrides={"rope_scaling": None})
     decoder = read_spec(Checkpoint.open(tiny("internvl-llama-6B")), options).decoder
-    assert (decoder.rope.scaling, decoder.max_positions) == (None, 4096)
+    assert ([rope.scaling for rope in decoder.ropes], decoder.max_positions) == ([None], 4096)

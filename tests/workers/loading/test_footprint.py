@@ -1,4 +1,4 @@
-"""The forecast of the weights' size is what a worker really holds."""
+"""The memory plan's estimate of the weights is what a worker really holds."""
 
 from collections import Counter
 
@@ -23,7 +23,7 @@ CONFIG = {
     "num_attention_heads": 8,
     "max_position_embeddings": 512,
 }
-BLOCK_WEIGHTS = 1024 * (4 * 1024 + 3 * 2048)
+LAYER_WEIGHTS = 1024 * (4 * 1024 + 3 * 2048)
 
 
 class CountingOps(CpuOps):
@@ -38,7 +38,7 @@ class CountingOps(CpuOps):
 
 
 @pytest.mark.parametrize(
-    ("settings", "dtype", "tied", "block_bits"),
+    ("settings", "dtype", "tied", "layer_bits"),
     [
         (None, "auto", True, 8.5),
         (None, "float32", False, 32.1),
@@ -47,12 +47,12 @@ class CountingOps(CpuOps):
         (SCHEMES["w8a8"].settings(), "float32", True, 8.3),
     ],
 )
-def test_the_forecast_is_what_is_held(tmp_path, settings, dtype, tied, block_bits):
+def test_the_estimate_is_what_is_held(tmp_path, settings, dtype, tied, layer_bits):
     save_config(tmp_path, CONFIG | {"quantization_config": settings, "tie_word_embeddings": tied})
     spec = read_spec(Checkpoint.open(str(tmp_path)))
     precision = choose_precision(EngineConfig(dtype=dtype, device="cpu"), spec)
     ops = CountingOps(precision.numerics)
     table = load(tmp_path, ops, dummy=True).decoder.embed.table
-    forecast = weights_bytes(spec, describe_cpu(precision, 1, 0))
-    assert forecast == pytest.approx(ops.bytes_by_role.total() + table.nbytes, rel=0.02)
-    assert 8 * ops.bytes_by_role["decoder"] / BLOCK_WEIGHTS == pytest.approx(block_bits, abs=0.1)
+    estimate = weights_bytes(spec, describe_cpu(precision, 1, 0))
+    assert estimate == pytest.approx(ops.bytes_by_role.total() + table.nbytes, rel=0.02)
+    assert 8 * ops.bytes_by_role["decoder"] / LAYER_WEIGHTS == pytest.approx(layer_bits, abs=0.1)

@@ -1,4 +1,4 @@
-"""Each format gives the model that its dequantized weights make."""
+"""In each quantized format, a model equals transformers running its dequantized weights."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -33,7 +33,7 @@ def test_the_writers_pack_the_documented_words():
     assert pack_words(values, 4).item() == 0x76543210
     assert pack_to_int32(values[None].char() - 8, 4).item() == 0x76543210
     stored, _ = SCHEMES["gptq"].quantize(torch.ones(8, 32))
-    assert stored["qzeros"].item() == 0x77777777  # a zero of 8, stored one too small
+    assert stored["qzeros"].item() == 0x77777777  # GPTQ stores the zero point, 8, minus one
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -60,6 +60,7 @@ def smolvlm_decoder():
     return config | {"architectures": ["LlamaForCausalLM"]}, tensors, torch.tensor(ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["awq", "gptq", "w8a8", "w4a16"])
 def test_the_real_smolvlm_decoder(smolvlm_decoder, tmp_path, name):
     config, tensors, ids = smolvlm_decoder

@@ -1,0 +1,49 @@
+"""The scheduler's budgets for one step, before the memory plan lowers them to fit."""
+
+from msgspec.structs import replace
+
+from ..config import EngineConfig
+from ..protocol import Device, Limits
+from ..specs import ModelSpec
+
+# The defaults of --max-num-batched-tokens and --max-num-seqs.
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
+CPU_STEP_SEQUENCES, GPU_STEP_SEQUENCES = 64, 256
+# The ratio of compute to memory bandwidth: the tokens computed in the time it takes to read the
+# weights. It sets the cost of a draft token.
+CPU_STEP_COST_TOKENS, GPU_STEP_COST_TOKENS = 12, 128
+MAX_STEP_PATCHES = 1 << 16
+IDLE_VISION_FACTOR = 4  # when no request is decoding, a step may do this much more vision work
+# On a CPU a decode step is about 50 times faster than an encoder step, so these barely slow images.
+CPU_STEPS_BETWEEN_ENCODES = 3
+
+
+def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> Limits:
+    """From the options and the device's defaults. The memory plan fills in the two zeros."""
+    on_gpu = device.is_gpu
+    tokens = config.max_num_batched_tokens or (GPU_STEP_TOKENS if on_gpu else CPU_STEP_TOKENS)
+    sequences = config.max_num_seqs or (GPU_STEP_SEQUENCES if on_gpu else CPU_STEP_SEQUENCES)
+    limits = Limits(
+        max_model_len=0,
+        kv_blocks=0,
+        step_tokens=tokens,
+        step_sequences=min(sequences, tokens),
+        draft_tokens=config.num_speculative_tokens,
+        step_cost_tokens=GPU_STEP_COST_TOKENS if on_gpu else CPU_STEP_COST_TOKENS,
+        dynamic_rope_from=spec.decoder.dynamic_rope_from,
+    )
+    if not (vision := spec.vision):
+        return limits
+    flops = device.step_flops * config.tensor_parallel_size
+    patches = config.max_num_batched_patches or int(flops / (2 * vision.parameters))
+    embedding_bytes = spec.embedding_width * device.numerics.activation_bytes
+    cache_tokens = int(config.encoder_cache_gb * 2**30 / embedding_bytes)
+    return replace(
+        limits,
+        step_items=config.vision_max_batch_size,
+        step_patches=min(patches * IDLE_VISION_FACTOR, MAX_STEP_PATCHES),
+        step_patches_while_streaming=min(patches, MAX_STEP_PATCHES),
+        steps_between_encodes=0 if on_gpu else CPU_STEPS_BETWEEN_ENCODES,
+        vision_layers=vision.layers,
+        encoder_cache_tokens=max(cache_tokens, vision.max_item_tokens),
+    )

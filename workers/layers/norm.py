@@ -1,0 +1,11 @@
+"""Loads a norm. The kernels apply it, usually fused into the linear layer that follows."""
+
+from typing import Literal
+
+from ...kernels.ops import Norm
+from ..loading.weights import Weights
+
+
+def load_norm(weights: Weights, kind: Literal["rms", "layer"], width: int, eps: float) -> Norm:
+    bias = weights.load("bias", width) if kind == "layer" else None
+    return Norm(kind, weights.load("weight", width), bias, eps)

@@ -1,0 +1,25 @@
+"""A model's sequence of transformer layers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
+
+Layer = TypeVar("Layer")
+
+
+class Stack(Generic[Layer]):
+    """Iterating reports progress after each layer, so that a slow step is not taken for a stall."""
+
+    def __init__(self, layers: Iterable[Layer], report_progress: Callable[[], None]) -> None:
+        self._layers = list(layers)
+        self._report_progress = report_progress
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __iter__(self) -> Iterator[Layer]:
+        return self.between(0, len(self))
+
+    def between(self, start: int, stop: int) -> Iterator[Layer]:
+        for layer in self._layers[start:stop]:
+            yield layer
+            self._report_progress()
