@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,13 +16,13 @@ MEMORY_FILES = [
         ("total_inactive_file", "total_active_file"),
     ),
 ]
-# OpenMP's also sizes PyTorch, MKL and OpenBLAS, and rayon's the tokenizers and llguidance.
+# PyTorch, MKL and OpenBLAS read the first; tokenizers and llguidance read the second.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS")
 
 
 def free_memory_bytes(root: Path = Path("/")) -> int:
     free = psutil.virtual_memory().available
-    for group in _control_groups("memory", root):
+    for group in _cgroups("memory", root):
         stat = _words(group / "memory.stat")
         counts = dict(zip(stat[::2], stat[1::2], strict=False))
         for limit_file, usage_file, page_cache in MEMORY_FILES:
@@ -39,7 +38,7 @@ def usable_cores(root: Path = Path("/")) -> int:
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
     cores = min(allowed, psutil.cpu_count(logical=False) or logical)
-    for group in _control_groups("cpu", root):
+    for group in _cgroups("cpu", root):
         files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         match [word for file in files for word in _words(group / file)]:
             case [quota, period] if quota not in ("max", "-1"):
@@ -48,20 +47,36 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def limit_library_threads(root: Path = Path("/")) -> None:
-    """For libraries that load later, here or in a child. Most count cores, and miss the quota."""
+    """Caps the thread pools of libraries that load later, here or in a child process.
+
+    Most of them count the host's cores and ignore the container's CPU quota.
+    """
     for variable in THREAD_VARIABLES:
         os.environ.setdefault(variable, str(usable_cores(root)))
 
 
-def has_gpu() -> bool:
-    """Whether an NVIDIA card is there to be used, whatever the state of its driver."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    under_wsl = Path("/dev/dxg").exists() and shutil.which("nvidia-smi") is not None
-    return not hidden and (under_wsl or any(Path("/dev").glob("nvidia[0-9]*")))
+def has_gpu(root: Path = Path("/")) -> bool:
+    """Whether an NVIDIA GPU is present and not hidden.
+
+    One with a broken driver counts, so that start-up reports it rather than running on the CPU.
+    """
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    import pynvml  # here, since every child process imports this module
+
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        # A container may have a GPU, and so the driver's control device, without a working NVML.
+        return error.args[0] not in absent or (root / "dev/nvidiactl").exists()
+    return count > 0
 
 
-def _control_groups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's group and its ancestors, any of which may set the limit."""
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, any of which may set the limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,17 +1,24 @@
-"""Thread counts follow the CPU quota, on a host that has far more cores."""
+"""Thread counts follow the CPU quota on a host with far more cores, and GPUs are detected."""
 
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
+import pynvml
 import pytest
 
-from vergence.engine.sizing.host import THREAD_VARIABLES, limit_library_threads, usable_cores
+from vergence.engine.sizing.host import (
+    THREAD_VARIABLES,
+    has_gpu,
+    limit_library_threads,
+    usable_cores,
+)
 
 
 def v2(**quotas):
-    """By folder, with _ for /."""
+    """Each keyword is a cgroup's folder, with _ for /."""
     files = {f"{path.replace('_', '/')}/cpu.max": f"{q} 100000\n" for path, q in quotas.items()}
     return "0::/pods/pod/app\n", files
 
@@ -62,7 +69,7 @@ def test_the_affinity_mask_counts(many_cores, tmp_path, monkeypatch):
     assert usable_cores(host(tmp_path, *v2(pods=800000))) == 3
 
 
-def test_the_operators_own_setting_stays(many_cores, tmp_path, monkeypatch):
+def test_a_variable_that_the_user_set_is_kept(many_cores, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": "7"})
     limit_library_threads(host(tmp_path, *v2(pods=300000)))
     assert os.environ == {"OMP_NUM_THREADS": "7", "RAYON_NUM_THREADS": "3"}
@@ -83,9 +90,65 @@ print(blas, rayon, torch.get_num_threads())
 
 
 @pytest.mark.skipif(usable_cores() < 2, reason="every pool has one thread anyway")
-def test_the_real_libraries_obey(tmp_path, monkeypatch):
+def test_the_real_libraries_follow_the_variables(tmp_path, monkeypatch):
     clean = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
     monkeypatch.setattr(os, "environ", clean)
     limit_library_threads(host(tmp_path, *v2(pods=50000)))
     counts = subprocess.check_output([sys.executable, "-c", COUNT_POOLS], env=clean, timeout=120)
     assert counts.split() == [b"1", b"1", b"1"]
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """Puts a stand-in for libnvidia-ml.so under the real pynvml; with no status, it is missing."""
+
+    def install(init_status, gpus=0):
+        def count(result):
+            result._obj.value = gpus
+            return pynvml.NVML_SUCCESS
+
+        def load(name):
+            if init_status is None:
+                raise OSError(name)
+            return SimpleNamespace(
+                nvmlInitWithFlags=lambda flags: init_status,
+                nvmlDeviceGetCount_v2=count,
+                nvmlShutdown=lambda: pynvml.NVML_SUCCESS,
+            )
+
+        monkeypatch.setattr(pynvml, "CDLL", load)
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(pynvml, "nvmlLib", None)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    return install
+
+
+@pytest.mark.parametrize("gpus", [0, 2])
+def test_nvml_counts_the_gpus(nvml, tmp_path, gpus):
+    nvml(pynvml.NVML_SUCCESS, gpus)
+    assert has_gpu(tmp_path) == (gpus > 0)
+
+
+@pytest.mark.parametrize(("visible", "found"), [("", False), ("-1", False), ("1", True)])
+def test_cuda_visible_devices_hides_gpus(nvml, tmp_path, monkeypatch, visible, found):
+    nvml(pynvml.NVML_SUCCESS, 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert has_gpu(tmp_path) == found
+
+
+@pytest.mark.parametrize(
+    "status", [pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, pynvml.NVML_ERROR_UNKNOWN]
+)
+def test_a_gpu_with_a_broken_driver_counts(nvml, tmp_path, status):
+    nvml(status)
+    assert has_gpu(tmp_path)
+
+
+@pytest.mark.parametrize("status", [None, pynvml.NVML_ERROR_DRIVER_NOT_LOADED])
+def test_without_nvml_only_the_driver_s_control_device_shows_a_gpu(nvml, tmp_path, status):
+    nvml(status)
+    assert not has_gpu(tmp_path)
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/nvidiactl").touch()
+    assert has_gpu(tmp_path)
