@@ -1,8 +1,8 @@
-"""How far the int8 default strays from the exact mode, on photos and on rendered text.
+"""How far the int8 default is from the exact float32 mode, on photos and on rendered text.
 
 The exact mode answers each question greedily, and every mode scores those answers, teacher-forced.
-Reading is measured twice: teacher-forced on the page's true text, and free-running, on what each
-mode says when left to itself.
+Reading (OCR) is measured twice: teacher-forced on the page's true text, and free-running, on each
+mode's own greedy transcription.
 """
 
 import textwrap
@@ -64,7 +64,7 @@ class Case:
     image: Image.Image
     question: str
     longest_edge: int
-    text: str | None = None  # what the image says
+    text: str | None = None  # the text rendered in the image
 
 
 class Reading(NamedTuple):
@@ -76,7 +76,7 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Score:
-    """Per answer token, and for each page how well the exact and the fast mode read it."""
+    """KL and top-1 agreement for each answer token, and both modes' reading of each page."""
 
     divergences: Tensor
     agreements: Tensor
@@ -100,7 +100,7 @@ class Score:
 
     @property
     def mean_readings(self) -> list[Reading]:
-        """Of the exact and of the fast mode; empty if there are no pages."""
+        """The exact mode's and the fast mode's; empty if there are no pages."""
         return [
             Reading(fmean(page.forced for page in mode), fmean(page.free for page in mode))
             for mode in zip(*self.readings, strict=True)
@@ -131,10 +131,13 @@ def text_case(text: str, font_pixels: int, longest_edge: int) -> Case:
     return Case(group, page, "Transcribe the text in this image.", longest_edge, text)
 
 
-def all_cases() -> list[Case]:
-    photos = [photo_case(name, edge) for name in PHOTOS for edge in (512, 1024)]
+def page_cases() -> list[Case]:
     sizes = [(28, 1024), (20, 512), (13, 1024), (11, 512)]
-    return photos + [text_case(text, *size) for text in PASSAGES for size in sizes]
+    return [text_case(text, *size) for text in PASSAGES for size in sizes]
+
+
+def all_cases() -> list[Case]:
+    return [photo_case(name, edge) for name in PHOTOS for edge in (512, 1024)] + page_cases()
 
 
 class Comparison:
@@ -149,7 +152,7 @@ class Comparison:
         self._stop_id = self._processor.tokenizer.eos_token_id
 
     def score(self, case: Case) -> list[Score]:
-        """One for each fast mode."""
+        """One score for each fast mode."""
         inputs = self._inputs(case)
         prompt = self._exact.embed(*inputs)
         answer = self._exact.answer(prompt, self._stop_id)
@@ -168,8 +171,8 @@ class Comparison:
 
     def _reading(self, model: BareModel, prompt: Tensor, text: str, answer: list[int]) -> Reading:
         truth = self._processor.tokenizer.encode(" " + text, add_special_tokens=False)
-        said = self._processor.decode(answer, skip_special_tokens=True)
-        return Reading(model.share_predicted(prompt, truth), share_said(text, said))
+        transcript = self._processor.decode(answer, skip_special_tokens=True)
+        return Reading(model.share_predicted(prompt, truth), share_transcribed(text, transcript))
 
     def _inputs(self, case: Case) -> tuple[Tensor, Tensor, Tensor]:
         content = [{"type": "image"}, {"type": "text", "text": case.question}]
@@ -187,7 +190,7 @@ class Comparison:
         return ids, ids == self._processor.image_token_id, tiles.byte().contiguous()
 
 
-def share_said(text: str, answer: str) -> float:
+def share_transcribed(text: str, answer: str) -> float:
     """The share of the text's characters that the answer has, in order."""
     matcher = SequenceMatcher(None, text, " ".join(answer.split()), autojunk=False)
     return sum(match.size for match in matcher.get_matching_blocks() if match.size > 2) / len(text)
@@ -210,7 +213,7 @@ def report(title: str, groups: dict[str, list[Score]]) -> bool:
 
 
 def run(model: str) -> bool:
-    """Prints the tables, and says whether the bound held, with and without the int8 KV cache."""
+    """Prints the tables, and says whether every gate held, with and without the int8 KV cache."""
     require_cpu_kernels()  # or the exact mode would be compared with itself
     cases = all_cases()
     exact = select_ops(CPU_FLOAT32, usable_cores())

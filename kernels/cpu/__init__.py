@@ -1,4 +1,4 @@
-"""Tuned CPU kernels: C in csrc/, called through ctypes."""
+"""Tuned CPU kernels: C in csrc/, called through cffi."""
 
 from .native import Isa, LibraryUnavailableError, supported_isas
 from .ops import CpuOps

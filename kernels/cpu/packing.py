@@ -9,76 +9,76 @@ from torch import Tensor
 from ..formats import CODES_GROUP_BYTES, MAX_C_CODES_GROUP, Numerics, WeightFormat
 from ..ops import LinearSpec
 from ..quantized import QuantizedWeight
-from . import checks, native
-from .memory import Bytes, Slabs
-from .native import Format, Machine, Precision, Program
+from . import native, operands
+from .allocators import Bytes, WeightSlabs
+from .native import CData, Launcher, Program, api, call, ffi, pointer
 from .outliers import find_outliers
 
-# Layers that keep their outliers in float, if they have enough inputs for that to cost little.
+# Layers that keep their outlier channels in float, if they are wide enough for that to be cheap.
 OUTLIER_ROLES = ("decoder", "head")
-LEAST_INPUTS_FOR_OUTLIERS = 256
+MIN_INPUTS_FOR_OUTLIERS = 256
 # Inputs in a cache line. A group is made of whole lines.
 INT8_LINE, INT16_LINE = 64, 32
+READABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 C_FORMATS = {
-    ("float", 32): Format.FLOATS,
-    ("rotated", 8): Format.MIXED,
-    ("codes", 8): Format.CODES_8,
-    ("codes", 4): Format.CODES_4,
+    ("float", 32): api.FLOATS,
+    ("rotated", 8): api.ROTATED,
+    ("codes", 8): api.CODES_8,
+    ("codes", 4): api.CODES_4,
 }
-GROUP_BYTES = {"float": 0, "rotated": 2, "codes": CODES_GROUP_BYTES}  # beside a group's weights
+GROUP_BYTES = {"float": 0, "rotated": 2, "codes": CODES_GROUP_BYTES}  # of scales, for each group
 
 
 @dataclass(frozen=True, slots=True)
 class PackedLayer:
-    layout: native.Layer
+    layout: CData  # api.h's Layer
     memory: Bytes
-    indices: Tensor | None  # of inputs, which the layout points to
+    indices: Tensor | None  # the layout's `order` or `outliers`, which must stay alive
 
 
 class Packer:
-    def __init__(self, machine: Machine, numerics: Numerics) -> None:
-        self._machine = machine
+    def __init__(self, launcher: Launcher, numerics: Numerics) -> None:
+        self._launcher = launcher
         self._numerics = numerics
-        self._slabs = Slabs()
+        self._slabs = WeightSlabs()
 
     def pack(self, spec: LinearSpec) -> PackedLayer:
         rows, inputs = spec.weight.shape
         if not rows or not inputs or (spec.gated and (rows % 2 or spec.activation is None)):
             raise ValueError("A layer needs weights; a gated one, two halves and an activation.")
         bias = None if spec.bias is None else spec.bias.float().contiguous()
-        bias_source = None if bias is None else checks.floats("bias", bias, rows)
+        bias_source = ffi.NULL if bias is None else operands.floats("bias", bias, rows)
         if isinstance(spec.weight, QuantizedWeight):
             return self._pack_codes(spec, spec.weight, bias_source)
         return self._pack_floats(spec, spec.weight, bias_source)
 
-    def _pack_floats(self, spec: LinearSpec, weight: Tensor, bias: int | None) -> PackedLayer:
-        weight = (weight if weight.dtype in native.FLOAT_TYPES else weight.float()).contiguous()
-        source = checks.address("weight", weight, weight.dtype, None, None)
-        matrix = native.Matrix(source, native.FLOAT_TYPES[weight.dtype], *weight.shape)
-        depth, outliers = _round_up(matrix.inputs, native.MIX_WIDTH), None
+    def _pack_floats(self, spec: LinearSpec, weight: Tensor, bias: CData) -> PackedLayer:
+        weight = (weight if weight.dtype in READABLE_DTYPES else weight.float()).contiguous()
+        source = operands.address("weight", weight, weight.dtype, None, None)
+        (rows, inputs), data_type = weight.shape, native.DATA_TYPES[weight.dtype]
+        matrix = native.struct("Matrix", data=source, type=data_type, rows=rows, inputs=inputs)
+        depth, outliers = _round_up(inputs, api.HADAMARD_SIZE), None
         stored = self._numerics.weights[spec.role]
         if stored.kind == "rotated":
-            # Only vision can spare the bit that narrow sums cost.
-            wide = self._machine.narrow_sums and spec.role != "vision"
-            precision = Precision.I16 if wide else Precision.I8
-            group = _largest_divisor(depth, native.MIX_WIDTH, stored.group)
-            if spec.role in OUTLIER_ROLES and matrix.inputs >= LEAST_INPUTS_FOR_OUTLIERS:
-                outliers = find_outliers(self._machine, matrix, depth)
+            # Summing int8 products in int16 (AVX2) costs one bit, which only vision tolerates.
+            wide = self._launcher.narrow_sums and spec.role != "vision"
+            precision = api.I16 if wide else api.I8
+            group = _largest_divisor(depth, api.HADAMARD_SIZE, stored.group)
+            if spec.role in OUTLIER_ROLES and inputs >= MIN_INPUTS_FOR_OUTLIERS:
+                outliers = find_outliers(self._launcher, matrix, depth)
         else:
-            precision, group = Precision.F32, native.MIX_WIDTH
+            precision, group = api.F32, api.HADAMARD_SIZE
         layout, memory = self._allocate(
             spec, replace(stored, group=group), precision, depth, outliers
         )
-        self._machine.run(Program([native.PackArgs(layout, matrix, bias)]))
+        self._launcher.run(Program([call(api.PACK, layer=layout, weight=matrix, bias=bias)]))
         return PackedLayer(layout, memory, outliers)
 
-    def _pack_codes(
-        self, spec: LinearSpec, weight: QuantizedWeight, bias: int | None
-    ) -> PackedLayer:
+    def _pack_codes(self, spec: LinearSpec, weight: QuantizedWeight, bias: CData) -> PackedLayer:
         padded = _round_up(weight.group, INT8_LINE if weight.group > INT16_LINE else INT16_LINE)
         codes, order = _pad_groups(weight, padded)
         rows, depth = codes.shape
-        # Activations get a scale for each group too, so a long one is cut up.
+        # Activations get a scale for each group too, so a long group is split.
         group = (
             padded if padded < INT8_LINE else _largest_divisor(padded, INT8_LINE, MAX_C_CODES_GROUP)
         )
@@ -92,48 +92,50 @@ class Packer:
         )
 
         stored = WeightFormat("codes", weight.bits, group)
-        # Narrow sums hold the products of 4-bit codes, but not of bytes.
-        wide = group < INT8_LINE or (self._machine.narrow_sums and weight.bits == 8)
-        integers = Precision.I16 if wide else Precision.I8
-        precision = integers if self._numerics.integer_matmul else Precision.F32
+        # Sums in int16 (AVX2) can hold products with 4-bit codes, but not with 8-bit ones.
+        wide = group < INT8_LINE or (self._launcher.narrow_sums and weight.bits == 8)
+        integers = api.I16 if wide else api.I8
+        precision = integers if self._numerics.integer_matmul else api.F32
         layout, memory = self._allocate(spec, stored, precision, depth)
-        layout.order = None if order is None else order.data_ptr()
-        args = native.PackCodesArgs(
-            layout,
-            checks.address("codes", codes, torch.int8, rows, depth),
-            checks.address("zeros", zeros, torch.int8, rows, depth // group),
-            checks.floats("scales", scales, rows, depth // group),
-            bias,
+        layout.order = ffi.NULL if order is None else pointer(order.data_ptr())
+        kernel = call(
+            api.PACK_CODES,
+            layer=layout,
+            codes=operands.address("codes", codes, torch.int8, rows, depth),
+            zeros=operands.address("zeros", zeros, torch.int8, rows, depth // group),
+            scales=operands.floats("scales", scales, rows, depth // group),
+            bias=bias,
         )
-        self._machine.run(Program([args]))
+        self._launcher.run(Program([kernel]))
         return PackedLayer(layout, memory, order)
 
     def _allocate(
         self,
         spec: LinearSpec,
         stored: WeightFormat,
-        precision: Precision,
+        precision: int,
         depth: int,
         outliers: Tensor | None = None,
-    ) -> tuple[native.Layer, Bytes]:
+    ) -> tuple[CData, Bytes]:
         rows, inputs = spec.weight.shape
-        panel_width = 2 * self._machine.lanes
+        panel_width = 2 * self._launcher.lanes
         columns = _round_up(rows, panel_width)
         column_bytes = depth * stored.bits // 8 + depth // stored.group * GROUP_BYTES[stored.kind]
         column_bytes += 0 if outliers is None else 2 * len(outliers)
         memory = self._slabs.take(columns * (8 + column_bytes))
         start = memory.ctypes.data
-        layout = native.Layer(
-            scales=start,
-            bias=start + 4 * columns,
-            groups=start + 8 * columns,
-            outliers=None if outliers is None else outliers.data_ptr(),
+        layout = native.struct(
+            "Layer",
+            scales=pointer(start),
+            bias=pointer(start + 4 * columns),
+            groups=pointer(start + 8 * columns),
+            outliers=ffi.NULL if outliers is None else pointer(outliers.data_ptr()),
             format=C_FORMATS[stored.kind, stored.bits],
             precision=precision,
             inputs=inputs,
             outputs=rows // 2 if spec.gated else rows,
             panels=columns // panel_width,
-            activation=native.ACTIVATIONS[spec.activation],
+            activation=getattr(api, (spec.activation or "identity").upper()),
             gated=spec.gated,
             group=stored.group,
             depth=depth,
@@ -142,7 +144,7 @@ class Packer:
 
 
 def _pad_groups(weight: QuantizedWeight, size: int) -> tuple[Tensor, Tensor | None]:
-    """The codes with each group padded to `size`, and the input at each place: -1 for none."""
+    """The codes with each group padded to `size`, and each position's input: -1 for padding."""
     codes, order, inputs = weight.codes, weight.order, weight.shape[1]
     if inputs % weight.scales.shape[1]:
         raise ValueError(f"{weight.scales.shape[1]} groups do not divide {inputs} inputs.")

@@ -1,15 +1,12 @@
 """The sizes that the memory plan reads are those that the back ends allocate."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-from vergence.kernels import cpu
-from vergence.kernels.cpu import CpuOps
+from vergence.kernels.cpu import CpuOps, native
 from vergence.kernels.formats import BLOCK_SIZE, CPU_FLOAT32, CPU_INT8, Numerics
 from vergence.kernels.ops import LinearSpec
 from vergence.kernels.quantized import QuantizedWeight
@@ -47,8 +44,7 @@ def test_the_bytes_of_a_cached_head(int8_kv, head_bytes):
 
 
 def test_the_c_kernels_have_the_same_block_size():
-    header = Path(cpu.__file__).with_name("csrc").joinpath("api.h").read_text()
-    assert int(re.search(r"\bBLOCK_SIZE\D+(\d+)", header)[1]) == BLOCK_SIZE
+    assert native.api.BLOCK_SIZE == BLOCK_SIZE
 
 
 def test_the_formats_import_without_torch():

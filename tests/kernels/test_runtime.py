@@ -2,7 +2,11 @@
 
 import gc
 import logging
+import subprocess
+import sys
+import threading
 import weakref
+from functools import partial
 
 import psutil
 import pytest
@@ -76,7 +80,7 @@ def test_a_replay_checks_its_indices(ops):
 
 def test_recordings_share_their_memory(ops):
     head = random_layer(ops, 8, 5000)
-    replays = [ops.record(lambda n=n: ops.linear(torch.ones(n, 8), head)) for n in range(1, 65)]
+    replays = [ops.record(partial(ops.linear, torch.ones(n, 8), head)) for n in range(1, 65)]
     assert len({replay().data_ptr() for replay in replays}) <= 7
 
 
@@ -95,6 +99,63 @@ def test_a_failed_recording_leaves_ops_running(ops):
     with pytest.raises(RuntimeError, match="nested"):
         ops.record(lambda: ops.record(lambda: x)())
     assert torch.equal(ops.linear(x, layer), expected)
+
+
+@pytest.mark.parametrize(
+    ("stray", "name"),
+    [
+        (torch.sigmoid, "aten.sigmoid"),
+        (lambda y: y.mul_(2), "aten.mul_"),
+        (lambda y: y[0, 0].item(), "aten._local_scalar_dense"),
+        (lambda y: y.T.reshape(-1), "aten.clone"),
+        (torch.zeros_like, "aten.zeros_like"),
+    ],
+    ids=["plain", "in place", "host read", "a reshape that copies", "a fill"],
+)
+def test_recording_refuses_torch_ops_that_a_replay_would_skip(stray, name):
+    ops = CpuOps(CPU_INT8, 1)
+    layer, x = random_layer(ops, 8, 4), torch.ones(2, 8)
+    with pytest.raises(RuntimeError, match=f"{name}.* cannot be recorded"):
+        ops.record(lambda: stray(ops.linear(x, layer)))
+    stray(ops.linear(x, layer))  # the refusal ends with the recording
+
+
+def test_recording_allows_views_and_allocations():
+    ops = CpuOps(CPU_FLOAT32, 1)
+    layer, x = random_layer(ops, 8, 4), torch.randn(2, 2, 8)
+
+    def forward():
+        torch.empty(3), torch.empty_like(x), x.new_empty(3)
+        return ops.linear(x.flatten(1).chunk(2, 1)[1][:1].contiguous(), layer).unflatten(1, (2, 2))
+
+    assert torch.equal(ops.record(forward)(), forward())
+
+
+def test_recording_does_not_import_dynamo():
+    code = """
+import sys, torch
+from vergence.kernels.cpu import CpuOps
+from vergence.kernels.formats import CPU_INT8
+CpuOps(CPU_INT8, 1).record(lambda: torch.empty(2)[:1])
+sys.exit("torch._dynamo" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_python_threads_run_during_a_kernel_call():
+    """The main thread sees the first layer's output while the last layer's is still unwritten."""
+    ops = CpuOps(CPU_FLOAT32, 1)
+    layer, x = random_layer(ops, 512, 512), torch.randn(512, 512)
+    first, scratch, last = torch.zeros(3, 512, 512)
+    replay = ops.record(
+        lambda: [ops.linear(x, layer, None, y) for y in [first, *[scratch] * 50, last]]
+    )
+    first, last, seen_midway = first.numpy(), last.numpy(), False
+    (thread := threading.Thread(target=replay)).start()
+    while thread.is_alive() and not seen_midway:
+        seen_midway = first[0, 0] != 0 and last[0, 0] == 0
+    thread.join()
+    assert seen_midway
 
 
 def test_a_large_output_is_reused_only_once_its_views_are_gone(isa):

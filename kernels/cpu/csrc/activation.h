@@ -1,4 +1,4 @@
-// The exponential, and the activations built on it. All keep NaN.
+// The exponential, and the activations built on it. All propagate NaN.
 #pragma once
 
 #include "vector.h"

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "pool.h"
+
 const Kernels *vergence_kernels(const char *isa) {
 #ifdef __x86_64__
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");

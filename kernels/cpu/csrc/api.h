@@ -1,4 +1,5 @@
-// What Python sees of the library. native.py mirrors these structs, whose fields are all 8 bytes.
+// The library's interface. native.py gives this file to cffi, less the lines that start with #, so
+// its declarations may use no macros.
 //
 // Python checks dtypes, shapes and strides. Indices held in tensors change between replays, so the
 // kernels check those. Strides count elements.
@@ -6,14 +7,14 @@
 
 #include <stdint.h>
 
-#include "pool.h"
+typedef struct Pool Pool;
 
 enum {
     BLOCK_SIZE = 16,  // tokens in a block of the KV cache
     MAX_HEAD_DIM = 256,
-    MIX_WIDTH = 64,  // inputs under one Hadamard transform
-    OUTLIERS = 16,   // inputs of a MIXED layer that may stay floats
-    SURVEY_PARTS = 8,  // fixed, so that the survey's sums do not depend on the threads
+    HADAMARD_SIZE = 64,  // inputs that one Hadamard transform rotates
+    OUTLIERS = 16,       // input channels of a ROTATED layer that are not quantized
+    STATS_PARTS = 8,     // fixed, so that the column sums do not depend on the thread count
 };
 
 typedef enum { OK, OUT_OF_MEMORY, BAD_INDEX } Status;
@@ -22,8 +23,9 @@ typedef enum { NO_NORM, RMS_NORM, LAYER_NORM } NormKind;
 typedef enum { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU } Activation;
 // What a 32-bit word of an operand holds: one float, two int16 or four int8.
 typedef enum { F32, I16, I8 } Precision;
-// Of weights: bytes that were rounded here after mixing, or a checkpoint's own 8 or 4-bit codes.
-typedef enum { FLOATS, MIXED, CODES_8, CODES_4 } Format;
+// How weights are stored: float32; int8, quantized at load after a Hadamard rotation; or a
+// checkpoint's own 8-bit or 4-bit codes.
+typedef enum { FLOATS, ROTATED, CODES_8, CODES_4 } Format;
 
 typedef struct {
     int64_t kind;
@@ -31,7 +33,7 @@ typedef struct {
     double eps;
 } Norm;
 
-// [tokens, heads, dim], whose sizes are given beside it.
+// A strided tensor [tokens, heads, dim]. The struct that holds it gives the sizes.
 typedef struct {
     float *data;
     int64_t token_stride, head_stride;
@@ -39,12 +41,13 @@ typedef struct {
 
 // A linear layer, cut into panels of two vectors of outputs. A gated panel is [gate, up].
 typedef struct {
-    // [panel][group]: words as [word of input][column], then each column's scale. MIXED has a
-    // float16 share of the entry in `scales`, codes have a word (codes.h), and FLOATS nothing.
+    // [panel][group]: words as [word of input][column], then each column's group scale. For
+    // ROTATED that is a float16 factor on the entry in `scales`; for codes, one word of scale and
+    // zero point (codes.h). FLOATS has none.
     char *groups;
     float *scales, *bias;  // [panel][column]
-    const int32_t *order;  // [depth]: the input at each place, or -1 for none. NULL if in order.
-    const int32_t *outliers;    // [OUTLIERS], or NULL. If given, their weights lead each panel.
+    const int32_t *order;  // [depth]: the input at each position, or -1 for padding. May be NULL.
+    const int32_t *outliers;    // [OUTLIERS], or NULL. Their weights start each panel.
     int64_t format, precision;  // of weights, and of activations
     int64_t inputs, outputs, panels, activation, gated;
     int64_t group;  // inputs that share a scale: whole cache lines of activations
@@ -63,13 +66,13 @@ typedef struct {
     int64_t type, rows, inputs;
 } Matrix;
 
-// For each input, over each part of the rows: the sum of its weights' squares, the largest of them,
-// and the sum of their fourth powers once each row is scaled to unit length.
+// Statistics for finding outlier channels. For each column, over each part of the rows: the sum of
+// squares, the largest square, and the sum of fourth powers once each row has unit length.
 typedef struct {
     Matrix weight;
-    float *figures;  // [SURVEY_PARTS][3][depth], zeroed
-    int64_t depth;   // inputs, padded to MIX_WIDTH
-} SurveyArgs;
+    float *stats;   // [STATS_PARTS][3][depth], zeroed
+    int64_t depth;  // inputs, padded to HADAMARD_SIZE
+} ColumnStatsArgs;
 
 typedef struct {
     Layer layer;
@@ -102,14 +105,14 @@ typedef struct {
     Heads x;
     const float *cos, *sin;
     int64_t tokens, heads, dim, cos_stride, sin_stride;
-} RotateArgs;
+} RopeArgs;
 
 typedef struct {
-    RotateArgs q;
+    RopeArgs q;
     Heads k, v;
     Cache cache;
     const int32_t *slots;
-} StoreArgs;
+} RopeAndCacheArgs;
 
 typedef struct {
     Heads q, k, v;
@@ -124,24 +127,25 @@ typedef struct {
     float *y;
     const int32_t *query_starts, *context_lengths, *table_rows, *tables;
     int64_t sequences, tokens, heads, table_height, table_width, table_stride;
-} PagedArgs;
+} PagedAttentionArgs;
 
-// Measures a ceiling: reads `data`, if given, or else multiplies in registers.
+// Measures peak bandwidth or arithmetic: reads `data`, if given, or multiplies in registers.
 typedef struct {
     const void *data;
     int64_t precision, bytes;
 } ProbeArgs;
 
+// Each op takes the struct of its own name: PACK_CODES takes PackCodesArgs.
 typedef enum {
-    SURVEY,
+    COLUMN_STATS,
     PACK,
     PACK_CODES,
     LINEAR,
     NORMALIZE,
-    ROTATE,
-    STORE,
+    ROPE,
+    ROPE_AND_CACHE,
     ATTENTION,
-    PAGED,
+    PAGED_ATTENTION,
     PROBE,
     OP_COUNT,
 } Op;
@@ -153,17 +157,19 @@ typedef struct {
 
 typedef struct {
     int64_t lanes;        // floats in a vector
-    int64_t narrow_sums;  // whether int8 activations give up about a bit, to be summed in int16
+    int64_t narrow_sums;  // int8 products are summed in int16, which costs one bit of precision
     Status (*ops[OP_COUNT])(Pool *, const void *args);
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;
 
-#define EXPORT __attribute__((visibility("default")))
+#pragma GCC visibility push(default)
 
 // NULL if this processor lacks the instruction set.
-EXPORT const Kernels *vergence_kernels(const char *isa);
-EXPORT Pool *vergence_open(int threads);
-EXPORT void vergence_close(Pool *pool);
+const Kernels *vergence_kernels(const char *isa);
+Pool *vergence_open(int threads);
+void vergence_close(Pool *pool);
 // Runs calls in order, and stops at the first that fails.
-EXPORT Status vergence_run(Pool *pool, const Kernels *kernels, const Call *calls, int64_t count);
+Status vergence_run(Pool *pool, const Kernels *kernels, const Call *calls, int64_t count);
+
+#pragma GCC visibility pop

@@ -5,7 +5,7 @@
 
 INLINE int64_t element_bytes(DataType type) { return type == INT8 ? 1 : type == FLOAT16 ? 2 : 4; }
 
-// Of the keys, or of the values, of one head in one block.
+// The size of one head's keys, or of its values, in one block.
 INLINE int64_t half_bytes(DataType type, const Cache *cache) {
     return BLOCK_SIZE * (cache->dim * element_bytes(type) + (type == INT8 ? sizeof(float) : 0));
 }
@@ -25,9 +25,9 @@ INLINE float *scales_after(const char *elements, int64_t dim) {
     return (float *)(elements + BLOCK_SIZE * dim);
 }
 
-// Keys have a few large channels, so int8 ones are mixed, and so are the queries that score them.
-INLINE bool mixes_keys(const Cache *cache) {
-    return cache->type == INT8 && cache->dim % MIX_WIDTH == 0;
+// Keys have a few large channels, so int8 keys get a Hadamard rotation, as do the queries.
+INLINE bool rotates_keys(const Cache *cache) {
+    return cache->type == INT8 && cache->dim % HADAMARD_SIZE == 0;
 }
 
 INLINE Floats load_cached(DataType type, const void *base, int64_t index) {
@@ -38,8 +38,8 @@ INLINE Floats load_cached(DataType type, const void *base, int64_t index) {
     }
 }
 
-// What a type cannot hold becomes NaN: an infinite key could score minus infinity, and so vanish
-// without a trace.
+// A value that the type cannot hold becomes NaN. An infinite key could score minus infinity,
+// which softmax would silently ignore.
 INLINE Floats within_range(DataType type, Floats x) {
     return blend(absolute(x) < (type == FLOAT16 ? 65520 : INFINITY), x, splat(NAN));
 }
@@ -47,7 +47,7 @@ INLINE Floats within_range(DataType type, Floats x) {
 // Writes x [dim] as one token of a block's keys or values.
 INLINE void store_cached(DataType type, char *base, bool transposed, int64_t token, const float *x,
                          int64_t dim) {
-    float scale = type == INT8 ? within_range(type, splat(peak_in(x, dim)))[0] / 127 : 1;
+    float scale = type == INT8 ? within_range(type, splat(amax_of(x, dim)))[0] / 127 : 1;
     if (type == INT8) scales_after(base, dim)[token] = scale;
     for (int64_t i = 0; i < dim; i += LANES) {
         Floats value = within_range(type, load_up_to(x + i, dim - i));

@@ -1,4 +1,5 @@
-// Weights narrower than their activations, and those that a checkpoint has quantized.
+// Packing and unpacking of integer weights (codes): a checkpoint's own, and any that are narrower
+// than the activations that they multiply.
 //
 // A word of codes is cut into slots as wide as an activation. Shifting it by one code at a time,
 // and masking each slot, gives the operands for consecutive words of activations.
@@ -44,7 +45,7 @@ INLINE void multiply_codes(Precision precision, int bits, int rows, Ints sums[][
     }
 }
 
-// The word for the next 32 / bits signed codes, which it raises to unsigned ones.
+// The word for the next 32 / bits signed codes, offset to be unsigned.
 INLINE Word join_codes(Precision precision, int bits, const int8_t *codes) {
     const int slots = 1 << precision;
     uint32_t word = 0;

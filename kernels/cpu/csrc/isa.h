@@ -1,6 +1,8 @@
 // The vector types, and what each isa_*.c must define on them before it includes kernels.h.
 #pragma once
 
+#include "pool.h"
+
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
 #define ROLLED_FOR _Pragma("GCC unroll 1") for

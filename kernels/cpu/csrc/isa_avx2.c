@@ -54,7 +54,7 @@ INLINE Ints dot_i16(Ints sums, Ints a, Ints b) {
     return sums;
 }
 
-// Widening takes a multiplier too, so doing it once for two steps saves a quarter of the time.
+// Widening to int32 also takes a multiply, so doing it once for two steps saves 25% of the time.
 INLINE Ints dot_i8(Ints sums, const Ints unsigned_bytes[], const Ints signed_bytes[]) {
     static const Ints ones = {0x10001, 0x10001, 0x10001, 0x10001,
                               0x10001, 0x10001, 0x10001, 0x10001};

@@ -8,22 +8,22 @@
 #include "pack.h"
 #include "paged.h"
 #include "probe.h"
-#include "rotary.h"
+#include "rope.h"
 
 const Kernels KERNELS = {
     .lanes = LANES,
     .narrow_sums = NARROW_SUMS,
     .ops =
         {
-            [SURVEY] = survey,
+            [COLUMN_STATS] = column_stats,
             [PACK] = pack,
             [PACK_CODES] = pack_codes,
             [LINEAR] = linear,
             [NORMALIZE] = normalize,
-            [ROTATE] = rotate,
-            [STORE] = rotate_and_store,
+            [ROPE] = rope,
+            [ROPE_AND_CACHE] = rope_and_cache,
             [ATTENTION] = attention,
-            [PAGED] = paged_attention,
+            [PAGED_ATTENTION] = paged_attention,
             [PROBE] = probe,
         },
 };

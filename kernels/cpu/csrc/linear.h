@@ -1,4 +1,4 @@
-// Linear layers, from one row to thousands, on one path.
+// Linear layers. Decode and prefill run the same code, whatever the number of rows.
 //
 // First each row is normalised and quantized. Then each task multiplies a block of rows by a panel,
 // one group of inputs at a time: the group's weights come from memory once, and serve all the rows
@@ -14,7 +14,7 @@
 enum {
     MAX_BLOCK_ROWS = 96,
     BLOCK_BYTES = 320 << 10,  // of prepared rows, which should stay in L2
-    PREPARE_ROWS = 8,         // in a task
+    PREPARE_ROWS = 8,         // for each task
     PREFETCH_BYTES = 8192,
 };
 
@@ -36,20 +36,20 @@ typedef struct {
     int64_t lines, line_stride;
 } Tile;
 
-// Quantizes a row, of which `count` values exist. `buffer` may be x.
+// Quantizes a row of `count` values, padded with zeros. `buffer` may be x.
 INLINE void quantize_row(Precision precision, const LinearJob *job, const float *x, int64_t count,
                          float *buffer, char *lines, GroupScale *scales) {
     const Layer *layer = &job->args.layer;
     int64_t width = layer->group, line_stride = job->block_rows * LINE_BYTES;
-    bool mixed = layer->format == MIXED, narrow = NARROW_SUMS && precision == I8;
-    float *peaks = buffer + layer->depth;
+    bool rotated = layer->format == ROTATED, narrow = NARROW_SUMS && precision == I8;
+    float *amaxes = buffer + layer->depth;
     for (int64_t group = 0, at = 0; group < job->groups; group++, at += width)
-        peaks[group] = mixed ? mix_span(x + at, count - at, width, buffer + at, narrow)
-                             : peak_in(x + at, width);
+        amaxes[group] = rotated ? hadamard_span(x + at, count - at, width, buffer + at, narrow)
+                                : amax_of(x + at, width);
     for (int64_t group = 0; group < job->groups; group++, lines += job->group_lines * line_stride)
         scales[group * job->block_rows] =
-            quantize_group(precision, !mixed, (mixed ? buffer : x) + group * width, width,
-                           peaks[group], lines, line_stride);
+            quantize_group(precision, !rotated, (rotated ? buffer : x) + group * width, width,
+                           amaxes[group], lines, line_stride);
 }
 
 static void prepare_rows(const void *context, int64_t index, void *scratch) {
@@ -90,11 +90,12 @@ static void prepare_rows(const void *context, int64_t index, void *scratch) {
 // Scales a group's sums, and adds them to the totals. `trailer` follows the group's weights.
 INLINE void add_sums(int rows, Format format, Precision precision, Ints sums[][2],
                      const Ints *trailer, Tile tile) {
-    Floats shares[2], zeros[2];
+    Floats group_scales[2], zeros[2];
     UNROLLED_FOR (int side = 0; side < 2; side++) {
-        shares[side] = format == FLOATS  ? splat(1)
-                       : format == MIXED ? load_halves((const uint16_t *)trailer + side * LANES)
-                                         : scales_in(trailer[side]);
+        group_scales[side] = format == FLOATS ? splat(1)
+                             : format == ROTATED
+                                 ? load_halves((const uint16_t *)trailer + side * LANES)
+                                 : scales_in(trailer[side]);
         zeros[side] = has_codes(format) ? zeros_in(trailer[side]) : splat(0);
     }
     UNROLLED_FOR (int row = 0; row < rows; row++) {
@@ -104,7 +105,7 @@ INLINE void add_sums(int rows, Format format, Precision precision, Ints sums[][2
             Floats *total = &tile.totals[row][side];
             if (has_codes(format) && precision != F32)
                 sum = multiply_add(zeros[side], splat(input.negated_sum), sum);
-            *total = multiply_add(sum, input.scale * shares[side], *total);
+            *total = multiply_add(sum, input.scale * group_scales[side], *total);
         }
     }
 }
@@ -114,7 +115,7 @@ INLINE void add_group(int rows, Format format, Precision precision, Tile tile) {
     const Ints *trailer = tile.weights + tile.lines * line_vectors;
     Ints sums[LINEAR_ROWS][2];
     UNROLLED_FOR (int row = 0; row < rows; row++)
-        sums[row][0] = sums[row][1] = splat_int(format == MIXED ? tile.scales[row].offset : 0);
+        sums[row][0] = sums[row][1] = splat_int(format == ROTATED ? tile.scales[row].offset : 0);
     Floats zeros[2] = {0};
     if (has_codes(format)) zeros[0] = zeros_in(trailer[0]), zeros[1] = zeros_in(trailer[1]);
     do {
@@ -131,8 +132,8 @@ INLINE void add_group(int rows, Format format, Precision precision, Tile tile) {
 }
 
 // Applies the weights' scales, the bias, the activation and the residual.
-INLINE void finish_rows(Activation activation, const LinearArgs *args, int64_t panel,
-                        Floats totals[][2], int64_t rows, float *y, int64_t columns) {
+INLINE void epilogue_rows(Activation activation, const LinearArgs *args, int64_t panel,
+                          Floats totals[][2], int64_t rows, float *y, int64_t columns) {
     const Floats *scales = (const Floats *)args->layer.scales + 2 * panel;
     const Floats *bias = (const Floats *)args->layer.bias + 2 * panel;
     bool gated = args->layer.gated, add = args->add_to_y;
@@ -148,14 +149,14 @@ INLINE void finish_rows(Activation activation, const LinearArgs *args, int64_t p
     }
 }
 
-static void finish_block(const LinearArgs *args, int64_t panel, Floats totals[][2], int64_t rows,
-                         float *y, int64_t columns) {
+static void epilogue(const LinearArgs *args, int64_t panel, Floats totals[][2], int64_t rows,
+                     float *y, int64_t columns) {
     switch (args->layer.activation) {
-    case SILU: finish_rows(SILU, args, panel, totals, rows, y, columns); break;
-    case GELU: finish_rows(GELU, args, panel, totals, rows, y, columns); break;
-    case GELU_TANH: finish_rows(GELU_TANH, args, panel, totals, rows, y, columns); break;
-    case QUICK_GELU: finish_rows(QUICK_GELU, args, panel, totals, rows, y, columns); break;
-    default: finish_rows(IDENTITY, args, panel, totals, rows, y, columns);
+    case SILU: epilogue_rows(SILU, args, panel, totals, rows, y, columns); break;
+    case GELU: epilogue_rows(GELU, args, panel, totals, rows, y, columns); break;
+    case GELU_TANH: epilogue_rows(GELU_TANH, args, panel, totals, rows, y, columns); break;
+    case QUICK_GELU: epilogue_rows(QUICK_GELU, args, panel, totals, rows, y, columns); break;
+    default: epilogue_rows(IDENTITY, args, panel, totals, rows, y, columns);
     }
 }
 
@@ -206,7 +207,7 @@ INLINE void multiply_block(Format format, Precision precision, const LinearJob *
             tile.ahead.next += share;
         }
     }
-    finish_block(args, panel, totals, rows, y, layer->outputs - column);
+    epilogue(args, panel, totals, rows, y, layer->outputs - column);
 }
 
 #define MULTIPLIER(format, precision) \
@@ -215,8 +216,8 @@ INLINE void multiply_block(Format format, Precision precision, const LinearJob *
     }
 
 MULTIPLIER(FLOATS, F32)
-MULTIPLIER(MIXED, I16)
-MULTIPLIER(MIXED, I8)
+MULTIPLIER(ROTATED, I16)
+MULTIPLIER(ROTATED, I8)
 MULTIPLIER(CODES_8, F32)
 MULTIPLIER(CODES_8, I16)
 MULTIPLIER(CODES_8, I8)
@@ -226,7 +227,7 @@ MULTIPLIER(CODES_4, I8)
 
 static Task *const MULTIPLIERS[][3] = {
     [FLOATS] = {multiply_FLOATS_F32},
-    [MIXED] = {NULL, multiply_MIXED_I16, multiply_MIXED_I8},
+    [ROTATED] = {NULL, multiply_ROTATED_I16, multiply_ROTATED_I8},
     [CODES_8] = {multiply_CODES_8_F32, multiply_CODES_8_I16, multiply_CODES_8_I8},
     [CODES_4] = {multiply_CODES_4_F32, multiply_CODES_4_I16, multiply_CODES_4_I8},
 };

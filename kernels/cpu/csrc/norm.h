@@ -3,7 +3,7 @@
 
 #include "vector.h"
 
-enum { NORMALIZE_TOKENS = 16 };  // in a task
+enum { NORMALIZE_TOKENS = 16 };  // for each task
 
 static void normalize_row(const Norm *norm, const float *x, float *y, int64_t width) {
     const float *weight = norm->weight, *bias = norm->bias;

@@ -1,6 +1,6 @@
-// The few inputs of a MIXED layer that are never rounded to int8.
+// Outlier channels: the few inputs of a ROTATED layer that are not quantized.
 //
-// Their weights lead each panel, as [pair of inputs][column] in bfloat16, and their activations
+// Their weights start each panel, as [pair of inputs][column] in bfloat16, and their activations
 // are one cache line of floats for each row.
 #pragma once
 
@@ -40,7 +40,7 @@ INLINE void multiply_outlier_rows(int rows, const Bits *weights, const Word *wor
         UNROLLED_FOR (int side = 0; side < 2; side++) totals[row][side] = (Floats)sums[row][side];
 }
 
-// Starts each row's totals.
+// Initialises each row's totals with the outliers' products.
 static void multiply_outliers(const char *panel, const float *taken, int64_t rows,
                               Floats totals[][2]) {
     for (int64_t row = 0; row < rows; row += LINEAR_ROWS)

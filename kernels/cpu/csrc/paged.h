@@ -1,7 +1,7 @@
 // Causal attention over the paged KV cache, for prefill and decode alike.
 //
 // A row is one query head of one token, and a task takes a few rows that share a KV head. Every sum
-// runs in an order that depends only on its own row, and keys that a row cannot see weigh exactly
+// runs in an order that depends only on its own row, and masked keys have a weight of exactly
 // zero, so the result does not depend on how tokens were batched.
 #pragma once
 
@@ -11,7 +11,7 @@
 enum { PAGED_ROWS = 6, KEY_SPAN = PAGED_VECTORS * LANES };
 
 typedef struct {
-    PagedArgs args;
+    PagedAttentionArgs args;
     int64_t *first_tiles;  // [sequences + 1]
     int64_t score_stride;
 } PagedJob;
@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
     const Cache *cache;
     const int32_t *table;
-    int64_t head, keys;  // that the last row sees
+    int64_t head, keys;  // the KV head, and how many keys the last row attends to
     int64_t score_stride;
     float *scores;  // [row][key]
     float queries[PAGED_ROWS][MAX_HEAD_DIM];
@@ -73,13 +73,13 @@ static void apply_scales(const Rows *tile, int rows, bool of_keys) {
     }
 }
 
-// Replaces scores by weights, zero from `visible` to `count`. Returns the inverse of their sum.
-static float soften(float *scores, int64_t visible, int64_t count) {
+// Replaces scores by unnormalised weights, zero from `visible` on. Returns 1 / their sum.
+static float softmax_weights(float *scores, int64_t visible, int64_t count) {
     count = round_up(count, LANES);
     for (int64_t key = visible; key < count; key++) scores[key] = -INFINITY;
-    Floats tops = splat(-INFINITY), total = {0};
-    for (int64_t key = 0; key < count; key += LANES) tops = maximum(tops, load(scores + key));
-    float top = maximum_of(tops);
+    Floats maxima = splat(-INFINITY), total = {0};
+    for (int64_t key = 0; key < count; key += LANES) maxima = maximum(maxima, load(scores + key));
+    float top = maximum_of(maxima);
     for (int64_t key = 0; key < count; key += LANES) {
         Floats weights = power_of_two(load(scores + key) - top);
         store(scores + key, weights);
@@ -90,7 +90,7 @@ static float soften(float *scores, int64_t visible, int64_t count) {
 
 // Computes `vectors` vectors of each output, from element `start`. Lanes past the end of a value
 // read whatever follows it, and are dropped.
-INLINE void blend_values(int rows, int vectors, DataType type, Rows *tile, int64_t start) {
+INLINE void accumulate_values(int rows, int vectors, DataType type, Rows *tile, int64_t start) {
     int64_t dim = tile->cache->dim;
     Floats sums[PAGED_ROWS][PAGED_VECTORS] = {0};
     for (int64_t first = 0; first < tile->keys; first += BLOCK_SIZE) {
@@ -120,41 +120,41 @@ INLINE void attend_rows(int rows, DataType type, Rows *tile) {
         score_span(rows, type, tile, start);
     if (type == INT8) apply_scales(tile, rows, true);
     for (int row = 0; row < rows; row++)
-        tile->inverse_totals[row] =
-            soften(tile->scores + row * tile->score_stride, tile->visible[row], tile->keys);
+        tile->inverse_totals[row] = softmax_weights(tile->scores + row * tile->score_stride,
+                                                    tile->visible[row], tile->keys);
     if (type == INT8) apply_scales(tile, rows, false);
     int64_t start = 0, width = round_up(tile->cache->dim, LANES);
     for (; start + PAGED_VECTORS * LANES <= width; start += PAGED_VECTORS * LANES)
-        blend_values(rows, PAGED_VECTORS, type, tile, start);
-    for (; start < width; start += LANES) blend_values(rows, 1, type, tile, start);
+        accumulate_values(rows, PAGED_VECTORS, type, tile, start);
+    for (; start < width; start += LANES) accumulate_values(rows, 1, type, tile, start);
 }
 
 static void paged_task(const void *context, int64_t index, void *scratch) {
     const PagedJob *job = context;
-    const PagedArgs *args = &job->args;
-    int64_t kv_heads = args->cache.heads, sharing = args->heads / kv_heads, dim = args->cache.dim;
+    const PagedAttentionArgs *args = &job->args;
+    int64_t kv_heads = args->cache.heads, gqa_group = args->heads / kv_heads, dim = args->cache.dim;
     int64_t sequence = find_span(job->first_tiles, args->sequences, index / kv_heads);
     int64_t tiles = job->first_tiles[sequence + 1] - job->first_tiles[sequence];
     index -= job->first_tiles[sequence] * kv_heads;
     int64_t start = args->query_starts[sequence], stop = args->query_starts[sequence + 1];
     int64_t first = index % tiles * PAGED_ROWS,
-            rows = min(PAGED_ROWS, (stop - start) * sharing - first);
+            rows = min(PAGED_ROWS, (stop - start) * gqa_group - first);
 
-    Rows tile;  // too large to zero for nothing
+    Rows tile;  // not zeroed, as it is large
     tile.cache = &args->cache;
     tile.table = args->tables + args->table_rows[sequence] * args->table_stride;
     tile.head = index / tiles;
     tile.scores = scratch;
     tile.score_stride = job->score_stride;
-    float scale = LOG2_E / sqrtf(dim) * (mixes_keys(&args->cache) ? 1.0f / MIX_WIDTH : 1);
+    float scale = LOG2_E / sqrtf(dim) * (rotates_keys(&args->cache) ? 1.0f / HADAMARD_SIZE : 1);
     for (int64_t row = 0; row < rows; row++) {
-        int64_t token = start + (first + row) / sharing;
-        int64_t head = tile.head * sharing + (first + row) % sharing;
+        int64_t token = start + (first + row) / gqa_group;
+        int64_t head = tile.head * gqa_group + (first + row) % gqa_group;
         const float *q = head_of(args->q, token, head);
         for (int64_t i = 0; i < dim; i += LANES)
             store(tile.queries[row] + i, load_up_to(q + i, dim - i) * scale);
-        if (mixes_keys(&args->cache))
-            mix_span(tile.queries[row], dim, dim, tile.queries[row], false);
+        if (rotates_keys(&args->cache))
+            hadamard_span(tile.queries[row], dim, dim, tile.queries[row], false);
         tile.keys = tile.visible[row] = args->context_lengths[sequence] - (stop - 1 - token);
         tile.outputs[row] = args->y + (token * args->heads + head) * dim;
     }
@@ -167,7 +167,7 @@ static void paged_task(const void *context, int64_t index, void *scratch) {
     }
 }
 
-static bool sequence_is_valid(const PagedArgs *args, int64_t sequence) {
+static bool sequence_is_valid(const PagedAttentionArgs *args, int64_t sequence) {
     int64_t tokens = (int64_t)args->query_starts[sequence + 1] - args->query_starts[sequence];
     int64_t length = args->context_lengths[sequence], row = args->table_rows[sequence];
     if (tokens < 0 || length < tokens || length > args->table_width * BLOCK_SIZE) return false;
@@ -179,8 +179,8 @@ static bool sequence_is_valid(const PagedArgs *args, int64_t sequence) {
 }
 
 static Status paged_attention(Pool *pool, const void *context) {
-    PagedJob job = {.args = *(const PagedArgs *)context};
-    const PagedArgs *args = &job.args;
+    PagedJob job = {.args = *(const PagedAttentionArgs *)context};
+    const PagedAttentionArgs *args = &job.args;
     const int32_t *starts = args->query_starts;
     if (starts[0] != 0 || starts[args->sequences] != args->tokens) return BAD_INDEX;
     for (int64_t sequence = 0; sequence < args->sequences; sequence++) {

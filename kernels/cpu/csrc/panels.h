@@ -1,4 +1,4 @@
-// Where a linear layer's weights lie in memory.
+// The memory layout of a linear layer's packed weights.
 #pragma once
 
 #include "tile.h"
@@ -11,9 +11,9 @@ INLINE int64_t group_words(const Layer *layer) {
     return PANEL * layer->group * weight_bits(layer->format) / 32;
 }
 
-// Of the scales that follow a group's words.
+// The size of the scales that follow a group's words.
 INLINE int64_t trailer_bytes(Format format) {
-    return PANEL * (has_codes(format) ? sizeof(Word) : format == MIXED ? sizeof(uint16_t) : 0);
+    return PANEL * (has_codes(format) ? sizeof(Word) : format == ROTATED ? sizeof(uint16_t) : 0);
 }
 
 INLINE int64_t group_bytes(const Layer *layer) {

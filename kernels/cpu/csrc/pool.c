@@ -1,6 +1,6 @@
 // Each thread starts with a contiguous range of tasks, and steals from the back of the others' when
 // it runs out. A loop ends when its tasks are done, so it never waits for a thread that took none,
-// and a descheduled thread holds up only the task that it has in hand.
+// and a descheduled thread holds up only the task that it is running.
 #include "pool.h"
 
 #include <pthread.h>
@@ -29,7 +29,7 @@ typedef struct {
     _Alignas(2 * LINE_BYTES) _Atomic uint64_t range;  // unclaimed tasks: stop << 32 | start
     Pool *pool;
     pthread_t thread;
-} Member;
+} Worker;
 
 struct Pool {
     Counter loops_started, loops_finished;
@@ -41,7 +41,7 @@ struct Pool {
     pthread_mutex_t owner;
     _Atomic bool closing;
     _Atomic int threads;
-    Member members[];
+    Worker workers[];
 };
 
 static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
@@ -87,14 +87,14 @@ static void await_change(Counter *counter, int64_t seen) {
     pthread_mutex_unlock(&counter->mutex);
 }
 
-// The index of a task that is now the caller's to run, or -1.
-static int64_t claim(Member *member, bool from_front) {
-    uint64_t range = member->range;
+// The index of a task that the caller must run, or -1 if none is left.
+static int64_t claim(Worker *worker, bool from_front) {
+    uint64_t range = worker->range;
     for (;;) {
         uint32_t start = (uint32_t)range, stop = range >> 32;
         if (start == stop) return -1;
         uint64_t rest = from_front ? range + 1 : range - (UINT64_C(1) << 32);
-        if (atomic_compare_exchange_weak(&member->range, &range, rest))
+        if (atomic_compare_exchange_weak(&worker->range, &range, rest))
             return from_front ? start : stop - 1;
     }
 }
@@ -103,12 +103,12 @@ static void *scratch_of(const Pool *pool, int thread) {
     return pool->memory + pool->shared_bytes + thread * pool->thread_bytes;
 }
 
-// The job is read only after a claim, which keeps its loop from ending.
+// The job is read only after a claim, since the loop cannot end while a claimed task is unfinished.
 static void work(Pool *pool, int self) {
     int64_t done = 0;
     for (int i = 0, threads = pool->threads; i < threads; i++) {
-        Member *member = &pool->members[(self + i) % threads];
-        for (int64_t index; (index = claim(member, i == 0)) >= 0; done++)
+        Worker *worker = &pool->workers[(self + i) % threads];
+        for (int64_t index; (index = claim(worker, i == 0)) >= 0; done++)
             pool->task(pool->job, index, scratch_of(pool, self));
     }
     if (done && atomic_fetch_sub(&pool->unfinished_tasks, done) == done)
@@ -116,13 +116,13 @@ static void work(Pool *pool, int self) {
 }
 
 static void *serve(void *argument) {
-    Member *member = argument;
-    Pool *pool = member->pool;
+    Worker *worker = argument;
+    Pool *pool = worker->pool;
     for (int64_t seen = 0;;) {
         await_change(&pool->loops_started, seen);
         seen = pool->loops_started.value;
         if (pool->closing) return NULL;
-        work(pool, (int)(member - pool->members));
+        work(pool, (int)(worker - pool->workers));
     }
 }
 
@@ -138,7 +138,7 @@ void pool_for(Pool *pool, int64_t count, Task *task, const void *job) {
     atomic_store_explicit(&pool->unfinished_tasks, count, memory_order_relaxed);
     for (int i = 0; i < threads; i++) {
         uint64_t start = count * i / threads, stop = count * (i + 1) / threads;
-        atomic_store_explicit(&pool->members[i].range, stop << 32 | start, memory_order_release);
+        atomic_store_explicit(&pool->workers[i].range, stop << 32 | start, memory_order_release);
     }
     advance(&pool->loops_started);
     work(pool, 0);
@@ -165,7 +165,7 @@ void *pool_reserve(Pool *pool, size_t shared_bytes, size_t thread_bytes) {
 }
 
 Pool *pool_open(int threads) {
-    size_t size = sizeof(Pool) + threads * sizeof(Member);
+    size_t size = sizeof(Pool) + threads * sizeof(Worker);
     Pool *pool = aligned_alloc(_Alignof(Pool), size);
     if (!pool) return NULL;
     memset(pool, 0, size);
@@ -173,14 +173,14 @@ Pool *pool_open(int threads) {
     counter_init(&pool->loops_finished);
     pthread_mutex_init(&pool->owner, NULL);
 
-    // Signals are for Python's threads. If the system refuses a thread, fewer do the work.
+    // Only Python's threads may take signals. If the system refuses a thread, fewer do the work.
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
-        Member *member = &pool->members[pool->threads];
-        member->pool = pool;
-        if (pthread_create(&member->thread, NULL, serve, member)) break;
+        Worker *worker = &pool->workers[pool->threads];
+        worker->pool = pool;
+        if (pthread_create(&worker->thread, NULL, serve, worker)) break;
     }
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     return pool;
@@ -189,7 +189,7 @@ Pool *pool_open(int threads) {
 void pool_close(Pool *pool) {
     pool->closing = true;
     advance(&pool->loops_started);
-    for (int i = 1; i < pool->threads; i++) pthread_join(pool->members[i].thread, NULL);
+    for (int i = 1; i < pool->threads; i++) pthread_join(pool->workers[i].thread, NULL);
     free(pool->memory);
     free(pool);
 }

@@ -1,10 +1,10 @@
-// The host's ceilings, for benchmarks: loops that only read, or only multiply.
+// Peak bandwidth and arithmetic, for benchmarks: loops that only read, or only multiply.
 #pragma once
 
 #include "tile.h"
 
-enum { PROBE_BYTES = 3 << 18, PROBE_SUMS = 12 };  // of a task
-enum { PROBE_AHEAD = 2048 };  // words, as far as the linear layers prefetch
+enum { PROBE_BYTES = 3 << 18, PROBE_SUMS = 12 };  // for each task
+enum { PROBE_AHEAD = 2048 };                      // words, as far as the linear layers prefetch
 
 INLINE Ints multiply_only(Precision precision, Ints operand) {
     Ints sums[PROBE_SUMS];

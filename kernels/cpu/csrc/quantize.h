@@ -1,26 +1,26 @@
-// Turns rows of floats into int8.
+// Quantizes rows of floats to int8 or int16.
 //
 // One outlier would set the scale of its whole group, and round the rest away. So weights and
-// activations both pass through the same orthogonal transform, which spreads every outlier over
-// MIX_WIDTH values and leaves their dot product as it was.
+// activations both pass through the same Hadamard rotation, which spreads every outlier over
+// HADAMARD_SIZE values and preserves their dot product.
 #pragma once
 
 #include "vector.h"
 
-enum { MIX_VECTORS = MIX_WIDTH / LANES, WEIGHT_ZERO = 128 };
+enum { HADAMARD_VECTORS = HADAMARD_SIZE / LANES, WEIGHT_ZERO = 128 };
 
 typedef struct {
     float scale;
-    union {  // what cancels the weights' zero point
+    union {                 // the correction for the weights' zero point
         int32_t offset;     // if that is WEIGHT_ZERO
         float negated_sum;  // if each column has its own
     };
 } GroupScale;
 
-// Without these, a constant row would become a single outlier. They are a bent function, so a
-// constant comes out perfectly flat.
+// Sign flips before the transform, without which a constant row would become a single outlier.
+// They are a bent function, so a constant row comes out with equal magnitudes.
 // clang-format off
-static const _Alignas(64) float MIX_SIGNS[MIX_WIDTH] = {
+static const _Alignas(64) float HADAMARD_SIGNS[HADAMARD_SIZE] = {
     1, 1, 1,  1,  1,  1,  1,  1,  1, -1, 1,  -1, 1,  -1, 1,  -1,
     1, 1, -1, -1, 1,  1,  -1, -1, 1, -1, -1, 1,  1,  -1, -1, 1,
     1, 1, 1,  1,  -1, -1, -1, -1, 1, -1, 1,  -1, -1, 1,  -1, 1,
@@ -28,23 +28,24 @@ static const _Alignas(64) float MIX_SIGNS[MIX_WIDTH] = {
 };
 // clang-format on
 
-// The Hadamard transform of MIX_WIDTH values, of which `count` exist. It multiplies dot products
-// by MIX_WIDTH.
-INLINE void mix(const float *x, int64_t count, Floats mixed[MIX_VECTORS]) {
-    UNROLLED_FOR (int i = 0; i < MIX_VECTORS; i++) {
-        Floats value = load_up_to(x + i * LANES, count - i * LANES) * load(MIX_SIGNS + i * LANES);
+// The Hadamard transform of `count` values, padded with zeros to HADAMARD_SIZE. It is not
+// normalised, so it multiplies dot products by HADAMARD_SIZE.
+INLINE void hadamard(const float *x, int64_t count, Floats rotated[HADAMARD_VECTORS]) {
+    UNROLLED_FOR (int i = 0; i < HADAMARD_VECTORS; i++) {
+        Floats value =
+            load_up_to(x + i * LANES, count - i * LANES) * load(HADAMARD_SIGNS + i * LANES);
         UNROLLED_FOR (int distance = 1; distance < LANES; distance *= 2) {
             Floats signs = blend((lane_numbers() & distance) == 0, splat(1), splat(-1));
             value = multiply_add(value, signs, swap_lanes(value, distance));
         }
-        mixed[i] = value;
+        rotated[i] = value;
     }
-    UNROLLED_FOR (int distance = 1; distance < MIX_VECTORS; distance *= 2)
-        UNROLLED_FOR (int i = 0; i < MIX_VECTORS; i++)
+    UNROLLED_FOR (int distance = 1; distance < HADAMARD_VECTORS; distance *= 2)
+        UNROLLED_FOR (int i = 0; i < HADAMARD_VECTORS; i++)
             if (!(i & distance)) {
-                Floats a = mixed[i], b = mixed[i + distance];
-                mixed[i] = a + b;
-                mixed[i + distance] = a - b;
+                Floats a = rotated[i], b = rotated[i + distance];
+                rotated[i] = a + b;
+                rotated[i + distance] = a - b;
             }
 }
 
@@ -54,35 +55,36 @@ INLINE Floats sum_of_four(Floats x) {
 }
 
 // The larger of the positive and the negative sum of each four, with room for four roundings.
-INLINE Floats larger_side(Floats x) {
+INLINE Floats signed_sum_bound(Floats x) {
     return (sum_of_four(absolute(x)) + absolute(sum_of_four(x))) * (0.5f * 127 / 126);
 }
 
-// Mixes `width` values, of which `count` exist, into `mixed`, which may be x. Returns the magnitude
-// that should become 127, which is not finite if any value is not.
+// Rotates `count` values, padded with zeros to `width`, into `rotated`, which may be x. Returns the
+// magnitude that should quantize to 127, which is not finite if any value is not.
 //
-// With `narrow`, among each four values that dot_i8 adds in int16, those of one sign sum to at most
-// 128 once rounded. Their products with any unsigned bytes then cannot overflow.
-INLINE float mix_span(const float *x, int64_t count, int64_t width, float *mixed, bool narrow) {
-    Floats peak = splat(LEAST_PEAK);
-    for (int64_t start = 0; start < width; start += MIX_WIDTH) {
-        Floats values[MIX_VECTORS];
-        mix(x + start, count - start, values);
-        UNROLLED_FOR (int i = 0; i < MIX_VECTORS; i++) {
-            store(mixed + start + i * LANES, values[i]);
-            peak = raise_peak(peak, narrow ? larger_side(values[i]) : values[i]);
+// With `narrow`, among each four values that dot_i8 adds in int16, those of one sign sum to at
+// most 128 once rounded. Their products with any unsigned bytes then cannot overflow.
+INLINE float hadamard_span(const float *x, int64_t count, int64_t width, float *rotated,
+                           bool narrow) {
+    Floats amax = splat(MIN_AMAX);
+    for (int64_t start = 0; start < width; start += HADAMARD_SIZE) {
+        Floats values[HADAMARD_VECTORS];
+        hadamard(x + start, count - start, values);
+        UNROLLED_FOR (int i = 0; i < HADAMARD_VECTORS; i++) {
+            store(rotated + start + i * LANES, values[i]);
+            amax = update_amax(amax, narrow ? signed_sum_bound(values[i]) : values[i]);
         }
     }
-    return peak_of(peak);
+    return reduce_amax(amax);
 }
 
 // Writes `width` activations as int8 or int16, one cache line in every `line_stride` bytes.
-INLINE GroupScale quantize_group(Precision precision, bool own_zeros, const float *x, int64_t width,
-                                 float peak, char *lines, int64_t line_stride) {
+INLINE GroupScale quantize_group(Precision precision, bool per_column_zeros, const float *x,
+                                 int64_t width, float amax, char *lines, int64_t line_stride) {
     typedef int16_t Narrow __attribute__((vector_size(2 * LANES)));
     const int per_line = precision == I8 ? LINE_BYTES : LINE_BYTES / 2;
-    const float most = precision == I8 ? 127 : 4095;
-    float inverse = most / peak;
+    const float limit = precision == I8 ? 127 : 4095;
+    float inverse = limit / amax;
     Bits sum = {0};
     for (int64_t start = 0; start < width; start += per_line, lines += line_stride)
         UNROLLED_FOR (int i = 0; i < per_line; i += LANES) {
@@ -91,8 +93,8 @@ INLINE GroupScale quantize_group(Precision precision, bool own_zeros, const floa
             else *(Narrow *)(lines + 2 * i) = __builtin_convertvector(quants, Narrow);
             sum += (Bits)quants;
         }
-    float scale = peak * (1 / most);
+    float scale = amax * (1 / limit);
     int32_t total = sum_of_ints((Ints)sum);
-    return own_zeros ? (GroupScale){scale, .negated_sum = -total}
-                     : (GroupScale){scale, .offset = -WEIGHT_ZERO * total};
+    return per_column_zeros ? (GroupScale){scale, .negated_sum = -total}
+                            : (GroupScale){scale, .offset = -WEIGHT_ZERO * total};
 }

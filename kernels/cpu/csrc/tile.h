@@ -13,7 +13,7 @@ typedef struct {
     int64_t stride;
 } Lookahead;
 
-// Keeps pace with `steps` steps down a panel.
+// Prefetches as much memory as `steps` steps down a panel consume.
 INLINE void look_ahead(Lookahead *ahead, int steps) {
     UNROLLED_FOR (int i = 0; i < divide_up(steps * PANEL, LINE_WORDS); i++) {
         __builtin_prefetch(ahead->next);

@@ -23,7 +23,7 @@ INLINE float *head_of(Heads x, int64_t token, int64_t head) {
     return x.data + token * x.token_stride + head * x.head_stride;
 }
 
-// Into L2.
+// Prefetches into L2.
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE Floats splat(float x) {
@@ -38,9 +38,9 @@ INLINE Floats blend(Ints mask, Floats a, Floats b) {
     return (Floats)((mask & (Ints)a) | (~mask & (Ints)b));
 }
 
-// max(peak, |x|). Compared as integers, NaN is the largest magnitude, so it is never lost.
-INLINE Floats raise_peak(Floats peak, Floats x) {
-    return (Floats)maximum_int((Ints)peak, (Ints)absolute(x));
+// max(amax, |x|). Compared as integers, NaN is the largest magnitude, so it is never lost.
+INLINE Floats update_amax(Floats amax, Floats x) {
+    return (Floats)maximum_int((Ints)amax, (Ints)absolute(x));
 }
 
 INLINE Floats load(const float *source) {
@@ -92,28 +92,28 @@ INLINE float maximum_of(Floats x) {
     return x[0];
 }
 
-INLINE float peak_of(Floats x) {
+INLINE float reduce_amax(Floats x) {
     UNROLLED_FOR (int distance = LANES / 2; distance; distance >>= 1)
         x = (Floats)maximum_int((Ints)x, (Ints)swap_lanes(x, distance));
     return x[0];
 }
 
-// Where a search for a peak starts, so that its reciprocal is finite.
-#define LEAST_PEAK 1e-30f
+// The floor of an amax (largest absolute value), so that its reciprocal is finite.
+#define MIN_AMAX 1e-30f
 
 // The largest magnitude, which is not finite if any value is not.
-INLINE float peak_in(const float *x, int64_t count) {
-    Floats peak = splat(LEAST_PEAK);
+INLINE float amax_of(const float *x, int64_t count) {
+    Floats amax = splat(MIN_AMAX);
     for (int64_t i = 0; i < count; i += LANES)
-        peak = raise_peak(peak, load_up_to(x + i, count - i));
-    return peak_of(peak);
+        amax = update_amax(amax, load_up_to(x + i, count - i));
+    return reduce_amax(amax);
 }
 
 // Calls `function(rows, ...)` with a constant for `rows`, so that its sums stay in registers.
 // clang-format off
-#define ROWS_CASE(n, most, function, ...) \
+#define ROWS_CASE(n, limit, function, ...) \
     case n: \
-        if (n <= most) function(n <= most ? n : 1, __VA_ARGS__); \
+        if (n <= limit) function(n <= limit ? n : 1, __VA_ARGS__); \
         break;
 #define WITH_CONSTANT_ROWS(rows, ...) \
     switch (rows) { \

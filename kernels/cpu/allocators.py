@@ -1,4 +1,4 @@
-"""Host memory for weights, caches and activations."""
+"""Allocates host memory for weights, KV caches and activations."""
 
 import mmap
 import weakref
@@ -20,7 +20,7 @@ SLAB_BYTES = 64 << 20
 
 
 def map_pages(size: int, *, huge: bool) -> Bytes:
-    """Zeroed memory that costs nothing until it is written."""
+    """Zeroed memory that takes no RAM until it is written."""
     slack = HUGE_PAGE_BYTES if huge else 0
     pages = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(AttributeError, OSError):  # not every system has huge pages
@@ -30,7 +30,7 @@ def map_pages(size: int, *, huge: bool) -> Bytes:
     return memory[start : start + size]
 
 
-class Slabs:
+class WeightSlabs:
     """Lays weights end to end on huge pages, as decoding reads all of them for every token."""
 
     def __init__(self) -> None:
@@ -50,24 +50,25 @@ class _Buffer:
     lease: weakref.ref[Bytes] | None = None  # lives as long as any tensor on the memory
 
 
-class Buffers:
-    """Float32 tensors whose memory is used again once they and their views are gone.
+class BufferPool:
+    """Float32 tensors whose memory is reused once they and their views are gone.
 
-    The system allocator returns large blocks to the kernel, so each op would fault its output in.
-    Sizes are rounded up to a power of two, and only the last `most_per_size` of each are kept.
+    The system allocator returns large blocks to the OS, so every op's output would page-fault.
+    Sizes are rounded up to a power of two, and only the last `max_per_size` of each are kept.
     """
 
-    def __init__(self, most_per_size: int | None) -> None:
-        self._most_per_size = most_per_size
+    def __init__(self, max_per_size: int | None) -> None:
+        self._max_per_size = max_per_size
         self._buffers: defaultdict[int, list[_Buffer]] = defaultdict(list)
         self._addresses: set[int] = set()
 
     def empty(self, *shape: int) -> Tensor:
-        size = 4 * prod(shape)
+        if not (size := 4 * prod(shape)):
+            return torch.empty(shape, dtype=torch.float32)
         buffer = self._find_free(1 << (max(size, mmap.PAGESIZE) - 1).bit_length())
-        lease = buffer.memory[: max(size, 4)]
+        lease = buffer.memory[:size]
         buffer.lease = weakref.ref(lease)
-        return torch.frombuffer(lease, dtype=torch.float32)[: size // 4].view(shape)
+        return torch.frombuffer(lease, dtype=torch.float32).view(shape)
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._addresses
@@ -83,7 +84,7 @@ class Buffers:
         for buffer in buffers:
             if buffer.lease is None or buffer.lease() is None:
                 return buffer
-        if len(buffers) == self._most_per_size:
+        if len(buffers) == self._max_per_size:
             self._addresses.remove(buffers.pop(0).memory.ctypes.data)
         buffers.append(_Buffer(map_pages(size, huge=size >= HUGE_PAGE_BYTES)))
         self._addresses.add(buffers[-1].memory.ctypes.data)
