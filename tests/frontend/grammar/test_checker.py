@@ -69,7 +69,7 @@ async def test_the_first_grammar_starts_a_limited_process(checker):
     assert not any("libtorch" in mapping.path for mapping in process.memory_maps())
 
 
-@pytest.mark.parametrize("action", ["kill", "suspend"])
+@pytest.mark.parametrize("action", ["kill", pytest.param("suspend", marks=pytest.mark.slow)])
 async def test_a_lost_compiler_is_replaced(checker, action, monkeypatch):
     process = await checker.running_process()
     monkeypatch.setattr(module, "REPLY_TIMEOUT_S", 1)
@@ -82,10 +82,10 @@ async def test_a_lost_compiler_is_replaced(checker, action, monkeypatch):
 @pytest.mark.parametrize(
     ("number", "phrase"),
     [
-        (signal.SIGPROF, "too long"),
+        pytest.param(signal.SIGPROF, "too long", marks=pytest.mark.slow),
         (signal.SIGSEGV, "nested too deeply"),
-        (signal.SIGBUS, "nested too deeply"),
-        (signal.SIGABRT, "too much memory"),
+        pytest.param(signal.SIGBUS, "nested too deeply", marks=pytest.mark.slow),
+        pytest.param(signal.SIGABRT, "too much memory", marks=pytest.mark.slow),
     ],
 )
 async def test_a_fatal_signal_is_the_verdict_on_one_grammar(capfd, checker, number, phrase):

@@ -60,6 +60,7 @@ async def test_a_crash_fails_only_its_own_job(pool):
     assert await queued == Header((64, 48))
 
 
+@pytest.mark.slow
 async def test_a_hung_job_times_out(pool):
     pool._timeout_s = 1
     job, process = await frozen_in_a_job(pool)
@@ -69,7 +70,7 @@ async def test_a_hung_job_times_out(pool):
     assert not process.is_running()
 
 
-@pytest.mark.parametrize("action", ["kill", "suspend"])
+@pytest.mark.parametrize("action", ["kill", pytest.param("suspend", marks=pytest.mark.slow)])
 async def test_the_loss_of_an_idle_decoder_fails_no_job(pool, action, monkeypatch):
     monkeypatch.setattr(module, "ACK_TIMEOUT_S", 1)
     getattr(processes()[0], action)()
@@ -96,14 +97,20 @@ async def test_waiting_ends_at_a_deadline_or_on_closing(pool):
             await task
 
 
-async def test_a_decoder_has_no_torch_and_keeps_no_pixels(pool):
+async def test_a_decoder_has_no_torch(pool):
+    await pool.run(decode_job((64, 64)))
+    (process,) = processes()
+    assert not any("libtorch" in mapping.path for mapping in process.memory_maps())
+
+
+@pytest.mark.slow
+async def test_a_decoder_keeps_no_pixels(pool):
     (process,) = processes()
     resident = []
     for _ in range(20):
         await pool.run(decode_job((2048, 1024)))  # 7 MB of tiles
         resident.append(process.memory_info().rss)
     assert min(resident[-4:]) < max(resident[:4]) + 30e6
-    assert not any("libtorch" in mapping.path for mapping in process.memory_maps())
 
 
 async def test_refusals_do_not_queue_behind_decoding(loader):
