@@ -32,10 +32,8 @@ def run(words: list[str]) -> int:
     if name in BENCHMARKS:
         parser = _parser(f"vergence bench {name}", BENCHMARKS[name].__doc__)
     else:
-        descriptions = {each: benchmark.__doc__ or "" for each, benchmark in BENCHMARKS.items()}
-        parser = _parser(
-            "vergence bench", f"{_format_list('benchmarks', descriptions)}\n\n{DEFAULT_RULE}"
-        )
+        listing = _format_list("benchmarks", {n: f.__doc__ or "" for n, f in BENCHMARKS.items()})
+        parser = _parser("vergence bench", f"{listing}\n\n{DEFAULT_RULE}")
         parser.usage = "vergence bench [NAME] [flags] [-- serve flags]"
         if name is not None:
             parser.error(
@@ -45,14 +43,16 @@ def run(words: list[str]) -> int:
         name = "load"
     if serve_flags and name not in ACCEPT_SERVE_FLAGS:
         parser.error(f"flags after `--` are only for {', '.join(ACCEPT_SERVE_FLAGS)}")
-    # Turn SIGTERM into SystemExit, so that a server that the benchmark started is stopped too.
-    previous_handler = signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(SIGNAL_STATUS_BASE + number)
-    )
+    previous_handler = signal.signal(signal.SIGTERM, _exit_on_signal)
     try:
         return 0 if BENCHMARKS[name](parser, words, serve_flags) else 1
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
+
+
+def _exit_on_signal(number: int, _frame: object) -> None:
+    """Raises SystemExit, so that a server that the benchmark started is stopped too."""
+    sys.exit(SIGNAL_STATUS_BASE + number)
 
 
 def _compare(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
@@ -73,9 +73,7 @@ def _load(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
     """Latency and throughput of any servers with OpenAI's API"""
     from .load.command import load_test
 
-    parser.epilog = _format_list(
-        "workloads", {name: each.about for name, each in WORKLOADS.items()}
-    )
+    parser.epilog = _format_list("workloads", {name: w.about for name, w in WORKLOADS.items()})
     add_load_flags(parser)
     return load_test(parser.parse_strictly(words), serve_flags)
 
@@ -148,9 +146,8 @@ def _parser(name: str, about: str | None) -> Parser:
 
 
 def _format_list(title: str, descriptions: dict[str, str]) -> str:
-    return "\n".join(
-        [f"{title}:", *(f"  {name:<12}{about}" for name, about in descriptions.items())]
-    )
+    lines = [f"  {name:<12}{about}" for name, about in descriptions.items()]
+    return "\n".join([f"{title}:", *lines])
 
 
 def _interval(text: str) -> float:

@@ -44,9 +44,8 @@ def user_workload(path: Path, prompt: str, verbatim: bool) -> Workload:
             body = read(index)
             for container, key in _inline_images(body):
                 data = _image_bytes(container[key], path)
-                container[key] = data_url(
-                    data if verbatim else speckled(data, inputs.seed(pass_number))
-                )
+                data = data if verbatim else speckled(data, inputs.seed(pass_number))
+                container[key] = data_url(data)
         return [body if verbatim else _with_prefix(f"{inputs.tag(pass_number)}. ", body)]
 
     return Workload(

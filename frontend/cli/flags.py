@@ -72,15 +72,13 @@ def add_flags(parser: Parser, options: type[Struct], title: str = "") -> None:
     for field in struct.fields:
         assert isinstance(field.type, inspect.Metadata), f"{field.name} needs flag()"
         extra = field.type.extra or {}
-        about = (field.type.extra_json_schema or {})["description"]
+        about = (field.type.extra_json_schema or {})["description"] + _default_suffix(field.default)
         heading = title or extra.get("topic", heading)
         parser.topic(heading).add_argument(
             _flag_name(field.name),
             *extra["aliases"],
             default=argparse.SUPPRESS,
-            **_argparse_settings(
-                field.name, field.type.type, about + _default_suffix(field.default), extra["value"]
-            ),
+            **_argparse_settings(field.name, field.type.type, about, extra["value"]),
         )
 
 
@@ -135,31 +133,25 @@ def _default_suffix(value: object) -> str:
     return f" (default: {value})" if isinstance(value, str | int) else ""
 
 
-def _argparse_settings(
-    option: str, kind: inspect.Type, about: str, value_name: str
-) -> dict[str, Any]:
+def _argparse_settings(option: str, kind: inspect.Type, about: str, metavar: str) -> dict[str, Any]:
     match kind:
         case inspect.UnionType(types=(inner, _)):
-            return _argparse_settings(option, inner, about, value_name)
+            return _argparse_settings(option, inner, about, metavar)
         case inspect.BoolType():
             return {"help": about, "action": argparse.BooleanOptionalAction}
         case inspect.ListType():
-            return {
-                "help": about,
-                "action": _Accumulate,
-                "nargs": "+",
-                "metavar": value_name or "TEXT",
-            }
+            metavar = metavar or "TEXT"
+            return {"help": about, "action": _Accumulate, "nargs": "+", "metavar": metavar}
         case inspect.DictType():
             return {"help": about, "action": _Accumulate, "type": mapping, "metavar": "JSON"}
         case inspect.LiteralType(values=values):
-            read, value_name = _one_of(option, values), "|".join(map(str, values))
+            read, metavar = _one_of(option, values), "|".join(map(str, values))
             if len(values) > 4:  # too many to fit beside the flag's names
-                about, value_name = f"{', '.join(map(str, values))}. {about}", "NAME"
+                about, metavar = f"{', '.join(map(str, values))}. {about}", "NAME"
         case _:
             read = SCALARS[type(kind)]
-            value_name = value_name or ("TEXT" if read is str else "N")
-    return {"help": about, "type": _with_aliases(option, read), "metavar": value_name}
+            metavar = metavar or ("TEXT" if read is str else "N")
+    return {"help": about, "type": _with_aliases(option, read), "metavar": metavar}
 
 
 def _one_of(option: str, values: Sequence[Any]) -> Callable[[str], Any]:
@@ -167,9 +159,7 @@ def _one_of(option: str, values: Sequence[Any]) -> Callable[[str], Any]:
 
     def choice(text: str) -> Any:
         if text not in choices:
-            advice = (
-                f". {UNSUPPORTED_VALUE_HINTS[option]}" if option in UNSUPPORTED_VALUE_HINTS else ""
-            )
+            advice = f". {hint}" if (hint := UNSUPPORTED_VALUE_HINTS.get(option)) else ""
             raise argparse.ArgumentTypeError(f"{text} is not one of {', '.join(choices)}{advice}")
         return choices[text]
 

@@ -25,17 +25,11 @@ def add_foreign_flags(parser: Parser) -> None:
 def read_foreign_flags(arguments: Namespace, model: str) -> dict[str, Any]:
     """Returns the engine options that foreign flags translate to. Raises all refusals at once."""
     given = vars(arguments)
-    refusals = [
-        f"Cannot honour {', '.join(names)}. {reason}."
-        for reason, row in REFUSED.items()
-        if (
-            names := [
-                name
-                for name, accepted in split_rows([row])
-                if _changes_behaviour(given, name, accepted, model)
-            ]
-        )
-    ]
+    refusals = []
+    for reason, row in REFUSED.items():
+        flags = split_rows([row])
+        if names := [name for name, ok in flags if _changes_behaviour(given, name, ok, model)]:
+            refusals.append(f"Cannot honour {', '.join(names)}. {reason}.")
     if refusals:
         raise StartupError("\n".join(refusals))
     for reason, row in IGNORED.items():
