@@ -1,4 +1,4 @@
-"""The README and docs/: examples run, commands parse, and links lead somewhere."""
+"""The README and docs/: examples run, commands parse, and links resolve."""
 
 import json
 import os
@@ -24,8 +24,8 @@ PAGES = {
 }
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 IMAGE_FILE = r"[\w-]+\.(?:jpe?g|png|webp)"
-# What an example in docs/ may take as given. The README's must stand alone.
-GIVEN = """
+# Names that examples in docs/ may use without defining them. The README's must stand alone.
+PREAMBLE = """
 import time as clock, types
 import openai
 time = types.SimpleNamespace(sleep=lambda seconds: clock.sleep(seconds / 50))
@@ -53,7 +53,7 @@ def test_the_python_examples_run(server, tiny_vlm, tmp_path):
     """A page's examples run in order, and share their names. One marked `py` is only a sketch."""
     cat = photo("chelsea.png", (96, 64))
 
-    def made_local(source):
+    def localize(source):
         source = source.replace("http://127.0.0.1:8000", server.url)
         source = source.replace("http://localhost:8000", server.url)
         source = re.sub(rf"https?://[\w./-]+/{IMAGE_FILE}", data_url(cat), source)
@@ -65,7 +65,7 @@ def test_the_python_examples_run(server, tiny_vlm, tmp_path):
         return source.replace(DEFAULT_MODEL, "tiny")
 
     examples = {
-        page: [made_local(source) for source in [GIVEN] * page.startswith("docs") + found]
+        page: [localize(source) for source in [PREAMBLE] * page.startswith("docs") + found]
         for page, text in PAGES.items()
         if (found := blocks(text, "python"))
     }
@@ -86,7 +86,7 @@ def test_the_python_examples_run(server, tiny_vlm, tmp_path):
 
 
 def commands(text):
-    """Those in blocks, and those in a line of text that have a flag and are no mere synopsis."""
+    """The `vergence` commands in code blocks, and inline ones with a flag and no [...] syntax."""
     lines = "".join(blocks(text, "sh", "bash", "console", "")).replace("\\\n", " ").splitlines()
     spans = re.findall(r"`(vergence [^`]* -[^`]*)`", FENCED.sub("", text))
     for line in lines + [span for span in spans if not re.search(r"\[|\.\.\.|…", span)]:
@@ -149,8 +149,13 @@ def test_relative_links_resolve(page):
         assert not anchor or anchor in anchors(target.read_text()), link
 
 
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\((docs/\w+\.md)\)", PAGES["README.md"]))
+    assert linked == PAGES.keys() - {"README.md"}
+
+
 def test_the_page_of_flags_names_every_flag_and_no_other():
     known = set(make_parser().flags) - {"-h"}
     named = set(re.findall(r"(?<=[` ])--?[A-Za-z][a-z0-9-]*", PAGES["docs/flags.md"]))
     assert {name for name in known if not name.startswith("--no-")} <= named
-    assert named - known <= {"--local-dir"}  # which is the hub client's
+    assert named <= known
