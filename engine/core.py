@@ -13,10 +13,9 @@ from .protocol import (
     EncoderItem,
     FromCore,
     Limits,
-    Outputs,
     Ping,
     Plan,
-    Started,
+    Scheduled,
     StepResult,
     Submit,
 )
@@ -25,7 +24,7 @@ from .scheduler.scheduler import Scheduler, Step
 
 
 class Core:
-    """All of the core's logic, with its I/O passed in."""
+    """All of the core's logic. Its I/O is passed in, so that the simulation can run it."""
 
     def __init__(
         self,
@@ -40,35 +39,40 @@ class Core:
         self._in_flight: deque[Step] = deque()
         self._to_frontend = to_frontend
         self._to_workers = to_workers
-        self._owes_report = False
-        # Each of a request's n answers brings the pixels along, and one copy is enough.
+        # The frontend takes silence for a stall, so each of its messages is followed by a step.
+        self._reply_due = False
+        # Each of a request's n choices is submitted with the pixels, and one copy is enough.
         self._items: WeakValueDictionary[bytes, EncoderItem] = WeakValueDictionary()
 
     def handle(self, message: Submit | Cancel | Ping) -> None:
-        """Takes a message in. `advance` acts on it, so that a burst is planned as one batch."""
+        """Only queues the change. `advance` plans, so that a burst becomes one batch."""
         if isinstance(message, Submit):
             items = [self._items.setdefault(item.digest, item) for item in message.items]
             self._scheduler.add(Request(replace(message, items=items), self._dynamic_rope_from))
         elif isinstance(message, Cancel):
             self._scheduler.cancel(message.request_id)
-        self._owes_report = True
+        self._reply_due = True
 
     def complete(self, result: StepResult) -> None:
-        outputs = self._scheduler.complete(self._in_flight.popleft(), result)
-        self._to_frontend(Outputs(outputs, self._scheduler.stats()))
-        self._owes_report = False
+        self._to_frontend(self._scheduler.complete(self._in_flight.popleft(), result))
+        self._reply_due = False
 
     def advance(self) -> None:
-        while len(self._in_flight) < self._depth and (step := self._scheduler.plan()):
+        """Plans steps until the pipeline is full, or there is nothing to do."""
+        while len(self._in_flight) < self._depth:
+            step = self._scheduler.plan()
+            # Before the plan, so that the frontend knows whom to suspect if it crashes a worker.
+            if events := self._scheduler.take_events():
+                self._to_frontend(Scheduled(events))
+            if not step:
+                break
             self._dispatch(step)
         if not self._in_flight:
             if len(self._scheduler):  # better a restart than a silent hang
                 raise RuntimeError(f"No request can move: {self._scheduler.stats()}")
-            if self._owes_report:
-                self._dispatch(Step(Plan(), [], {}))
+            if self._reply_due:
+                self._dispatch(Step(Plan(), []))
 
     def _dispatch(self, step: Step) -> None:
-        if step.cached_tokens:
-            self._to_frontend(Started(step.cached_tokens))
         self._in_flight.append(step)
         self._to_workers(step.plan)

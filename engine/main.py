@@ -1,4 +1,4 @@
-"""The core's process. It lives as long as its parent, which owns every deadline."""
+"""The core's process. It has no deadlines of its own: the frontend's supervisor enforces them."""
 
 import asyncio
 from importlib.util import find_spec

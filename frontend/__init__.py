@@ -54,7 +54,7 @@ __all__ = [
     "VergenceError",
 ]
 
-# Imported on first use, since the image decoders' processes pass through this package too.
+# Imported on first use, since the media and grammar processes import this package too.
 _LAZY = {"AsyncEngine": ".async_engine", "Engine": ".sync_engine"}
 
 

@@ -1,10 +1,10 @@
-"""The frontend without HTTP."""
+"""The engine's Python interface. The HTTP server is a layer over it."""
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Self, Unpack
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Any, Self
 
 from ..engine.checkpoint import Checkpoint
 from ..engine.config import DEFAULT_MODEL, EngineConfig, parse_options
@@ -15,17 +15,17 @@ from .grammar.checker import GrammarChecker
 from .grammar.writer import GrammarWriter
 from .media import ImageSource
 from .outputs import Answer, Delta, Tokenization
-from .params.options import ChatOptions, RequestOptions, prompt_options
+from .params.options import Options
 from .params.sampling import SamplingParams
-from .params.tool_choice import read_tool_use
-from .prompts import Prompt, PromptBuilder, PromptOptions
+from .prompts import ChatInput, PromptBuilder, PromptInput, RawInput, text_or_chat
 from .requests.admission import Admission
 from .requests.generation import Generation
-from .requests.intake import Build, Intake
 from .requests.journal import Journal
 from .requests.offline_batch import BatchItem, BatchRunner, Messages
+from .requests.processor import RequestProcessor
+from .requests.request import GenerationRequest
 from .requests.supervisor import Supervisor
-from .startup import prepare
+from .startup import PreparedModel, prepare
 from .telemetry.monitor import Monitor
 from .telemetry.stages import showing_stages
 
@@ -38,7 +38,7 @@ class AsyncEngine:
             print(delta.text, end="")
     """
 
-    # Once started. By then `config` has its device chosen, and its budgets fitted to the host.
+    # Set by `start`, which also picks the device in `config` and fits its budgets to the host.
     checkpoint: Checkpoint
     limits: Limits
 
@@ -46,10 +46,10 @@ class AsyncEngine:
         self.config = parse_options(EngineConfig, {"model": os.fspath(model), **options})
         self.monitor = Monitor(self.config)
         self._admission = Admission(self.config.max_queued_requests, self.config.request_timeout)
-        self._checker: GrammarChecker | None = None
-        self._prompts: PromptBuilder | None = None
+        self._admission.refuse_new("The engine has not started. Use `async with AsyncEngine(...)`.")
         self._supervisor: Supervisor | None = None
         self._supervision: asyncio.Task[Exception] | None = None
+        self._resources = AsyncExitStack()  # the thread pools and the frontend's helper processes
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -60,35 +60,33 @@ class AsyncEngine:
 
     async def start(self) -> None:
         """Loads the model. Raises StartupError, with the cause and the fix, if it cannot."""
-        if self._prompts:
+        if self._supervisor:
             raise StartupError("This engine has been started before. Make a new AsyncEngine.")
-        self._admission.refusal = "The model is still loading. Try again shortly."
+        self._admission.refuse_new("The model is still loading. Try again shortly.")
         journal = Journal()
         try:
             async with showing_stages() as stages:
-                start, prompts, sampling = await asyncio.to_thread(prepare, self.config, stages)
-                self._prompts = prompts
-                self.config, self.checkpoint = start.config, start.checkpoint
-                self._supervisor = Supervisor(start, journal, self.monitor)
-                self._checker = GrammarChecker(start.vocabulary)
-                await prompts.start()
+                model = await asyncio.to_thread(prepare, self.config, stages)
+                self.config, self.checkpoint = model.start.config, model.start.checkpoint
+                self._supervisor = Supervisor(model.start, journal, self.monitor)
+                prompts, grammars = self._start_preprocessing(model)
                 self.limits = await self._supervisor.start(stages)
         except BaseException:
             await self.close()
             raise
-        grammars = GrammarWriter(prompts.tokenizer, self._checker)
-        context = self.limits.max_model_len
-        self._intake = Intake(self._admission, journal, prompts, sampling, grammars, context)
+        self._processor = RequestProcessor(
+            self._admission, journal, prompts, model.sampling, grammars, self.limits.max_model_len
+        )
         # Twice a step's worth, so that images are ready in time; half the queue is left to others.
         window = min(2 * self.limits.step_sequences, max(self.config.max_queued_requests // 2, 1))
-        self._batches = BatchRunner(window, self.config.request_timeout)
+        self._batches = BatchRunner(self, window, self.config.request_timeout)
         self._supervision = asyncio.create_task(self._supervise(self._supervisor))
         self.monitor.start(self.limits)
-        self._admission.refusal = None
+        self._admission.accept_new()
 
     async def drain(self, timeout_s: float) -> None:
         """Refuses new requests, and waits for the open ones."""
-        self._admission.refusal = "The server is shutting down."
+        self._admission.refuse_new("The server is shutting down.")
         await self._admission.wait_until_empty(timeout_s)
 
     async def close(self) -> None:
@@ -100,10 +98,7 @@ class AsyncEngine:
         if self._supervisor:
             await self._supervisor.stop()
         await self.monitor.close()
-        if self._prompts:
-            await self._prompts.close()
-        if self._checker:
-            await self._checker.close()
+        await self._resources.aclose()
 
     async def failure(self) -> Exception:
         """Waits until the engine gives up, as after a crash loop, and returns the cause."""
@@ -121,6 +116,13 @@ class AsyncEngine:
         return self._admission.refusal or ("The engine is restarting." if restarting else None)
 
     @property
+    def processor(self) -> RequestProcessor:
+        """Where the HTTP APIs submit their requests. Raises unless the engine accepts them."""
+        if refusal := self._admission.refusal:
+            raise EngineUnavailable(refusal)
+        return self._processor
+
+    @property
     def stats(self) -> Stats:
         return self.monitor.activity.stats
 
@@ -136,7 +138,7 @@ class AsyncEngine:
         self,
         messages: Messages,
         params: SamplingParams | None = None,
-        **options: Unpack[ChatOptions],
+        **options: Any,
     ) -> AsyncGenerator[Delta]:
         """Streams the answer to OpenAI-style messages. Leaving the loop cancels the request."""
         async with self.open_chat(messages, params, **options) as generation:
@@ -149,7 +151,7 @@ class AsyncEngine:
         params: SamplingParams | None = None,
         *,
         images: Sequence[ImageSource] = (),
-        **options: Unpack[RequestOptions],
+        **options: Any,
     ) -> AsyncGenerator[Delta]:
         """Streams the continuation of a raw prompt, which has a placeholder for each image."""
         async with self.open_prompt(prompt, params, images=images, **options) as generation:
@@ -160,7 +162,7 @@ class AsyncEngine:
         self,
         items: Iterable[BatchItem] | AsyncIterable[BatchItem],
         params: SamplingParams | None = None,
-        **options: Unpack[ChatOptions],
+        **options: Any,
     ) -> list[Answer | RequestError]:
         """The answer to each item, in order; for one that fails, its error.
 
@@ -168,46 +170,32 @@ class AsyncEngine:
         """
         if isinstance(items, str):
             raise InvalidValue("items must be a list, not one string.", "items")
-        if (self._ready_intake().sampling.check(params or SamplingParams()).n or 1) > 1:
+        # Errors that all items would share are raised once, here.
+        if (self.processor.sampling.check(params or SamplingParams()).n or 1) > 1:
             raise InvalidValue("A batch gives one answer an item. Repeat the item instead.", "n")
-        # Faults that all items would share are raised once.
-        prompt_options(options, read_tool_use(options), self.limits.max_model_len)
-
-        async def answer(messages: Messages) -> Answer:
-            async with self.open_chat(messages, params, **options) as generation:
-                return (await generation.collect())[0]
-
-        return await self._batches.run(items, answer)
+        Options.from_keywords(options).tool_use()
+        return await self._batches.run(items, params, options)
 
     async def tokenize(
         self,
         prompt: str | Messages,
         *,
         images: Sequence[ImageSource] = (),
-        **options: Unpack[ChatOptions],
+        **options: Any,
     ) -> Tokenization:
         """The tokens that messages, or a raw prompt and its images, would take."""
-        if images and not isinstance(prompt, str):
-            raise InvalidValue("images go with a raw prompt. Put them in the messages.", "images")
-
-        def build(prompts: PromptBuilder, how: PromptOptions) -> Awaitable[Prompt]:
-            if isinstance(prompt, str):
-                return prompts.raw(prompt, images, how)
-            return prompts.chat(prompt, how)
-
+        source = text_or_chat(prompt, images)
         with self.monitor.request() as trace:
-            return await self._ready_intake().count(trace, build, options)
+            return await self.processor.count(source, Options.from_keywords(options), trace)
 
     def open_chat(
         self,
         messages: Messages,
         params: SamplingParams | None = None,
-        **options: Unpack[ChatOptions],
+        **options: Any,
     ) -> AbstractAsyncContextManager[Generation]:
         """Like `chat`, but entering the block admits the request, or raises why not."""
-        return self._open(
-            lambda prompts, how: prompts.chat(messages, how), params, options, templated=True
-        )
+        return self._submit(ChatInput(messages), params, options)
 
     def open_prompt(
         self,
@@ -215,28 +203,30 @@ class AsyncEngine:
         params: SamplingParams | None = None,
         *,
         images: Sequence[ImageSource] = (),
-        **options: Unpack[RequestOptions],
+        **options: Any,
     ) -> AbstractAsyncContextManager[Generation]:
         """Like `generate`, but entering the block admits the request, or raises why not."""
-        return self._open(lambda prompts, how: prompts.raw(prompt, images, how), params, options)
+        return self._submit(RawInput(prompt, images), params, options)
 
     @asynccontextmanager
-    async def _open(
-        self,
-        build: Build,
-        params: SamplingParams | None,
-        options: RequestOptions,
-        templated: bool = False,
+    async def _submit(
+        self, source: PromptInput, params: SamplingParams | None, keywords: dict[str, Any]
     ) -> AsyncGenerator[Generation]:
         with self.monitor.request() as trace:
-            intake = self._ready_intake()
-            async with intake.open(trace, build, params, options, templated) as generation:
+            options = Options.from_keywords(keywords)
+            request = GenerationRequest([source], params or SamplingParams(), options, trace)
+            async with self.processor.submit(request) as (generation,):
                 yield generation
 
-    def _ready_intake(self) -> Intake:
-        if refusal := self._admission.refusal:
-            raise EngineUnavailable(refusal)
-        return self._intake
+    def _start_preprocessing(self, model: PreparedModel) -> tuple[PromptBuilder, GrammarWriter]:
+        checker = GrammarChecker(model.start.vocabulary)
+        self._resources.push_async_callback(checker.close)
+        if model.media:
+            self._resources.push_async_callback(model.media.close)
+            model.media.start()
+        prompts = PromptBuilder(self.config, model.prompt_format, model.media)
+        self._resources.callback(prompts.close)
+        return prompts, GrammarWriter(model.prompt_format.tokenizer, checker)
 
     async def _supervise(self, supervisor: Supervisor) -> Exception:
         try:

@@ -1,6 +1,6 @@
 """The ways in which a request can fail, each with its HTTP status and code."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from ..engine.errors import VergenceError
 
@@ -16,6 +16,14 @@ class RequestError(VergenceError):
         super().__init__(message)
         self.message = message
         self.param = param
+
+    def detached(self) -> Self:
+        """A copy with no traceback, which would keep the request and its images alive."""
+        return type(self)(self.message, self.param)
+
+    def at(self, param: str, prefix: str) -> Self:
+        """A copy that names a more exact place in the request."""
+        return type(self)(f"{prefix}: {self.message}", param)
 
 
 class InvalidValue(RequestError):

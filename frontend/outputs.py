@@ -16,7 +16,7 @@ class Logprob(Struct, frozen=True):
     token_id: int
     bytes: bytes  # a token may hold part of a character
     logprob: float
-    alternatives: "list[Logprob]" = []  # the likeliest tokens at this place
+    alternatives: "list[Logprob]" = []  # the top logprobs at this position
 
     @property
     def text(self) -> str:
@@ -35,7 +35,7 @@ class Delta(Struct, kw_only=True):
 
     text: str = ""
     reasoning: str = ""  # what the model wrote between <think> and </think>
-    tool_calls: list[ToolCall] = []  # each comes whole
+    tool_calls: list[ToolCall] = []  # a call is never split across deltas
     token_ids: list[int] = []
     logprobs: list[Logprob] = []  # one for each token, if asked for
     choice: int = 0

@@ -1,4 +1,4 @@
-"""All that comes before a process is started, with the cheap checks before the download."""
+"""What happens before any child process starts: the cheap checks first, then the download."""
 
 import logging
 from dataclasses import dataclass
@@ -13,15 +13,16 @@ from ..engine.sizing.memory import MemoryPlan, fit_media_budgets, plan_memory
 from ..engine.sizing.precision import choose_precision, describe_cpu, describe_gpu
 from ..engine.sizing.shards import head_share
 from ..engine.specs import ModelSpec, read_spec
+from .media.loader import MediaLoader
 from .params.sampling import SamplingResolver
-from .prompts import PromptBuilder
+from .prompts import PromptFormat
 from .telemetry.stages import Stages
 
 logger = logging.getLogger("vergence")
 
 
 @dataclass(frozen=True)
-class Survey:
+class Preflight:
     config: EngineConfig  # with its device chosen, and its budgets fitted to the host
     checkpoint: Checkpoint
     spec: ModelSpec
@@ -30,10 +31,10 @@ class Survey:
     notes: list[str]
 
 
-def survey(config: EngineConfig, device_bytes: int | None = None) -> Survey:
+def preflight(config: EngineConfig, device_bytes: int | None = None) -> Preflight:
     """Reads only the model's settings, and raises StartupError if it cannot be served here.
 
-    `device_bytes` stands in for each GPU's memory, or for the host's.
+    `device_bytes` overrides the memory of each GPU, or of the host.
     """
     if config.device == "auto":
         config = replace(config, device="cuda" if has_gpu() else "cpu")
@@ -50,23 +51,33 @@ def survey(config: EngineConfig, device_bytes: int | None = None) -> Survey:
         device = describe_gpu(precision, "GPU", int(device_bytes * config.gpu_memory_utilization))
     elif not on_gpu and (device_bytes or config.distributed_executor_backend == "mp"):
         device = describe_cpu(precision, max(usable_cores() // ranks, 1), host_bytes // ranks)
-    return Survey(config, checkpoint, spec, device and plan_memory(config, spec, device), notes)
+    return Preflight(config, checkpoint, spec, device and plan_memory(config, spec, device), notes)
 
 
-def prepare(config: EngineConfig, stages: Stages) -> tuple[Start, PromptBuilder, SamplingResolver]:
-    """Blocks."""
+@dataclass(frozen=True)
+class PreparedModel:
+    start: Start  # for the core
+    prompt_format: PromptFormat
+    media: MediaLoader | None  # not yet started; None for a text-only model
+    sampling: SamplingResolver
+
+
+def prepare(config: EngineConfig, stages: Stages) -> PreparedModel:
+    """Checks the model and downloads its weights. It blocks, so run it in a thread."""
     logger.info("Loading %s", config.model)
     stages.begin("checking the model's settings and tokenizer")
-    found = survey(config)
+    found = preflight(config)
     for note in found.notes:
         logger.info(note)
     config, checkpoint, spec = found.config, found.checkpoint, found.spec
-    prompts = PromptBuilder(config, checkpoint, spec)
-    tokenizer = prompts.tokenizer
+    prompt_format = PromptFormat(config, checkpoint, spec)
+    media = MediaLoader(config) if spec.vision else None
+    tokenizer = prompt_format.tokenizer
     sampling = SamplingResolver(
         config, checkpoint, tokenizer.eos_token_ids, spec.decoder.vocab_size
     )
     if config.load_format != "dummy":
         checkpoint.fetch_weights(stages.downloaded if stages.visible else None)
     vocabulary = Vocabulary(tokenizer.to_json(), sorted(sampling.end_tokens))
-    return Start(config, checkpoint, spec, vocabulary), prompts, sampling
+    start = Start(config, checkpoint, spec, vocabulary)
+    return PreparedModel(start, prompt_format, media, sampling)

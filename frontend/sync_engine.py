@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
 from itertools import islice
 from queue import SimpleQueue
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar
 
 import uvloop
 
@@ -18,7 +18,6 @@ from .async_engine import AsyncEngine
 from .errors import EngineUnavailable, RequestError
 from .media import ImageSource
 from .outputs import Answer, Delta, Tokenization
-from .params.options import ChatOptions, RequestOptions
 from .params.sampling import SamplingParams
 from .requests.offline_batch import BatchItem, Messages
 
@@ -28,7 +27,7 @@ NOT_RUNNING = "The engine is not running. Use `with Engine(...)`, or call start(
 
 
 class Engine:
-    """The blocking twin of AsyncEngine. Any number of threads may share one.
+    """AsyncEngine with blocking methods. Any number of threads may share one.
 
     with Engine() as engine:
         for delta in engine.chat(messages):
@@ -41,7 +40,8 @@ class Engine:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
         self._stop = asyncio.Event()
-        # Orders every submission before the stop. Reentrant, as a dropped stream submits too.
+        # Keeps work from being submitted after the stop. It is reentrant because the garbage
+        # collector may close a stream, which submits work, while it is held.
         self._submitting = threading.RLock()
 
     def __enter__(self) -> Self:
@@ -76,7 +76,7 @@ class Engine:
         self,
         messages: Messages,
         params: SamplingParams | None = None,
-        **options: Unpack[ChatOptions],
+        **options: Any,
     ) -> Generator[Delta]:
         """Streams the answer to OpenAI-style messages. Leaving the loop cancels the request."""
         return self._stream(self._engine.chat(messages, params, **options))
@@ -87,7 +87,7 @@ class Engine:
         params: SamplingParams | None = None,
         *,
         images: Sequence[ImageSource] = (),
-        **options: Unpack[RequestOptions],
+        **options: Any,
     ) -> Generator[Delta]:
         """Streams the continuation of a raw prompt, which has a placeholder for each image."""
         return self._stream(self._engine.generate(prompt, params, images=images, **options))
@@ -96,27 +96,29 @@ class Engine:
         self,
         items: Iterable[BatchItem],
         params: SamplingParams | None = None,
-        **options: Unpack[ChatOptions],
+        **options: Any,
     ) -> list[Answer | RequestError]:
         """The answer to each item, in order; for one that fails, its error."""
         if isinstance(items, Sequence):
             return self._call(self._engine.batch(items, params, **options))
         # A generator is run on its caller's thread: it may block, or call this engine.
-        orders: SimpleQueue[Future[list[BatchItem]] | None] = SimpleQueue()
+        pulls: SimpleQueue[Future[list[BatchItem]] | None] = SimpleQueue()
 
         async def relay() -> AsyncGenerator[BatchItem]:
             while True:
-                orders.put(order := Future())
-                if not (drawn := await asyncio.wrap_future(order)):
+                pulls.put(pull := Future())
+                if not (items_read := await asyncio.wrap_future(pull)):
                     return
-                yield drawn[0]
+                yield items_read[0]
 
         remaining = iter(items)
-        with _outcome(self._submit(self._engine.batch(relay(), params, **options))) as future:
-            future.add_done_callback(lambda _: orders.put(None))
-            while order := orders.get():
-                if order.set_running_or_notify_cancel():
-                    order.set_result(list(islice(remaining, 1)))
+        with _cancelled_on_exit(
+            self._submit(self._engine.batch(relay(), params, **options))
+        ) as future:
+            future.add_done_callback(lambda _: pulls.put(None))
+            while pull := pulls.get():
+                if pull.set_running_or_notify_cancel():
+                    pull.set_result(list(islice(remaining, 1)))
             return future.result()
 
     def tokenize(
@@ -124,7 +126,7 @@ class Engine:
         prompt: str | Messages,
         *,
         images: Sequence[ImageSource] = (),
-        **options: Unpack[ChatOptions],
+        **options: Any,
     ) -> Tokenization:
         """The tokens that messages, or a raw prompt and its images, would take."""
         return self._call(self._engine.tokenize(prompt, images=images, **options))
@@ -146,18 +148,18 @@ class Engine:
 
     def _call(self, work: Coroutine[Any, Any, Result]) -> Result:
         """Waits with no deadline of its own, since each of AsyncEngine's waits has one."""
-        with _outcome(self._submit(work)) as future:
+        with _cancelled_on_exit(self._submit(work)) as future:
             return future.result()
 
     def _stream(self, deltas: AsyncGenerator[Delta]) -> Generator[Delta]:
-        turn = asyncio.Lock()  # an interrupted step must unwind before the stream can be closed
+        busy = asyncio.Lock()  # a cancelled step must unwind before the stream can be closed
 
         async def step() -> Delta | None:
-            async with turn:
+            async with busy:
                 return await anext(deltas, None)
 
         async def close() -> None:
-            async with turn:
+            async with busy:
                 await deltas.aclose()
 
         try:
@@ -170,7 +172,7 @@ class Engine:
 
 
 @contextmanager
-def _outcome(future: Future[Result]) -> Generator[Future[Result]]:
+def _cancelled_on_exit(future: Future[Result]) -> Generator[Future[Result]]:
     """Cancels the work if the block is left early, as after Ctrl-C."""
     try:
         yield future

@@ -10,7 +10,7 @@ from .common import (
     Sample,
     Sampling,
 )
-from .requests import Cancel, Output, Outputs, Ping, Started, Stats, Submit
+from .requests import Admitted, Cancel, Output, Outputs, Ping, Preempted, Scheduled, Stats, Submit
 from .startup import (
     Allocate,
     Device,
@@ -26,13 +26,14 @@ from .startup import (
 from .steps import MAX_PLANS_IN_FLIGHT, Chunk, Encode, NewRow, Plan, StepResult
 
 ToCore = Start | Submit | Cancel | Ping
-FromCore = Ready | Progress | Started | Outputs
+FromCore = Ready | Progress | Scheduled | Outputs
 ToWorker = Join | Load | Allocate | Plan
 FromWorker = Device | Loaded | Progress | StepResult
 
 __all__ = [
     "BLOCK_SIZE",
     "MAX_PLANS_IN_FLIGHT",
+    "Admitted",
     "Allocate",
     "Cancel",
     "Chunk",
@@ -54,12 +55,13 @@ __all__ = [
     "Outputs",
     "Ping",
     "Plan",
+    "Preempted",
     "Progress",
     "Ready",
     "Sample",
     "Sampling",
+    "Scheduled",
     "Start",
-    "Started",
     "Stats",
     "StepResult",
     "Submit",

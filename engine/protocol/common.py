@@ -12,15 +12,15 @@ FinishReason = Literal["stop", "length", Fault]
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
-    """What travels whole over a channel."""
+    """The base of all that is sent over a channel. The tag tells a union's members apart."""
 
 
 class EncoderItem(Struct, frozen=True, array_like=True, eq=False, weakref=True):
-    """What the vision encoder takes at once: a tile, or a whole untiled image."""
+    """The unit of encoding and of caching: a tile, an untiled image, or a group of frames."""
 
     digest: bytes  # of the pixels, their shape, and any setting that changes the embeddings
     pixels: np.ndarray  # uint8 [frames, height, width, 3]
-    patches: int  # the measure of the encoder's work
+    patches: int  # what it costs the encoder
     tokens: int  # the embeddings it yields
 
 
@@ -30,8 +30,8 @@ class MediaSpan(Struct, frozen=True, array_like=True):
     digest: bytes
     start: int
     length: int
-    grid: tuple[int, int] = (0, 0)  # rows and columns of tokens, where positions follow them
-    # For a later item of one video: seconds since its first item, whose span is the last with 0.
+    grid: tuple[int, int] = (0, 0)  # rows and columns of tokens, for M-RoPE
+    # Its time within its video, for M-RoPE. An image, or the start of a video, has 0.
     seconds: float = 0.0
 
     @property
@@ -44,7 +44,7 @@ class MediaSpan(Struct, frozen=True, array_like=True):
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    """How to choose one answer's tokens, with every default resolved."""
+    """How to sample one choice's tokens, with every default resolved."""
 
     max_tokens: int
     min_tokens: int = 0
@@ -58,7 +58,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     seed: int = 0
-    choice: int = 0  # which of a request's n answers this is
+    choice: int = 0  # which of a request's n choices this is
     logprobs: int | None = None  # how many alternatives to report
     grammar: str | None = None  # for llguidance, already validated
 

@@ -1,6 +1,6 @@
 """The messages between the frontend and a running core."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from .common import EncoderItem, FinishReason, MediaSpan, Message, Sample, Sampling
 
@@ -14,7 +14,7 @@ class Submit(Message, frozen=True):
     spans: list[MediaSpan]  # in order
     items: list[EncoderItem]
     sampling: Sampling
-    background: bool = False  # yields to every request that is not
+    background: bool = False  # low priority: admitted last, and preempted first
 
 
 class Cancel(Message, frozen=True):
@@ -22,13 +22,27 @@ class Cancel(Message, frozen=True):
 
 
 class Ping(Message, frozen=True):
-    """Asks an idle engine to run an empty step, which shows that all its processes answer."""
+    """Asks an idle engine to run an empty step, as a health check of all its processes."""
 
 
-class Started(Message, frozen=True):
-    """These requests are about to reach the workers."""
+class Admitted(Message, frozen=True):
+    """A request has left the waiting queue, for the first time or after a preemption."""
 
-    cached_tokens: dict[int, int]  # by request id
+    request_id: int
+    cached_tokens: int  # served by the prefix cache
+    has_media: bool = False  # beyond those tokens
+
+
+class Preempted(Message, frozen=True):
+    """A request has given up its KV blocks, and is waiting again."""
+
+    request_id: int
+
+
+class Scheduled(Message, frozen=True):
+    """Sent before the plan that these events belong to reaches the workers."""
+
+    events: list[Admitted | Preempted]  # in order
 
 
 class Output(Struct, frozen=True, array_like=True, gc=False):
@@ -50,7 +64,7 @@ class Stats(Struct, kw_only=True, array_like=True):
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # of the drafted ones
     reused_items: int = 0  # that a prompt needed, and found in the encoder cache
-    # From one Outputs to the next, the rest grow by exactly that step's share.
+    # The counts above grow as steps are planned or completed; those below only as they complete.
     batches: int = 0  # steps that ran the decoder
     batched_sequences: int = 0
     encoder_batches: int = 0
@@ -63,3 +77,5 @@ class Outputs(Message, frozen=True):
 
     outputs: list[Output]
     stats: Stats
+    # For each running request that had no token before this step: the step's time in the encoder.
+    encoder_s: dict[int, float] = field(default_factory=dict)

@@ -10,7 +10,7 @@ MAX_PLANS_IN_FLIGHT = 2  # workers keep this many staging buffers
 
 
 class NewRow(Struct, frozen=True, array_like=True):
-    """A request that takes over a row of the workers' tables."""
+    """An admitted request, and the row of the workers' tables that it takes over."""
 
     row: int
     tokens: list[int]
@@ -32,13 +32,13 @@ class Encode(Struct, frozen=True, array_like=True):
 
 
 class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    """Positions [start, stop) of a row. One that reaches the row's last token draws the next."""
+    """Positions [start, stop) of a row. If it reaches the row's end, a token is sampled."""
 
     row: int
     start: int
     stop: int
     new_blocks: Sequence[int] = ()  # appended to the row's block table
-    # Guesses at the draws from `stop` on. Each one that proves right yields one more token.
+    # Draft tokens for the positions from `stop` on. Each accepted one yields one more token.
     draft: Sequence[int] = ()
 
 

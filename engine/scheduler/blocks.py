@@ -1,4 +1,4 @@
-"""The pages of the KV cache, and the prefix cache over them."""
+"""Allocates the KV cache's blocks, and finds cached ones by their keys."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -11,25 +11,25 @@ def blocks_for(tokens: int) -> int:
 
 
 class BlockPool:
-    """Every block is in use, cached but idle, or blank; the three always add up to the total."""
+    """Every block is in use, cached but idle, or free; the three always add up to the total."""
 
     def __init__(self, total: int) -> None:
-        self._users: dict[int, int] = {}
+        self._ref_counts: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._blank = list(reversed(range(total)))  # a stack, so that few pages are ever touched
+        self._free = list(reversed(range(total)))  # a stack, so that little memory is touched
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
     @property
     def used(self) -> int:
-        return len(self._users)
+        return len(self._ref_counts)
 
     @property
     def available(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._free) + len(self._idle)
 
     def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
-        """The cached blocks of the longest run of leading keys."""
+        """The cached blocks for `keys`, up to the first miss."""
         blocks = []
         for key in keys:
             if key not in self._block_of:
@@ -37,32 +37,32 @@ class BlockPool:
             blocks.append(self._block_of[key])
         return blocks
 
-    def available_beside(self, shared: list[int]) -> int:
+    def available_after_sharing(self, shared: list[int]) -> int:
         """How many blocks could be allocated once these cached ones are shared."""
         return self.available - sum(block in self._idle for block in shared)
 
     def share(self, blocks: list[int]) -> None:
         for block in blocks:
             self._idle.pop(block, None)
-            self._users[block] = self._users.get(block, 0) + 1
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
     def allocate(self, count: int) -> list[int]:
-        blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
         self.share(blocks)
         return blocks
 
     def release(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):  # so a prefix outlives its continuations
-            self._users[block] -= 1
-            if not self._users[block]:
-                del self._users[block]
+        for block in reversed(blocks):  # so that a prefix is evicted after its continuations
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
+                del self._ref_counts[block]
                 if block in self._key_of:
                     self._idle[block] = None
                 else:
-                    self._blank.append(block)
+                    self._free.append(block)
 
     def cache(self, block: int, key: bytes) -> None:
-        """Offers a full block, which is in use and will not be written again."""
+        """Adds a full block to the prefix cache. It is in use, and will not be written again."""
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key

@@ -1,10 +1,10 @@
-"""The record of which embeddings the workers hold."""
+"""The core's record of which encoder outputs the workers hold."""
 
 from collections import Counter, OrderedDict
 
 
 class EncoderCache:
-    """Counts in tokens. An item is either pinned or idle, and only idle ones are evicted."""
+    """Sizes are in tokens. An item is either pinned or idle, and only idle ones are evicted."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -53,6 +53,6 @@ class EncoderCache:
             self._evicted.append(digest)
 
     def take_evicted(self) -> list[bytes]:
-        """What the workers have yet to be told to drop."""
+        """The digests evicted since the last call, for the workers to drop."""
         evicted, self._evicted = self._evicted, []
         return evicted

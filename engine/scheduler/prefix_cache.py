@@ -1,51 +1,54 @@
-"""Which of a request's blocks another has computed, or is about to."""
+"""Prefix caching, including prefixes that another request is still computing."""
 
 from ..protocol import BLOCK_SIZE
 from .blocks import BlockPool
-from .request import Request, Run
+from .request import Request, RunningRequest
 
 
-class Prefixes:
-    """A run promises its prompt's blocks as it starts, and caches each once its result is in."""
+class PrefixCache:
+    """A run marks its prompt's blocks as in progress, and caches each once it is computed.
+
+    A request with the same prefix waits for those blocks, instead of computing them again.
+    """
 
     def __init__(self, pool: BlockPool, enabled: bool) -> None:
         self._pool = pool
         self._enabled = enabled
-        self._promised: dict[bytes, Run] = {}  # by block key
+        self._in_progress: dict[bytes, RunningRequest] = {}  # by block key
 
     def find(self, request: Request) -> list[int] | None:
         """The request's cached leading blocks; None if it should wait for more of them."""
-        if self._awaits(request):
+        if self._must_wait(request):
             return None
         reusable = self._reusable(request)
         hits = self._pool.find_prefix(map(request.block_key, reusable))
         request.awaited_key = request.block_key(len(hits)) if len(hits) in reusable else None
-        return None if self._awaits(request) else hits
+        return None if self._must_wait(request) else hits
 
-    def promise(self, run: Run) -> None:
-        self._promised.update(dict.fromkeys(self._uncached_keys(run), run))
+    def mark_in_progress(self, run: RunningRequest) -> None:
+        self._in_progress.update(dict.fromkeys(self._uncached_keys(run), run))
 
-    def cache(self, run: Run, computed: int) -> None:
-        """Offers the full blocks among the run's first `computed` positions."""
+    def cache(self, run: RunningRequest, computed: int) -> None:
+        """Caches the full blocks among the run's first `computed` tokens."""
         while self._enabled and run.cached_blocks < computed // BLOCK_SIZE:
             key = run.request.block_key(run.cached_blocks)
-            self._pool.cache(run.blocks[run.cached_blocks], key)
-            self._promised.pop(key, None)
+            self._pool.cache(run.block_table[run.cached_blocks], key)
+            self._in_progress.pop(key, None)
             run.cached_blocks += 1
 
-    def release(self, run: Run) -> None:
+    def release(self, run: RunningRequest) -> None:
         for key in self._uncached_keys(run):
-            if self._promised.get(key) is run:
-                del self._promised[key]
+            if self._in_progress.get(key) is run:
+                del self._in_progress[key]
 
-    def _awaits(self, request: Request) -> bool:
-        """Whether a run that does not yield to this request is about to compute more of it."""
-        run = request.awaited_key and self._promised.get(request.awaited_key)
+    def _must_wait(self, request: Request) -> bool:
+        """Whether a run of equal or higher priority is computing the request's next block."""
+        run = request.awaited_key and self._in_progress.get(request.awaited_key)
         return bool(run and run.request.background <= request.background)
 
     def _reusable(self, request: Request) -> range:
         """The blocks that could be cached. The last token is always computed, for its logits."""
         return range((len(request.tokens) - 1) // BLOCK_SIZE if self._enabled else 0)
 
-    def _uncached_keys(self, run: Run) -> list[bytes]:
+    def _uncached_keys(self, run: RunningRequest) -> list[bytes]:
         return [*map(run.request.block_key, self._reusable(run.request)[run.cached_blocks :])]

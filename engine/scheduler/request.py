@@ -8,11 +8,11 @@ import msgspec
 from blake3 import blake3
 
 from ..protocol import BLOCK_SIZE, Output, Sample, Submit
-from .prompt_lookup import Lookup
+from .prompt_lookup import PromptLookup
 
 
 class Request:
-    """What survives a preemption."""
+    """A request's tokens and settings: all that it keeps when it is preempted."""
 
     def __init__(self, submit: Submit, dynamic_rope_from: int | None = None) -> None:
         self.id = submit.request_id
@@ -23,14 +23,14 @@ class Request:
         self.items = {item.digest: item for item in submit.items}
         self.sampling = submit.sampling
         self.background = submit.background
-        self.lookup = Lookup(self.tokens)
-        self.awaited_key: bytes | None = None  # a block that it waits for another to compute
+        self.lookup = PromptLookup(self.tokens)
+        self.awaited_key: bytes | None = None  # of a prefix block that another is computing
         self._keys: list[bytes] = []
-        own_base = dynamic_rope_from is not None and self.prompt_length > dynamic_rope_from
-        self._root_key = (self.prompt_length if own_base else 0).to_bytes(32)
+        own_rope_base = dynamic_rope_from is not None and self.prompt_length > dynamic_rope_from
+        self._root_key = (self.prompt_length if own_rope_base else 0).to_bytes(32)
 
     def extend(self, samples: list[Sample]) -> Output:
-        """Takes the samples, up to the first that ends the answer."""
+        """Appends the sampled tokens, up to the first that ends the answer."""
         tokens, before = self.tokens, len(self.tokens)
         for sample in samples:
             tokens.append(sample.token)
@@ -59,26 +59,30 @@ class Request:
 
 
 @dataclass(eq=False, slots=True)
-class Run:
-    """A request's stay on the workers, from admission to its end or preemption.
+class RunningRequest:
+    """What a request holds from its admission until it ends or is preempted. "Run" for short.
 
-    Only a run pins anything. What plans in flight return for one that has ended is dropped.
+    0        cached_blocks * BLOCK_SIZE     num_scheduled     num_needed       capacity
+    |---- in the prefix cache ----|---- computed ----|-- to schedule --|-- spare --|
+                                      or in flight
+
+    Results that plans in flight return for a run that has ended are dropped.
     """
 
     request: Request
-    row: int
-    planned: int  # positions that are computed, or will be by the plans in flight
-    target: int  # what `planned` chases: the tokens known or being drawn, but never the last
-    cached_blocks: int  # leading blocks that the prefix cache has been told of
-    blocks: list[int] = field(default_factory=list)
-    unsent_blocks: tuple[int, ...] = ()  # the last ones, which the workers have not been told of
-    capacity: int = 0  # the positions that its blocks hold
-    pinned_spans: range = range(0)  # the next spans, whose embeddings are held for it
-    vision_turn: int = 0
+    row: int  # its index in the workers' tables
+    num_scheduled: int  # tokens that are computed, or will be by the plans in flight
+    num_needed: int  # tokens that must be computed before the next one can be sampled
+    cached_blocks: int  # leading blocks that have been offered to the prefix cache
+    block_table: list[int] = field(default_factory=list)
+    unsent_blocks: tuple[int, ...] = ()  # the end of the table, which the workers do not have yet
+    capacity: int = 0  # the tokens that its blocks can hold
+    pinned_spans: range = range(0)  # upcoming spans, whose embeddings may not be evicted
+    encoder_turn: int = 0  # its place in the encoder's queue; the lowest goes first
     items_this_turn: int = 0
     ended: bool = False
 
     def add_blocks(self, blocks: list[int]) -> None:
-        self.blocks += blocks
+        self.block_table += blocks
         self.unsent_blocks += tuple(blocks)
-        self.capacity = len(self.blocks) * BLOCK_SIZE
+        self.capacity = len(self.block_table) * BLOCK_SIZE

@@ -1,7 +1,7 @@
-"""Decides which guesses a step checks.
+"""Decides which draft tokens a step verifies.
 
-A guess counts only if it equals the token that is drawn in its place, so nothing here can change an
-answer. It decides only how many guesses are worth their compute.
+A draft token is accepted only if it equals the token sampled at its position, so nothing here can
+change an answer. It decides only how many draft tokens are worth their compute.
 """
 
 from collections import defaultdict
@@ -11,57 +11,63 @@ from itertools import islice, repeat
 from typing import NamedTuple, TypeVar
 
 from ..protocol import Chunk, Limits
-from .prompt_lookup import Guess
-from .request import Run
+from .prompt_lookup import DraftToken
+from .request import RunningRequest
 
 # Costs are in units of one token's pass through the linear layers.
 POSITIONS_PER_UNIT = 1024  # attending to this many costs as much, on any device and model size
-ROUND_TRIP_SHARE = 0.1  # of a step, lost since none can be planned while drafts are checked
+PIPELINE_STALL_SHARE = 0.1  # of a step: none is planned ahead while drafts are verified
 
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Offer(NamedTuple):
-    """What one sequence of a decode step could check."""
+class DraftCandidates(NamedTuple):
+    """The draft tokens that one sequence of a decode step could verify."""
 
     position: int
-    guesses: Iterable[Guess]  # their chances fall, and they are read only as far as they pay
+    tokens: Iterable[DraftToken]  # lazy, and in order of falling chance
 
 
-def drafts_for(chunks: Mapping[Run, Chunk], limits: Limits) -> dict[Run, list[int]]:
-    """Only a step of single tokens gets any, since it leaves compute to spare."""
+def drafts_for(
+    chunks: Mapping[RunningRequest, Chunk], limits: Limits
+) -> dict[RunningRequest, list[int]]:
+    """Only a pure decode step gets drafts, since it has compute to spare."""
     room = limits.step_sequences - len(chunks)
     if not (chunks and room and limits.draft_tokens):
         return {}
-    offers = {}
+    candidates = {}
     for run, chunk in chunks.items():
         request, known = run.request, len(run.request.tokens)
         if chunk.start < max(request.prompt_length, known - 1):
             return {}
-        unseen = chunk.stop - known  # drawn by a step that is still in flight
+        in_flight = chunk.stop - known  # sampled by a step that has not returned yet
         most = min(request.max_length - 1 - chunk.stop, limits.draft_tokens)
-        offers[run] = Offer(chunk.stop, islice(request.lookup.guesses(), unseen, unseen + most))
-    return choose_drafts(offers, room, limits.step_cost_tokens)
+        candidates[run] = DraftCandidates(
+            chunk.stop, islice(request.lookup.propose(), in_flight, in_flight + most)
+        )
+    return choose_drafts(candidates, room, limits.step_cost_tokens)
 
 
-def choose_drafts(offers: Mapping[Key, Offer], room: int, step_cost: int) -> dict[Key, list[int]]:
-    """The guesses, `room` at most, that give a step the most tokens for its cost; perhaps none.
+def choose_drafts(
+    candidates: Mapping[Key, DraftCandidates], room: int, step_cost: int
+) -> dict[Key, list[int]]:
+    """At most `room` draft tokens, chosen to maximize the expected tokens per unit of cost.
 
     `step_cost` is what a step costs before its first token, mostly to read the weights.
     """
-    prices = {key: 1 + offer.position / POSITIONS_PER_UNIT for key, offer in offers.items()}
-    tokens, cost = float(len(offers)), step_cost + sum(prices.values())
-    rate_to_beat = tokens / cost * (1 + ROUND_TRIP_SHARE)
+    prices = {key: 1 + each.position / POSITIONS_PER_UNIT for key, each in candidates.items()}
+    tokens, cost = float(len(candidates)), step_cost + sum(prices.values())
+    rate_to_beat = tokens / cost * (1 + PIPELINE_STALL_SHARE)
     if (tokens + room) / (cost + room * min(prices.values())) <= rate_to_beat:
-        return {}  # not even sure guesses would pay, so none is looked up
+        return {}  # even if all were accepted it would not pay, so skip the lookup
     ranked = merge(
-        *(zip(repeat(key), offer.guesses) for key, offer in offers.items()),
+        *(zip(repeat(key), each.tokens) for key, each in candidates.items()),
         key=lambda pair: prices[pair[0]] / pair[1].chance,
     )
     drafts: dict[Key, list[int]] = defaultdict(list)
-    for key, guess in islice(ranked, room):
-        if guess.chance / prices[key] <= tokens / cost:
+    for key, draft in islice(ranked, room):
+        if draft.chance / prices[key] <= tokens / cost:
             break
-        tokens, cost = tokens + guess.chance, cost + prices[key]
-        drafts[key].append(guess.token)
+        tokens, cost = tokens + draft.chance, cost + prices[key]
+        drafts[key].append(draft.token)
     return dict(drafts) if tokens / cost > rate_to_beat else {}

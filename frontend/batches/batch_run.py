@@ -12,7 +12,7 @@ from ..errors import RequestError
 from .answerer import Answerer
 from .disk import DiskThread
 from .errors import BatchError
-from .ledger import Entry, Ledger
+from .ledger import Ledger, LedgerEntry
 from .lines import ENDPOINTS, Request
 from .results import Failure, Result, ResultFile, Tally
 
@@ -23,7 +23,7 @@ READ_AHEAD_LINES, READ_AHEAD_BYTES = 128, 1 << 20
 class Batch:
     """Gives each line exactly one result, however often it is interrupted.
 
-    The files belong to one thread, on which every method that is not a coroutine runs.
+    The files belong to one thread, which runs every method that is not a coroutine.
     """
 
     _ledger: Ledger
@@ -53,8 +53,8 @@ class Batch:
         """Failures go to `errors`, or else to `output`. The salt makes result ids unique."""
         batch = cls()
         try:
-            await batch._thread.exhaust(batch._scan(source, endpoints, salt))
-            await batch._thread.exhaust(batch._recover(output, errors, retry_failed))
+            await batch._thread.run_steps(batch._scan(source, endpoints, salt))
+            await batch._thread.run_steps(batch._recover(output, errors, retry_failed))
             yield batch
         finally:
             await batch._thread.close(batch._files.close)
@@ -67,7 +67,7 @@ class Batch:
                 "Resume with that model, or name another output."
             )
         if self._has_failures_to_drop:
-            await self._thread.exhaust(self._errors.drop_failures())
+            await self._thread.run_steps(self._errors.drop_failures())
         try:
             await self._answer_all(answerer)
         except ExceptionGroup as group:
@@ -76,12 +76,12 @@ class Batch:
     async def abandon(self, reason: RequestError) -> None:
         """Fails every line that has no result."""
         entries = self._ledger.unsettled()
-        await self._thread.exhaust(self._record(Result.failed(each, reason)) for each in entries)
+        await self._thread.run_steps(self._record(Result.failed(each, reason)) for each in entries)
 
     async def _answer_all(self, answerer: Answerer) -> None:
         free, freed = Fraction(1), asyncio.Event()
 
-        async def settle(entry: Entry, request: Request, share: Fraction) -> None:
+        async def settle(entry: LedgerEntry, request: Request, share: Fraction) -> None:
             nonlocal free
             try:
                 body = await answerer.answer(request, entry.id)
@@ -101,7 +101,7 @@ class Batch:
                 free -= share
                 open_lines.create_task(settle(entry, request, share))
 
-    async def _requests(self) -> AsyncIterator[tuple[Entry, Request]]:
+    async def _requests(self) -> AsyncIterator[tuple[LedgerEntry, Request]]:
         entries = self._ledger.unsettled()
         while (requests := await self._thread.run(self._read_ahead, entries)) is not None:
             for request in requests:
@@ -126,8 +126,10 @@ class Batch:
                     raise _mismatch(file, result)
                 yield
 
-    def _read_ahead(self, entries: Iterator[Entry]) -> list[tuple[Entry, Request]] | None:
-        """The next few requests, or None at the end. A faulty line gets its result at once."""
+    def _read_ahead(
+        self, entries: Iterator[LedgerEntry]
+    ) -> list[tuple[LedgerEntry, Request]] | None:
+        """The next few requests, or None at the end. An invalid line gets its result at once."""
         requests, size, entry = [], 0, None
         for entry in islice(entries, READ_AHEAD_LINES):
             try:

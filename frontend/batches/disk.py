@@ -16,7 +16,7 @@ SLICE_S = 0.05
 
 
 class DiskThread:
-    """Runs calls in order. One that was asked for runs even if its caller is cancelled."""
+    """Runs calls in order. A submitted call runs even if its caller is cancelled."""
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, "vergence-disk")
@@ -25,7 +25,7 @@ class DiskThread:
         loop = asyncio.get_running_loop()
         return await asyncio.shield(loop.run_in_executor(self._executor, function, *arguments))
 
-    async def exhaust(self, steps: Iterator[object]) -> None:
+    async def run_steps(self, steps: Iterator[object]) -> None:
         """Does long work in slices, between which it can be cancelled."""
 
         def advance() -> bool:
@@ -43,7 +43,7 @@ class DiskThread:
 
 
 def open_locked(path: Path) -> FileIO | None:
-    """The file, for appending, or None if it is held. Even kill -9 releases the lock."""
+    """The file, for appending, or None if it is locked. Even kill -9 releases the lock."""
     file = FileIO(os.fspath(path), "a+")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

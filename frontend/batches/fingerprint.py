@@ -10,7 +10,7 @@ SAMPLES_PER_FILE, SAMPLE_BYTES = 256, 4096
 
 
 def fingerprint(checkpoint: Checkpoint, config: EngineConfig) -> str:
-    """Of a model that has been loaded. Stored results depend on this staying as it is.
+    """The weights must be on disk. Stored results depend on this never changing.
 
     Hashing all the weights would take minutes. Training changes nearly every value of a tensor
     that it touches, so evenly spread samples tell a fine-tune from its base.

@@ -26,7 +26,7 @@ def storage_errors_explained() -> Generator[None]:
 
 
 class DataFolder:
-    """Is created and locked on first use. While another server holds it, every use tries anew."""
+    """Created and locked on first use. While another server holds it, every use tries again."""
 
     def __init__(self, path: Path) -> None:
         # Unlike Path.expanduser, this does not raise for a user who has no home.

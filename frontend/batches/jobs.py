@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...engine.errors import StartupError
+from ..apis.openai.api import OpenAIApi
 from ..async_engine import AsyncEngine
 from ..errors import EngineUnavailable, RequestError, ServerOverloaded
 from .errors import Conflict
 from .fingerprint import fingerprint
 from .folder import DataFolder, default_data_dir
+from .job_runner import JobContext, JobRunner
 from .records import Job
 from .store import Store, new_id
-from .work import Work, Workplace
 
 Returned = TypeVar("Returned")
 
@@ -28,18 +29,18 @@ logger = logging.getLogger("vergence")
 
 
 class Jobs:
-    def __init__(self, engine: AsyncEngine, model_names: list[str], data_dir: str | None) -> None:
+    def __init__(self, engine: AsyncEngine, api: OpenAIApi, data_dir: str | None) -> None:
         self._engine = engine
-        self._model_names = model_names or [engine.config.model]
+        self._model_names = api.model_names
         self._folder = DataFolder(Path(data_dir) if data_dir else default_data_dir())
         self._folder_was_named = bool(data_dir)
-        self._place = Workplace(engine, self._folder, asyncio.Future())
-        self._unfinished: dict[str, Work] = {}
+        self._shared = JobContext(engine, api, self._folder, asyncio.Future())
+        self._unfinished: dict[str, JobRunner] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._claimed = self._stopped = False
 
     async def open(self) -> None:
-        """Claims a folder that was named. The default one waits for use, unless it has work."""
+        """Locks a --data-dir at once, and the default folder on first use unless it has work."""
         try:
             if self._folder_was_named or await self._has_work():
                 await self._claim()
@@ -56,12 +57,12 @@ class Jobs:
         except OSError as error:
             logger.warning("Batches will not resume after a restart: %s", error)
             checkpoint = secrets.token_hex(8)
-        self._place.checkpoint.set_result(checkpoint)
+        self._shared.checkpoint.set_result(checkpoint)
 
     async def stop(self) -> None:
-        """Withdraws all batch work from the engine. The next server carries it on."""
+        """Withdraws all batch work from the engine. The next server resumes it."""
         self._stopped = True
-        self._place.checkpoint.cancel()
+        self._shared.checkpoint.cancel()
         for task in self._tasks:
             task.cancel()
         if self._tasks:
@@ -76,9 +77,9 @@ class Jobs:
         return await self._folder.use(action)
 
     def current(self, job: Job) -> Job:
-        """An unfinished job is ahead of its row."""
-        work = self._unfinished.get(job.id)
-        return work.job if work and not job.outcome else job
+        """The job in memory, if it is unfinished: its row in the database lags behind."""
+        runner = self._unfinished.get(job.id)
+        return runner.job if runner and not job.outcome else job
 
     async def get(self, job_id: str) -> Job:
         return self.current(await self.use(lambda store: store.get(Job, job_id)))
@@ -106,7 +107,7 @@ class Jobs:
             endpoint=endpoint,
             input_file_id=input_file_id,
             model_names=self._model_names,
-            checkpoint=await asyncio.shield(self._place.checkpoint),
+            checkpoint=await asyncio.shield(self._shared.checkpoint),
             completion_window=completion_window,
             output_lifetime_s=output_lifetime_s,
             metadata=metadata,
@@ -114,13 +115,13 @@ class Jobs:
             expires_at=now + window_s,
         )
         await self.use(lambda store: store.add_job(job))
-        self._take_on(job)
+        self._start_job(job)
         return job
 
     async def cancel(self, job_id: str) -> Job:
         job = await self.get(job_id)
-        if work := self._unfinished.get(job.id):
-            await work.cancel()
+        if runner := self._unfinished.get(job.id):
+            await runner.cancel()
         elif not job.cancelling_at:
             raise Conflict(f"The batch is {job.status}, so it can no longer be cancelled.")
         return job
@@ -140,18 +141,18 @@ class Jobs:
         if not self._claimed:  # another request may have got here first
             self._claimed = True
             logger.info("Batches are kept in %s; %d to resume", self._folder.path, len(jobs))
-            self._spawn(self._keep_up)
+            self._spawn(self._upkeep)
             for job in jobs:
-                self._take_on(job)
+                self._start_job(job)
 
-    def _take_on(self, job: Job) -> None:
-        work = self._unfinished[job.id] = Work(job, self._place)
+    def _start_job(self, job: Job) -> None:
+        runner = self._unfinished[job.id] = JobRunner(job, self._shared)
 
-        async def see_through() -> None:
-            await work.run()
+        async def run_to_end() -> None:
+            await runner.run()
             del self._unfinished[job.id]
 
-        self._spawn(see_through)
+        self._spawn(run_to_end)
 
     def _spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
         if not self._stopped:
@@ -159,13 +160,13 @@ class Jobs:
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
-    async def _keep_up(self) -> None:
+    async def _upkeep(self) -> None:
         """Deletes what has expired, and saves progress for the next server to show."""
         while True:
             try:
                 await self._folder.use(Store.delete_expired_files)
-                for work in [work for work in self._unfinished.values() if work.job.started_at]:
-                    await work.save()
-            except RequestError as error:  # jobs and requests meet it too, and report it
+                for runner in [each for each in self._unfinished.values() if each.job.started_at]:
+                    await runner.save()
+            except RequestError as error:  # jobs and requests will hit it too, and report it
                 logger.debug("Upkeep of the data folder failed: %s", error)
             await asyncio.sleep(UPKEEP_EVERY_S)

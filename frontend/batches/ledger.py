@@ -28,7 +28,7 @@ CREATE TABLE entries (
 """
 
 
-class Entry(NamedTuple):
+class LedgerEntry(NamedTuple):
     line: int
     offset: int
     id: str  # of its result
@@ -67,16 +67,16 @@ class Ledger:
             raise BatchError("The batch file is empty. Write one JSON request on each line.")
 
     def settle(self, result_id: str) -> bool:
-        """Whether a line was waiting for this result."""
+        """Marks this result's line as done. False if there is none, or it was done already."""
         update = "UPDATE entries SET settled = 1 WHERE id = ? AND NOT settled"
         return self._database.execute(update, [result_id]).rowcount == 1
 
-    def unsettled(self) -> Iterator[Entry]:
+    def unsettled(self) -> Iterator[LedgerEntry]:
         query = "SELECT line, offset, id, custom_id FROM entries WHERE NOT settled ORDER BY line"
         for line, offset, result_id, custom_id in self._database.execute(query):
-            yield Entry(line, offset, result_id, custom_id and msgspec.json.decode(custom_id))
+            yield LedgerEntry(line, offset, result_id, custom_id and msgspec.json.decode(custom_id))
 
-    def request(self, entry: Entry) -> Request:
+    def request(self, entry: LedgerEntry) -> Request:
         """Raises a RequestError if the line is at fault."""
         line = read_line_at(self._file, entry.line, entry.offset)
         if self._result_id(line, named=entry.custom_id is not None) != entry.id:
@@ -109,6 +109,6 @@ class Ledger:
         return row and row[0]
 
     def _result_id(self, line: Line, *, named: bool) -> str:
-        """Stored results depend on this staying as it is. Named lines are free to move."""
+        """Stored results depend on this never changing. A line with a custom_id may be moved."""
         digest = blake3(b"%s\n%d\n" % (self._salt, 0 if named else line.number))
         return ID_PREFIX + digest.update(line.text or b"").hexdigest(16)

@@ -6,9 +6,9 @@ from typing import Annotated, Any, BinaryIO, NamedTuple
 
 import msgspec
 
-from ..apis.openai.completions import CHAT_PATH, TEXT_PATH
+from ..apis.json_limits import MAX_BODY_BYTES, MIB, JsonLimiter
+from ..apis.openai.api import CHAT_PATH, TEXT_PATH
 from ..errors import InvalidValue, RequestTooLarge, UnsupportedParameter
-from ..http.body import MAX_BODY_BYTES, MIB, JsonGauge
 from ..params.validation import convert
 
 ENDPOINTS = (CHAT_PATH, TEXT_PATH)
@@ -29,7 +29,7 @@ class Request(NamedTuple):
     size: int  # of its line, in bytes
 
     def media_parts(self) -> Iterator[dict[str, Any]]:
-        """Content parts other than text. The body is as yet unchecked, so odd shapes pass."""
+        """Content parts other than text. The body is not validated yet, and may be any shape."""
         for message in as_list(self.body.get("messages")):
             for part in as_list(message.get("content") if isinstance(message, dict) else None):
                 if isinstance(part, dict) and "text" not in str(part.get("type")):
@@ -70,9 +70,9 @@ def decode(line: Line) -> tuple[CustomId, dict[str, Any]]:
             f"The line is longer than {MAX_LINE_BYTES // MIB} MiB. "
             "Send smaller images, or send them by URL."
         )
-    gauge = JsonGauge()
+    limiter = JsonLimiter()
     for start in range(0, len(line.text), MIB):
-        gauge.feed(line.text[start : start + MIB])
+        limiter.feed(line.text[start : start + MIB])
     try:
         fields = msgspec.json.decode(line.text)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..apis.openai.responses import Json
+from ..apis.openai.api import OpenAIApi
 from ..async_engine import AsyncEngine
 from ..errors import InvalidValue
 from .answerer import Answerer
@@ -14,30 +14,28 @@ MAX_PATH_LENGTH = 4096
 
 
 class LocalAnswerer(Answerer):
-    def __init__(
-        self, engine: AsyncEngine, model_names: list[str], checkpoint: str, folder: Path
-    ) -> None:
-        super().__init__(engine, model_names, checkpoint, background=False)
+    def __init__(self, engine: AsyncEngine, api: OpenAIApi, checkpoint: str, folder: Path) -> None:
+        super().__init__(engine, api, checkpoint, background=False)
         self._folder = folder.absolute()
 
-    async def answer(self, request: Request, request_id: str) -> Json:
-        _anchor_paths(request, self._folder)
+    async def answer(self, request: Request, request_id: str) -> dict[str, Any]:
+        _resolve_paths(request, self._folder)
         return await super().answer(request, request_id)
 
 
-def _anchor_paths(request: Request, folder: Path) -> None:
-    """Points paths at the batch file's folder where they exist there, and leaves the others."""
+def _resolve_paths(request: Request, folder: Path) -> None:
+    """Resolves relative paths against the batch file's folder, if they exist there."""
     images = as_list(request.body.get("images"))
-    images[:] = [_anchored(image, folder) for image in images]
+    images[:] = [_resolved(image, folder) for image in images]
     for part in request.media_parts():
         for name in part.keys() - {"type"}:
             if not isinstance(part[name], dict):
-                part[name] = _anchored(part[name], folder)
+                part[name] = _resolved(part[name], folder)
             elif "url" in part[name]:
-                part[name]["url"] = _anchored(part[name]["url"], folder)
+                part[name]["url"] = _resolved(part[name]["url"], folder)
 
 
-def _anchored(source: Any, folder: Path) -> Any:
+def _resolved(source: Any, folder: Path) -> Any:
     if not isinstance(source, str) or len(source) > MAX_PATH_LENGTH:
         return source
     # Unlike Path.is_file, this is merely false for a text that is too long to be a name.

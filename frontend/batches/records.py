@@ -4,6 +4,7 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
+from ..apis.openai.resources import BatchStatus
 from .results import Failure, Tally
 
 Outcome = Literal["completed", "failed", "expired", "cancelled"]
@@ -42,8 +43,8 @@ class Job(Struct, kw_only=True):
     outcome: Outcome | None = None
     output_file_id: str | None = None
     error_file_id: str | None = None
-    tally: Tally = field(default_factory=Tally)  # for show: a resumed job counts its files again
-    problem: Failure | None = None  # why it failed, or is held up
+    tally: Tally = field(default_factory=Tally)  # for display: resuming recounts the results
+    problem: Failure | None = None  # why it failed, or is blocked
 
     @property
     def result_file_ids(self) -> tuple[str, str]:
@@ -52,7 +53,7 @@ class Job(Struct, kw_only=True):
         return f"{stem}-output", f"{stem}-error"
 
     @property
-    def status(self) -> str:
+    def status(self) -> BatchStatus:
         if self.outcome:
             return self.outcome
         if self.cancelling_at:

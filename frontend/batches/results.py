@@ -10,11 +10,11 @@ from typing import Any, Self
 import msgspec
 from msgspec import Struct
 
-from ..apis.openai.responses import error_json
+from ..apis.openai.errors import error_body
 from ..errors import RequestError
 from .disk import open_locked, sync_folder
 from .errors import BatchCancelled, BatchError, BatchExpired
-from .ledger import ID_PREFIX, Entry
+from .ledger import ID_PREFIX, LedgerEntry
 from .lines import CustomId
 
 LINE_START = b'{"id":"' + ID_PREFIX.encode()
@@ -45,13 +45,13 @@ class Result(Struct):
     checkpoint: str | None  # the fingerprint of the model that answered
 
     @classmethod
-    def answered(cls, entry: Entry, body: dict[str, Any], checkpoint: str) -> Self:
+    def answered(cls, entry: LedgerEntry, body: dict[str, Any], checkpoint: str) -> Self:
         response = Response(200, entry.id, body)
         return cls(entry.id, entry.custom_id, response, None, entry.line, checkpoint)
 
     @classmethod
-    def failed(cls, entry: Entry, error: RequestError) -> Self:
-        body = error_json(error)
+    def failed(cls, entry: LedgerEntry, error: RequestError) -> Self:
+        body = msgspec.to_builtins(error_body(error))
         message = f"Line {entry.line}: {body['error']['message']}"
         failure = Failure(error.code, message, error.param, entry.line)
         tried = not isinstance(error, BatchCancelled | BatchExpired)
@@ -83,7 +83,7 @@ class Tally(Struct):
 
 
 class ResultFile:
-    """Has one writer at a time, and changes no file that holds anything but results."""
+    """Locked to one writer. A file that holds anything but results is never changed."""
 
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_file():
@@ -105,17 +105,17 @@ class ResultFile:
             self._synced_at = time.monotonic()
 
     def recover(self) -> Iterator[Result]:
-        """The results so far. Once they are all accepted, a torn last line is mended or cut."""
+        """The results so far. After the last, a partly written line is completed or cut off."""
         whole_bytes = 0
         for number, text in enumerate(self._lines(), start=1):
             if text.strip():
                 try:
                     yield msgspec.json.decode(text, type=Result)
                 except msgspec.ValidationError:
-                    raise self._foreign(number) from None
+                    raise self._not_a_result(number) from None
                 except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                     if text.endswith(b"\n") or not LINE_START.startswith(text[: len(LINE_START)]):
-                        raise self._foreign(number) from None
+                        raise self._not_a_result(number) from None
                     self._file.truncate(whole_bytes)
                     return
             whole_bytes += len(text)
@@ -125,22 +125,22 @@ class ResultFile:
 
     def drop_failures(self) -> Iterator[None]:
         """Swaps in a copy without them, so that an interruption loses nothing."""
-        draft_path = self.path.with_name(f".{self.path.name}.vergence-draft")
-        draft = ResultFile(draft_path)
+        copy_path = self.path.with_name(f".{self.path.name}.vergence-draft")
+        copy = ResultFile(copy_path)
         try:
-            draft._file.truncate(0)
-            shutil.copymode(self.path, draft_path)
+            copy._file.truncate(0)
+            shutil.copymode(self.path, copy_path)
             for text in self._lines():
                 if text.strip() and not msgspec.json.decode(text, type=Result).error:
-                    draft._write(text)
+                    copy._write(text)
                 yield
-            os.fsync(draft._file.fileno())
-            draft_path.replace(self.path)
-            self._file, draft._file = draft._file, self._file
+            os.fsync(copy._file.fileno())
+            copy_path.replace(self.path)
+            self._file, copy._file = copy._file, self._file
             sync_folder(self.path.parent)
         finally:
-            draft_path.unlink(missing_ok=True)
-            draft.close()
+            copy_path.unlink(missing_ok=True)
+            copy.close()
 
     def _lines(self) -> Iterator[bytes]:
         with self.path.open("rb") as file:
@@ -158,7 +158,7 @@ class ResultFile:
             self._file.truncate(size)
             raise
 
-    def _foreign(self, number: int) -> BatchError:
+    def _not_a_result(self, number: int) -> BatchError:
         return BatchError(
             f"Line {number} of {self.path} is not a result that Vergence wrote, so the file was "
             "left as it is. Name another output."

@@ -62,7 +62,7 @@ def new_id(prefix: str) -> str:
 
 
 class Store:
-    """Blocks, and belongs to one thread. Holds the folder's lock until it is closed."""
+    """Blocking, and for one thread only. Holds the folder's lock until it is closed."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from ...engine.logs import configure_logging
+from ..apis.openai.api import OpenAIApi
 from ..async_engine import AsyncEngine
 from ..batches.batch_run import Batch
 from ..batches.errors import BatchError
@@ -86,7 +87,8 @@ class _Command:
         opening = Batch.open(self._source, self._output, retry_failed=self._retry_failed)
         async with opening as batch, self._engine as engine:
             checkpoint = await asyncio.to_thread(fingerprint, engine.checkpoint, engine.config)
-            answerer = LocalAnswerer(engine, self._names, checkpoint, self._source.parent)
+            api = OpenAIApi(engine, self._names)
+            answerer = LocalAnswerer(engine, api, checkpoint, self._source.parent)
             began, earlier = time.monotonic(), batch.tally.settled
             try:
                 await first_of(batch.run(answerer), _show_progress(batch), _failure_of(engine))

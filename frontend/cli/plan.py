@@ -10,8 +10,8 @@ from ...engine.sizing.footprint import kv_bytes_per_token, weights_bytes
 from ...engine.sizing.memory import GIB, size
 from ...engine.specs import ModelSpec
 from ..http.config import ServerConfig
-from ..prompts import PromptBuilder
-from ..startup import Survey, survey
+from ..prompts import PromptFormat
+from ..startup import Preflight, preflight
 from .flags import add_engine_flags, add_flags, add_log_level, engine_config
 from .parser import Parser
 
@@ -33,7 +33,9 @@ def run(words: list[str]) -> int:
     if arguments.memory_gb is not None and not 0 < arguments.memory_gb < 1e9:
         parser.error("--memory-gb must be a positive number of GiB")
 
-    found = survey(engine_config(arguments), arguments.memory_gb and int(arguments.memory_gb * GIB))
+    found = preflight(
+        engine_config(arguments), arguments.memory_gb and int(arguments.memory_gb * GIB)
+    )
     if (memory := found.memory) is None:
         parser.error("give --memory-gb, the memory of each GPU or host that will serve")
     ranks = range(found.config.tensor_parallel_size)
@@ -71,11 +73,11 @@ def run(words: list[str]) -> int:
     return 0
 
 
-def _tokens_per_image(found: Survey) -> dict[str, int]:
+def _tokens_per_image(found: Preflight) -> dict[str, int]:
     if found.spec.vision is None:
         return {}
     try:
-        prompts = PromptBuilder(found.config, found.checkpoint, found.spec)
+        prompts = PromptFormat(found.config, found.checkpoint, found.spec)
     except StartupError as error:
         logger.warning("Cannot count tokens per image: %s", error)
         return {}

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP layer over AsyncEngine."""
+"""The HTTP transport: the server, its routes and middleware, bodies and event streams."""

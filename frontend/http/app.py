@@ -2,83 +2,60 @@
 
 import time
 from collections.abc import Sequence
-from functools import partial
 
+from msgspec import UNSET
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ..apis.openai.completions import REQUESTS, TOKENIZE_PATH, Completions
-from ..apis.openai.responses import Json
+from ..apis.openai.api import BODIES, TOKENIZE_PATH, OpenAIApi
+from ..apis.openai.errors import Error, ErrorDetail
+from ..apis.openai.resources import List, Model
 from ..async_engine import AsyncEngine
-from ..errors import EngineUnavailable, RequestError
+from ..errors import RequestError
 from ..playground.routes import playground_routes
 from .body import BodyBudget
 from .config import ServerConfig
-from .exchange import Endpoint, error_response, json_response
-from .middleware import PROBES, middleware_for
+from .endpoint import Endpoint
+from .exchange import error_response, json_response
+from .middleware import middleware_for
 from .openapi import describe
+from .probes import PROBES, probe_routes
 
 
 def create_app(
     engine: AsyncEngine, config: ServerConfig, more_routes: Sequence[Route] = ()
 ) -> Starlette:
-    completions = Completions(engine, config.served_model_name)
-    names = completions.model_names
-    bodies, timeout_s, created = BodyBudget(), engine.config.request_timeout, int(time.time())
+    api = OpenAIApi(engine, config.served_model_name)
+    bodies, created = BodyBudget(), int(time.time())
 
-    def card(name: str) -> Json:
-        context = {"max_model_len": engine.limits.max_model_len} if engine.started else {}
-        return {
-            "id": name,
-            "object": "model",
-            "created": created,
-            "owned_by": "vergence",
-            **context,
-        }
+    def card(name: str) -> Model:
+        context = engine.limits.max_model_len if engine.started else UNSET
+        return Model(name, created, "vergence", context)
 
     async def models(_: Request) -> Response:
         """List the names that the model answers to."""
-        return json_response({"object": "list", "data": [card(name) for name in names]})
+        return json_response(List([card(name) for name in api.model_names]))
 
     async def model(request: Request) -> Response:
         """Describe the model."""
-        return json_response(card(completions.served_name(request.path_params["name"])))
-
-    async def health(_: Request) -> Response:
-        """200 when ready to serve; 503 while loading, restarting or draining."""
-        if problem := engine.problem:
-            raise EngineUnavailable(problem)
-        return json_response(
-            {
-                "status": "ok",
-                "open_requests": engine.open_requests,
-                "used_kv_blocks": engine.stats.used_blocks,
-                "restarts": engine.restarts,
-            }
-        )
-
-    async def live(_: Request) -> Response:
-        """200 whenever the server runs."""
-        return json_response({"status": "ok"})
+        return json_response(card(api.served_name(request.path_params["name"])))
 
     async def openapi(_: Request) -> Response:
         """This description."""
         return json_response(describe(routes, needs_key=bool(config.api_key)))
 
-    handlers = {path: partial(completions.serve, path) for path in REQUESTS}
     routes = [
         *(
-            Route(path, Endpoint(handle, bodies, timeout_s), methods=["POST"])
-            for path, handle in {**handlers, TOKENIZE_PATH: completions.tokenize}.items()
+            Route(path, Endpoint(path, engine, api, bodies), methods=["POST"])
+            for path in [*BODIES, TOKENIZE_PATH]
         ),
         *more_routes,
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
-        Route("/health", health),
-        Route("/live", live),
+        *probe_routes(engine),
         Route("/openapi.json", openapi),
     ]
     playground = playground_routes()
@@ -97,7 +74,7 @@ async def _refused(_: Request, error: Exception) -> Response:
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{error.detail}: {request.method} {request.scope['path']}. The API is under /v1."
-    content = {"message": message, "type": RequestError.type, "param": None, "code": None}
-    response = json_response({"error": content}, error.status_code)
+    body = Error(ErrorDetail(message, RequestError.type, param=None, code=None))
+    response = json_response(body, error.status_code)
     response.headers.update(error.headers or {})
     return response

@@ -3,11 +3,12 @@
 from typing import Annotated, get_args
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ..apis.openai.responses import Json
+from ..apis.openai import resources as wire
 from ..batches.jobs import Jobs
 from ..batches.lines import ENDPOINTS
 from ..batches.records import Job, Outcome
@@ -66,53 +67,49 @@ class BatchRoutes:
             output_lifetime_s=asked.output_expires_after and asked.output_expires_after.seconds,
             metadata=asked.metadata,
         )
-        return json_response(_batch_json(job))
+        return json_response(_describe(job))
 
     async def list_batches(self, request: Request) -> Response:
         """List batches, newest first."""
         query = read_query(request, BatchQuery)
         jobs = await self._jobs.use(lambda store: store.page(Job, query.limit + 1, query.after))
-        return page_response([_batch_json(self._jobs.current(job)) for job in jobs], query.limit)
+        return page_response([_describe(self._jobs.current(job)) for job in jobs], query.limit)
 
     async def retrieve_batch(self, request: Request) -> Response:
         """Give a batch's status and counts."""
-        return json_response(_batch_json(await self._jobs.get(request.path_params["batch_id"])))
+        return json_response(_describe(await self._jobs.get(request.path_params["batch_id"])))
 
     async def cancel_batch(self, request: Request) -> Response:
         """Cancel a batch, keeping the answers that it has."""
-        return json_response(_batch_json(await self._jobs.cancel(request.path_params["batch_id"])))
+        return json_response(_describe(await self._jobs.cancel(request.path_params["batch_id"])))
 
 
-def _batch_json(job: Job) -> Json:
-    tally = job.tally
-    return {
-        "id": job.id,
-        "object": "batch",
-        "status": job.status,
-        "model": job.model_names[0],
-        "endpoint": job.endpoint,
-        "completion_window": job.completion_window,
-        "metadata": job.metadata,
-        "errors": job.problem and {"object": "list", "data": [job.problem]},
-        "input_file_id": job.input_file_id,
-        "output_file_id": job.output_file_id,
-        "error_file_id": job.error_file_id,
-        "created_at": job.created_at,
-        "expires_at": job.expires_at,
-        "in_progress_at": job.started_at,
-        "cancelling_at": job.cancelling_at,
-        "finalizing_at": job.ended_at if job.outcome == "completed" else None,
-        **{f"{end}_at": job.ended_at if end == job.outcome else None for end in get_args(Outcome)},
-        "request_counts": {
-            "total": tally.total,
-            "completed": tally.completed,
-            "failed": tally.failed,
-        },
-        "usage": {
-            "input_tokens": tally.input_tokens,
-            "input_tokens_details": {"cached_tokens": tally.cached_tokens},
-            "output_tokens": tally.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": tally.input_tokens + tally.output_tokens,
-        },
-    }
+def _describe(job: Job) -> wire.Batch:
+    tally, problem = job.tally, job.problem
+    ended = {f"{end}_at": job.ended_at if end == job.outcome else None for end in get_args(Outcome)}
+    return wire.Batch(
+        id=job.id,
+        status=job.status,
+        model=job.model_names[0],
+        endpoint=job.endpoint,
+        completion_window=job.completion_window,
+        metadata=job.metadata,
+        errors=problem and wire.List([wire.BatchProblem(**asdict(problem))]),
+        input_file_id=job.input_file_id,
+        output_file_id=job.output_file_id,
+        error_file_id=job.error_file_id,
+        created_at=job.created_at,
+        expires_at=job.expires_at,
+        in_progress_at=job.started_at,
+        cancelling_at=job.cancelling_at,
+        finalizing_at=ended["completed_at"],
+        **ended,
+        request_counts=wire.RequestCounts(tally.total, tally.completed, tally.failed),
+        usage=wire.BatchUsage(
+            tally.input_tokens,
+            wire.InputTokensDetails(tally.cached_tokens),
+            tally.output_tokens,
+            wire.OutputTokensDetails(reasoning_tokens=0),
+            total_tokens=tally.input_tokens + tally.output_tokens,
+        ),
+    )

@@ -13,7 +13,7 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from ..apis.openai.responses import Json
+from ..apis.openai.resources import Batch, DeletedFile, File, Page
 from ..batches.jobs import Jobs
 from ..batches.records import StoredFile
 from ..batches.store import UPLOAD_SUFFIX, new_id
@@ -64,7 +64,7 @@ class FileRoutes:
             raise ServerOverloaded(f"{MAX_UPLOADS} uploads are under way. Try again shortly.")
         async with self._uploads:
             with suppress(ClientDisconnect):
-                return json_response(_file_json(await self._receive(request)))
+                return json_response(_describe(await self._receive(request)))
         return Response(status_code=CLIENT_LEFT_STATUS)
 
     async def list_files(self, request: Request) -> Response:
@@ -75,13 +75,13 @@ class FileRoutes:
                 StoredFile, query.limit + 1, query.after, query.order == "asc", query.purpose
             )
         )
-        return page_response([_file_json(file) for file in files], query.limit)
+        return page_response([_describe(file) for file in files], query.limit)
 
     async def retrieve_file(self, request: Request) -> Response:
         """Describe a file."""
         file_id = request.path_params["file_id"]
         file = await self._jobs.use(lambda store: store.get(StoredFile, file_id))
-        return json_response(_file_json(file))
+        return json_response(_describe(file))
 
     async def download_file(self, request: Request) -> Response:
         """Download a file's content."""
@@ -93,7 +93,7 @@ class FileRoutes:
         """Delete a file that no unfinished batch reads."""
         file_id = request.path_params["file_id"]
         await self._jobs.use(lambda store: store.delete_file(file_id))
-        return json_response({"id": file_id, "object": "file", "deleted": True})
+        return json_response(DeletedFile(file_id, deleted=True))
 
     async def _receive(self, request: Request) -> StoredFile:
         file_id, headers = new_id("file-"), request.headers
@@ -111,7 +111,7 @@ class FileRoutes:
 
 
 class _Download(FileResponse):
-    """Is dropped when its client stops reading."""
+    """Closes the connection if its client stops reading."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
@@ -125,12 +125,11 @@ def read_query(request: Request, kind: type[Query]) -> Query:
     return convert({name: _typed(name, text) for name, text in request.query_params.items()}, kind)
 
 
-def page_response(items: Sequence[Json], limit: int) -> Response:
-    """An item beyond the limit shows that there are more."""
-    page = items[:limit]
-    first_id, last_id = (page[0]["id"], page[-1]["id"]) if page else (None, None)
-    bounds = {"first_id": first_id, "last_id": last_id, "has_more": len(items) > limit}
-    return json_response({"object": "list", "data": page, **bounds})
+def page_response(items: Sequence[File] | Sequence[Batch], limit: int) -> Response:
+    """`items` has one more than `limit` if there is another page."""
+    page = list(items[:limit])
+    first_id, last_id = (page[0].id, page[-1].id) if page else (None, None)
+    return json_response(Page(page, first_id, last_id, has_more=len(items) > limit))
 
 
 def _read_form(fields: dict[str, bytes]) -> UploadForm:
@@ -146,11 +145,11 @@ def _read_form(fields: dict[str, bytes]) -> UploadForm:
 
 
 def _typed(name: str, text: str) -> str | int:
-    """Queries and forms spell numbers as text."""
+    """Numbers in queries and forms arrive as text."""
     with suppress(msgspec.ValidationError):
         return msgspec.convert(text, int, strict=False) if name in ("limit", "seconds") else text
     return text
 
 
-def _file_json(file: StoredFile) -> Json:
-    return {**msgspec.structs.asdict(file), "object": "file", "status": "processed"}
+def _describe(file: StoredFile) -> File:
+    return File(**msgspec.structs.asdict(file), status="processed")

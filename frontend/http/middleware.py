@@ -13,7 +13,6 @@ from ..errors import InvalidApiKey
 from .config import ServerConfig
 from .exchange import error_response
 
-PROBES = ("/health", "/live")
 REQUEST_ID = "x-request-id"
 USABLE_ID = re.compile(r"[!-~]{1,200}")  # safe to echo and to log
 
@@ -37,7 +36,7 @@ def middleware_for(config: ServerConfig, keyless: set[str]) -> list[Middleware]:
 
 
 class TagWithId:
-    """Echoes the client's request id, or draws one. Handlers find it in `scope["request_id"]`."""
+    """Echoes the client's request id, or makes one. Handlers find it in `scope["request_id"]`."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,106 +1,118 @@
-"""Describes the routes in OpenAPI 3.1, from the types that check their requests."""
+"""Describes the routes in OpenAPI 3.1, from the types of their requests and responses."""
 
 import inspect
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 import msgspec
 from starlette.routing import Route
 
-from ..apis.openai.completions import CHAT_BATCH_PATH, CHAT_PATH, REQUESTS, TEXT_PATH, TOKENIZE_PATH
-from ..apis.openai.requests import TokenizeRequest
-from ..apis.openai.responses import Json
+from ..apis.openai import api
+from ..apis.openai.bodies import TokenizeRequest
+from ..apis.openai.errors import Error
+from ..apis.openai.message_schema import Message
+from ..apis.openai.resources import Batch, DeletedFile, File, List, Model, Page
+from ..apis.openai.responses import ChatCompletion, Completion
 from ..outputs import Tokenization
-from . import shapes
+from ..params.options import ChatFields
 from .batch_routes import BatchQuery, BatchRequest
 from .file_routes import FileQuery
-from .middleware import PROBES
+from .probes import PROBES, Health, Live
+
+Json = dict[str, Any]
 
 REFERENCE = "#/components/schemas/{name}"
-SHAPES = {
-    "Message": shapes.MESSAGE,
-    "Error": shapes.ERROR,
-    "ChatCompletion": shapes.CHAT_COMPLETION,
-    "Completion": shapes.COMPLETION,
-    "Model": shapes.MODEL,
-    "File": shapes.FILE,
-    "Batch": shapes.BATCH,
-}
-BODIES = {**REQUESTS, TOKENIZE_PATH: TokenizeRequest, "/v1/batches": BatchRequest}  # of a POST
+ENGINE_BODIES = {**api.BODIES, api.TOKENIZE_PATH: TokenizeRequest}
+BODIES = {**ENGINE_BODIES, "/v1/batches": BatchRequest}  # of a POST
 QUERIES = {"/v1/files": FileQuery, "/v1/batches": BatchQuery}  # of a GET
-
-
-def _named(name: str) -> Json:
-    return {"$ref": REFERENCE.format(name=name)}
-
-
-def _json(schema: Json) -> Json:
-    return {"application/json": {"schema": schema}}
-
-
-EVENTS: Json = {"text/event-stream": {}}  # with `stream`
-SUCCESSES = {
-    ("post", CHAT_PATH): _json(_named("ChatCompletion")) | EVENTS,
-    ("post", CHAT_BATCH_PATH): _json(_named("ChatCompletion")) | EVENTS,
-    ("post", TEXT_PATH): _json(_named("Completion")) | EVENTS,
-    ("post", TOKENIZE_PATH): _json(_named("Tokenization")),
-    ("post", "/v1/files"): _json(_named("File")),
-    ("get", "/v1/files"): _json(shapes.page_of(_named("File"))),
-    ("get", "/v1/files/{file_id}"): _json(_named("File")),
-    ("delete", "/v1/files/{file_id}"): _json(shapes.DELETED_FILE),
-    ("get", "/v1/files/{file_id}/content"): {"application/octet-stream": {}},
-    ("post", "/v1/batches"): _json(_named("Batch")),
-    ("get", "/v1/batches"): _json(shapes.page_of(_named("Batch"))),
-    ("get", "/v1/batches/{batch_id}"): _json(_named("Batch")),
-    ("post", "/v1/batches/{batch_id}/cancel"): _json(_named("Batch")),
-    ("get", "/v1/models"): _json(shapes.MODELS),
-    ("get", "/v1/models/{name}"): _json(_named("Model")),
-    ("get", "/metrics"): {"text/plain": {}},
-    ("get", "/health"): _json(shapes.HEALTH),
-    ("get", "/live"): _json(shapes.LIVE),
-    ("get", "/openapi.json"): _json({"type": "object"}),
+# The type of a JSON response, or else a media type.
+RESPONSES: dict[tuple[str, str], Any] = {
+    ("post", api.CHAT_PATH): ChatCompletion,
+    ("post", api.CHAT_BATCH_PATH): ChatCompletion,
+    ("post", api.TEXT_PATH): Completion,
+    ("post", api.TOKENIZE_PATH): Tokenization,
+    ("post", "/v1/files"): File,
+    ("get", "/v1/files"): Page[File],
+    ("get", "/v1/files/{file_id}"): File,
+    ("delete", "/v1/files/{file_id}"): DeletedFile,
+    ("get", "/v1/files/{file_id}/content"): "application/octet-stream",
+    ("post", "/v1/batches"): Batch,
+    ("get", "/v1/batches"): Page[Batch],
+    ("get", "/v1/batches/{batch_id}"): Batch,
+    ("post", "/v1/batches/{batch_id}/cancel"): Batch,
+    ("get", "/v1/models"): List[Model],
+    ("get", "/v1/models/{name}"): Model,
+    ("get", "/metrics"): "text/plain",
+    ("get", "/health"): Health,
+    ("get", "/live"): Live,
+    ("get", "/openapi.json"): dict,
+}
+UPLOAD_FORM = {
+    "type": "object",
+    "required": ["purpose", "file"],
+    "properties": {
+        "purpose": {"enum": ["batch"]},
+        "file": {"type": "string", "format": "binary"},
+        "expires_after[seconds]": {"type": "integer"},
+        "expires_after[anchor]": {"enum": ["created_at"]},
+    },
 }
 
 
 def describe(routes: Sequence[Route], needs_key: bool) -> Json:
-    """A summary is the first line of a docstring: the body's, or else the handler's."""
-    kinds = [*BODIES.values(), Tokenization]
-    _, schemas = msgspec.json.schema_components(kinds, ref_template=REFERENCE)
+    responses = [kind for kind in RESPONSES.values() if not isinstance(kind, str)]
+    kinds = [*BODIES.values(), *responses, Error, Message, ChatFields]
+    references, components = msgspec.json.schema_components(kinds, ref_template=REFERENCE)
+    options = components.pop(ChatFields.__name__)["properties"]
+    for body in ENGINE_BODIES.values():
+        components[body.__name__]["properties"] |= {name: options[name] for name in body.OPTIONS}
+
+    schemas = dict(zip(kinds, references, strict=True))
     paths: dict[str, Json] = {}
     for route in routes:
         for method in map(str.lower, sorted((route.methods or {"GET"}) - {"HEAD"})):
-            operation = paths.setdefault(route.path_format, {})[method] = _operation(route, method)
+            operation = _operation(route, method, schemas)
             if needs_key and route.path not in PROBES:
                 operation["security"] = [{"key": []}]
+            paths.setdefault(route.path_format, {})[method] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "Vergence", "version": version("vergence")},
         "paths": paths,
         "components": {
-            "schemas": schemas | SHAPES,
+            "schemas": components,
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
 
 
-def _operation(route: Route, method: str) -> Json:
+def _operation(route: Route, method: str, schemas: dict[Any, Json]) -> Json:
+    """Its summary is the first line of a docstring: the body's, or else the handler's."""
+
+    def content(kind: Any) -> Json:
+        if isinstance(kind, str):
+            return {kind: {}}
+        return {"application/json": {"schema": schemas[kind]}}
+
     path = route.path_format
     body = BODIES.get(path) if method == "post" else None
+    events = content("text/event-stream") if path in api.BODIES else {}
     operation: Json = {
         "summary": (inspect.getdoc(body or route.endpoint) or "").partition("\n")[0],
         "parameters": [
-            {"name": name, "in": "path", "required": True, "schema": shapes.TEXT}
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in route.param_convertors
         ],
         "responses": {
-            "200": {"description": "Success", "content": SUCCESSES[method, path]},
-            "default": {"description": "The cause and the fix", "content": _json(_named("Error"))},
+            "200": {"description": "Success", "content": content(RESPONSES[method, path]) | events},
+            "default": {"description": "The cause and the fix", "content": content(Error)},
         },
     }
     if body:
-        operation["requestBody"] = {"required": True, "content": _json(_named(body.__name__))}
+        operation["requestBody"] = {"required": True, "content": content(body)}
     elif (method, path) == ("post", "/v1/files"):
-        form = {"multipart/form-data": {"schema": shapes.UPLOAD}}
+        form = {"multipart/form-data": {"schema": UPLOAD_FORM}}
         operation["requestBody"] = {"required": True, "content": form}
     elif query := QUERIES.get(path):
         fields = msgspec.json.schema(query)["$defs"][query.__name__]["properties"]

@@ -1,4 +1,4 @@
-"""The server's life: listen, load, serve, drain."""
+"""The server's life cycle: listen, load, serve, drain."""
 
 import asyncio
 import errno
@@ -18,6 +18,7 @@ from starlette.routing import Route
 
 from ...engine.errors import StartupError
 from ...engine.logs import show_activity
+from ..apis.openai.api import OpenAIApi
 from ..async_engine import AsyncEngine
 from ..batches.jobs import Jobs
 from .app import create_app
@@ -38,13 +39,13 @@ logger = logging.getLogger("vergence")
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Generator[None]:
-        yield  # they are ours: the port must stay open while requests drain
+        yield  # `serve` handles signals, since the port must stay open while requests drain
 
 
 async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
     """Runs until SIGTERM or SIGINT. Raises if the engine cannot start or gives up."""
     listener = _listen(config.host, config.port)  # first, so that a port in use fails at once
-    jobs = Jobs(engine, config.served_model_name, config.data_dir)
+    jobs = Jobs(engine, OpenAIApi(engine, config.served_model_name), config.data_dir)
     routes = [*FileRoutes(jobs).routes, *BatchRoutes(jobs).routes, _metrics_route(engine, config)]
     show_activity()
     http = _Uvicorn(

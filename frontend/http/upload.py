@@ -10,11 +10,12 @@ from typing import BinaryIO
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from ..apis.json_limits import MIB
 from ..batches.disk import DiskThread
 from ..batches.errors import DiskFull
 from ..batches.folder import storage_errors_explained
 from ..errors import InvalidValue, RequestTimeout, RequestTooLarge
-from .body import BODY_TIMEOUT_S, MIB, MIN_BYTES_PER_S
+from .body import BODY_TIMEOUT_S, MIN_BYTES_PER_S
 
 MAX_FILE_BYTES = 16 << 30
 MAX_FORM_BYTES = 1 << 16  # of all that is not the file
@@ -39,7 +40,7 @@ class Upload:
         self._complete = False
 
     async def receive(self, content_type: str, length: int, body: AsyncIterable[bytes]) -> None:
-        """`length` is what the client announced, or 0."""
+        """`length` is the Content-Length, or 0."""
         _check_size(length - MAX_FORM_BYTES)
         try:
             parser = self._parser(content_type)
@@ -60,7 +61,7 @@ class Upload:
             await self._thread.close(remove)
 
     async def _feed(self, parser: MultipartParser, body: AsyncIterable[bytes]) -> None:
-        """Ends an upload that falls silent, or that trickles."""
+        """Times out an upload that stalls, or is too slow."""
         now = asyncio.get_running_loop().time
         began, received, gathered = now(), 0, bytearray()
         try:
@@ -71,8 +72,8 @@ class Upload:
                     if len(gathered) >= WRITE_BYTES:
                         await self._thread.run(parser.write, bytes(gathered))
                         gathered.clear()
-                    earned_until = min(now(), began + received / MIN_BYTES_PER_S)
-                    deadline.reschedule(earned_until + BODY_TIMEOUT_S)
+                    on_pace_until = min(now(), began + received / MIN_BYTES_PER_S)
+                    deadline.reschedule(on_pace_until + BODY_TIMEOUT_S)
                     _check_size(received - MAX_FORM_BYTES)
         except TimeoutError:
             raise RequestTimeout(

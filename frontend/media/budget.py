@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ..errors import ImageFetchFailed, InvalidValue, ServerOverloaded
@@ -10,23 +10,21 @@ from .limits import mebibytes
 
 
 class Reservation:
-    def __init__(
-        self, size: int, owner: object, on_release: Callable[["Reservation"], None]
-    ) -> None:
+    def __init__(self, budget: "PixelBudget", size: int, owner: object) -> None:
         self.size = size
         self.owner = owner
         self.granted = asyncio.Event()
-        self._on_release: Callable[[Reservation], None] | None = on_release
+        self._budget: PixelBudget | None = budget
 
     def release(self) -> None:
         """Safe to call again."""
-        if on_release := self._on_release:
-            self._on_release = None
-            on_release(self)
+        if budget := self._budget:
+            self._budget = self.owner = None
+            budget.release(self)
 
 
 class PixelBudget:
-    """Grants whole requests, in order: none can deadlock, and small ones cannot starve the big."""
+    """Grants whole prompts in order, so none deadlocks and small ones cannot starve large."""
 
     def __init__(self, capacity: int, timeout_s: float) -> None:
         self.capacity = capacity
@@ -44,9 +42,9 @@ class PixelBudget:
             )
 
     async def reserve(self, size: int, owner: object = None) -> Reservation:
-        """Waits on while its `owner` holds others: a retry would only wait for those again."""
+        """Does not time out while `owner` holds memory itself, since a retry would not help."""
         self.check(size)
-        reservation = Reservation(size, owner or object(), self._release)
+        reservation = Reservation(self, size, owner or object())
         self._waiting.append(reservation)
         self._grant()
         try:
@@ -65,7 +63,7 @@ class PixelBudget:
             raise
         return reservation
 
-    def _release(self, reservation: Reservation) -> None:
+    def release(self, reservation: Reservation) -> None:
         if reservation.granted.is_set():
             self._granted.remove(reservation)
             self.used -= reservation.size
@@ -84,7 +82,7 @@ class PixelBudget:
 class FetchBudget:
     """Counts bytes as they arrive, since a download's size is not known beforehand.
 
-    When it is full, all wait but the oldest request that holds any, so one can always finish.
+    When it is full, only the oldest holder may take more, so that one can always finish.
     """
 
     def __init__(self, capacity: int, request_capacity: int) -> None:
@@ -96,7 +94,7 @@ class FetchBudget:
 
     @contextmanager
     def holder(self) -> Iterator[object]:
-        """The name under which one request takes bytes. They are all returned at the end."""
+        """A key under which one prompt takes bytes. They are all returned when the block ends."""
         holder = object()
         try:
             yield holder

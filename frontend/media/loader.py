@@ -5,12 +5,12 @@ files and their headers, and `decode` reserves memory and fills it.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -22,6 +22,7 @@ from ...engine.protocol import EncoderItem
 from ...engine.sizing.host import usable_cores
 from ..errors import RequestError
 from ..families import FAMILIES, Clip, Layout, Preprocessor, Size
+from ..telemetry.trace import RequestTrace
 from ..threads import Threads
 from . import limits, sources
 from .addresses import HostGuard
@@ -32,13 +33,12 @@ from .messages import Decode, Decoded, Header, ReadHeader
 from .pool import MediaPool
 from .sources import ImageSource
 
-Argument = TypeVar("Argument")
 Result = TypeVar("Result")
-Fetching = Callable[[], AbstractContextManager[None]]  # entered for each download or read of a file
 
 GIB = 1 << 30
 HEADER_CACHE_BYTES, HEADER_BYTES = 1 << 20, 256
-OPENINGS_PER_REQUEST = 2
+# The shared queues are served in order, so a prompt that keeps few jobs in them starves nobody.
+FILES_READ_AT_ONCE = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +62,23 @@ class OpenMedia:
         return self.file_digest, self.request.kind, self.request.preprocessor
 
 
-class MediaLoader:
-    def __init__(self, config: EngineConfig) -> None:
-        from .fetch import Fetcher  # aiohttp is slow to import, and decoders never need it
+@dataclass(frozen=True)
+class _OpenContext:
+    """What the files of one prompt share while they are opened."""
 
-        self._new_fetcher = lambda: Fetcher(HostGuard(config.allowed_media_domains))
+    trusted: bool
+    trace: RequestTrace
+    holder: object  # in the fetch budget
+    reads: asyncio.Semaphore
+
+
+class MediaLoader:
+    """Owns the media processes, the HTTP client, and their caches and budgets."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        from .fetch import Fetcher  # aiohttp is slow to import, and text models never need it
+
+        self._new_fetcher = partial(Fetcher, HostGuard(config.allowed_media_domains))
         self._allowed_folder = _allowed_folder(config)
         self._wait_s = min(limits.MAX_QUEUE_WAIT_S, config.request_timeout / 2)
         self.pixels = PixelBudget(int(config.media_memory_gb * GIB), self._wait_s)
@@ -80,10 +92,10 @@ class MediaLoader:
     def start(self) -> None:
         count = min(usable_cores(), limits.MAX_DECODERS)
         # Headers have a process to themselves, so that refusals never queue behind decoding.
-        self._inspector = MediaPool([0], limits.HEADER_TIMEOUT_S, self._wait_s)
-        self._decoders = MediaPool(range(1, count + 1), limits.DECODE_TIMEOUT_S, self._wait_s)
-        self._fetcher = self._new_fetcher()
-        for part in (self._inspector, self._decoders, self._fetcher):
+        self._header_pool = MediaPool([0], limits.HEADER_TIMEOUT_S, self._wait_s)
+        self._decode_pool = MediaPool(range(1, count + 1), limits.DECODE_TIMEOUT_S, self._wait_s)
+        self._fetcher = self._new_fetcher()  # needs the event loop
+        for part in (self._header_pool, self._decode_pool, self._fetcher):
             self._started.push_async_callback(part.close)
 
     async def close(self) -> None:
@@ -92,103 +104,95 @@ class MediaLoader:
 
     @asynccontextmanager
     async def open(
-        self, requests: Sequence[MediaRequest], trusted: bool, fetching: Fetching = nullcontext
-    ) -> AsyncIterator[list[OpenMedia]]:
-        """The files are held, and counted, until the block ends."""
-        # Queues are served in order, so a request that keeps few places in them starves nobody.
-        turns = asyncio.Semaphore(OPENINGS_PER_REQUEST)
-
-        async def open_one(request: MediaRequest) -> OpenMedia:
-            source = request.source
-            if isinstance(source, str) and sources.scheme_of(source) in ("http", "https"):
-                with fetching():
-                    data = await self._download(source, request.kind, holder)
-                async with turns:
-                    return await self._inspect(request, data)
-            async with turns:
-                data = await self._read(request, trusted, holder, fetching)
-                return await self._inspect(request, data)
-
+        self, requests: Sequence[MediaRequest], trusted: bool, trace: RequestTrace
+    ) -> AsyncGenerator[list[OpenMedia]]:
+        """The files are held, and count against the fetch budget, until the block ends."""
         with self.fetched.holder() as holder:
-            yield await _all((request.param, open_one, request) for request in requests)
+            context = _OpenContext(trusted, trace, holder, asyncio.Semaphore(FILES_READ_AT_ONCE))
+            yield await _gather(self._open_one(request, context) for request in requests)
 
     async def decode(
-        self, images: Sequence[OpenMedia], owner: object = None
-    ) -> tuple[list[list[EncoderItem]], Reservation]:
-        """Each image's items, and the reservation to release when they are no longer held."""
-        turns = asyncio.Semaphore(len(self._decoders))
-
-        async def decode_one(image: OpenMedia) -> list[EncoderItem]:
-            async with turns:
-                size = image.layout.pixel_bytes
-                return await self._items.get(image.key, size, lambda: self._decode(image))
-
-        unique = {image.key: image for image in images}
-        # Cached pixels count too: the request keeps them alive after the cache lets go.
-        needed = sum(image.layout.pixel_bytes for image in unique.values())
+        self, media: Sequence[OpenMedia], owner: object = None
+    ) -> tuple[list[EncoderItem], Reservation]:
+        """All their items in order, and the reservation to release when those are dropped."""
+        unique = {each.key: each for each in media}
+        # Cached pixels count too: the request keeps them alive after the cache evicts them.
+        needed = sum(each.layout.pixel_bytes for each in unique.values())
         reservation = await self.pixels.reserve(needed, owner)
+        jobs = asyncio.Semaphore(len(self._decode_pool))
         try:
-            decoded = await _all((i.request.param, decode_one, i) for i in unique.values())
+            decoded = await _gather(self._decode_one(each, jobs) for each in unique.values())
         except BaseException:
             reservation.release()
             raise
-        items = dict(zip(unique, decoded, strict=True))
-        return [items[image.key] for image in images], reservation
+        by_key = dict(zip(unique, decoded, strict=True))
+        return [item for each in media for item in by_key[each.key]], reservation
 
-    async def _download(self, url: str, kind: Kind, holder: object) -> bytes:
-        patience_s = limits.FETCH_TIMEOUT_S / 2  # else our own delay would be blamed on the host
-        account = partial(self.fetched.take, holder, timeout_s=patience_s)
-        return await self._fetcher.fetch(url, account, kind)
-
-    async def _read(
-        self, request: MediaRequest, trusted: bool, holder: object, fetching: Fetching
-    ) -> bytes:
+    async def _open_one(self, request: MediaRequest, context: _OpenContext) -> OpenMedia:
         source = request.source
-        path = await self._threads.run(sources.local_path, source, trusted, self._allowed_folder)
+        with _errors_naming(request.param):
+            if isinstance(source, str) and sources.scheme_of(source) in ("http", "https"):
+                data = await self._download(source, request.kind, context)
+                async with context.reads:
+                    return await self._inspect(request, data)
+            async with context.reads:
+                return await self._inspect(request, await self._read(request, context))
+
+    async def _download(self, url: str, kind: Kind, context: _OpenContext) -> bytes:
+        timeout_s = limits.FETCH_TIMEOUT_S / 2  # or our own wait would be blamed on the host
+        account = partial(self.fetched.take, context.holder, timeout_s=timeout_s)
+        with context.trace.during("fetch"):
+            return await self._fetcher.fetch(url, account, kind)
+
+    async def _read(self, request: MediaRequest, context: _OpenContext) -> bytes:
+        source, run = request.source, self._threads.run
+        path = await run(sources.local_path, source, context.trusted, self._allowed_folder)
         if path is None:
-            return await self._threads.run(sources.read_inline, source, request.kind)
-        with fetching():
-            size = await self._threads.run(sources.file_size, path, request.kind)
-            await self.fetched.take(holder, size, self._wait_s)
-            return await self._threads.run(sources.read_file, path, size)
+            return await run(sources.read_inline, source, request.kind)
+        with context.trace.during("fetch"):
+            size = await run(sources.file_size, path, request.kind)
+            await self.fetched.take(context.holder, size, self._wait_s)
+            return await run(sources.read_file, path, size)
 
     async def _inspect(self, request: MediaRequest, data: bytes) -> OpenMedia:
         job = ReadHeader(np.frombuffer(data, np.uint8), request.kind)
-        digest = await self._threads.run(lambda: blake3(data).digest())
-        header = await self._headers.get(
-            (digest, job.kind), HEADER_BYTES, lambda: self._header(job)
-        )
+        digest = (await self._threads.run(blake3, data)).digest()
+        key = digest, job.kind
+        header = await self._headers.get(key, HEADER_BYTES, partial(self._read_header, job))
         return OpenMedia(request, job.file, digest, header, request.preprocessor.layout_of(header))
 
-    async def _header(self, job: ReadHeader) -> Size | Clip:
+    async def _read_header(self, job: ReadHeader) -> Size | Clip:
         # Counting a video's frames takes a pass over the file, for which no image should wait.
-        reply = await (self._inspector if job.kind == "image" else self._decoders).run(job)
+        reply = await (self._header_pool if job.kind == "image" else self._decode_pool).run(job)
         assert isinstance(reply, Header)
         return reply.header
 
-    async def _decode(self, image: OpenMedia) -> list[EncoderItem]:
-        preprocessor = image.request.preprocessor
+    async def _decode_one(self, media: OpenMedia, jobs: asyncio.Semaphore) -> list[EncoderItem]:
+        size = media.layout.pixel_bytes
+        with _errors_naming(media.request.param):
+            async with jobs:
+                return await self._items.get(media.key, size, partial(self._read_pixels, media))
+
+    async def _read_pixels(self, media: OpenMedia) -> list[EncoderItem]:
+        preprocessor = media.request.preprocessor
         family = next(name for name, kind in FAMILIES.items() if kind is type(preprocessor))
         settings = msgspec.msgpack.encode(preprocessor)
-        reply = await self._decoders.run(Decode(image.file, image.header, family, settings))
+        reply = await self._decode_pool.run(Decode(media.file, media.header, family, settings))
         assert isinstance(reply, Decoded)
         return reply.items
 
 
-async def _all(
-    calls: Iterable[tuple[str, Callable[[Argument], Awaitable[Result]], Argument]],
-) -> list[Result]:
-    """Runs calls together. The first failure cancels the rest, and names its call's `param`."""
+@contextmanager
+def _errors_naming(param: str) -> Generator[None]:
+    try:
+        yield
+    except RequestError as error:  # a copy, since requests that share a job share its error
+        raise error.at(param, prefix=param) from None
 
-    async def run(
-        param: str, function: Callable[[Argument], Awaitable[Result]], argument: Argument
-    ) -> Result:
-        try:
-            return await function(argument)
-        except RequestError as error:  # a copy, since requests that share work share its error
-            raise type(error)(f"{param}: {error.message}", param) from None
 
-    tasks = [asyncio.create_task(run(*call)) for call in calls]
+async def _gather(calls: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+    """Like asyncio.gather, but the first failure cancels the rest."""
+    tasks = [asyncio.create_task(call) for call in calls]
     try:
         return await asyncio.gather(*tasks)
     finally:

@@ -1,44 +1,60 @@
-"""The keywords that a request takes beside its SamplingParams."""
+"""The options that a request takes beside its SamplingParams.
 
-from typing import Any, Literal, TypedDict
+Each is declared once, here. It is then a keyword in Python and, unless it is declared in `Options`
+itself, a field of the HTTP API.
+"""
 
-from ..prompts import PromptOptions
-from .tool_choice import ToolOptions, ToolUse
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypedDict
 
-# What truncation leaves for the answer when max_tokens does not say.
-DEFAULT_ANSWER_ROOM = 256
+import msgspec
+from msgspec import Meta, Struct
 
-
-class RequestOptions(TypedDict, total=False):
-    truncation: Literal["disabled", "auto"] | None
-    literal_placeholders: bool | None
-    mm_processor_kwargs: dict[str, Any] | None
-    chat_template_kwargs: dict[str, Any] | None
-    trusted: bool  # pass False for others' input: then images cannot be arbitrary local paths
-    background: bool  # runs only on what other requests leave
+from .tool_choice import MAX_TOOLS, Tool, ToolChoice, ToolUse, choose_tools
+from .validation import convert
 
 
-class ChatOptions(RequestOptions, ToolOptions, total=False):
-    """Also OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
+class PromptFields(Struct, frozen=True, kw_only=True):
+    """For chats and raw prompts alike. None means the engine's own setting."""
+
+    truncation: Literal["disabled", "auto"] | None = None
+    literal_placeholders: bool | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
-def prompt_options(
-    options: RequestOptions,
-    tools: ToolUse,
-    context: int,
-    max_tokens: int | None = None,
-    count_only: bool = False,
-) -> PromptOptions:
-    if unknown := options.keys() - ChatOptions.__optional_keys__:
-        raise TypeError(f"Unknown option {min(unknown)}. Sampling options go in SamplingParams.")
-    return PromptOptions(
-        max_model_len=context,
-        reserved_tokens=max_tokens or DEFAULT_ANSWER_ROOM,
-        truncation=options.get("truncation"),
-        literal_placeholders=options.get("literal_placeholders"),
-        mm_processor_kwargs=options.get("mm_processor_kwargs"),
-        chat_template_kwargs=options.get("chat_template_kwargs"),
-        tools=tools.shown,
-        trusted=options.get("trusted", True),
-        count_only=count_only,
-    )
+class ChatFields(PromptFields, frozen=True, kw_only=True):
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+
+    @property
+    def shown_tools(self) -> list[Tool] | None:
+        """Those that go into the prompt. A model that sees tools calls them, allowed or not."""
+        return None if self.tool_choice == "none" else self.tools or None
+
+    def tool_use(self) -> ToolUse:
+        return choose_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+
+
+class Options(ChatFields, frozen=True, kw_only=True):
+    """Adds what only the engine's own program may set."""
+
+    trusted: bool = True  # False for other people's input: its media cannot be any local path
+    background: bool = False  # low priority: admitted last, and preempted first
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        if unknown := keywords.keys() - cls.__struct_fields__:
+            raise TypeError(
+                f"Unknown option {min(unknown)}. Sampling options go in SamplingParams."
+            )
+        return convert(keywords, cls)
+
+
+# The same keywords as TypedDicts, for programs that annotate their own **options.
+_TYPES = {field.name: field.type for field in msgspec.structs.fields(Options)}
+_TOOL_FIELDS = set(ChatFields.__struct_fields__) - set(PromptFields.__struct_fields__)
+_RAW_TYPES = {name: kind for name, kind in _TYPES.items() if name not in _TOOL_FIELDS}
+ChatOptions = TypedDict("ChatOptions", _TYPES, total=False)  # pyright: ignore[reportArgumentType]
+RequestOptions = TypedDict("RequestOptions", _RAW_TYPES, total=False)  # pyright: ignore[reportArgumentType]

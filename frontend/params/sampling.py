@@ -30,7 +30,7 @@ logger = logging.getLogger("vergence")
 
 
 class SamplingFields(StructureFields, frozen=True, kw_only=True):
-    """What the Python and the HTTP interface spell alike. None always means the default."""
+    """The fields that Python and HTTP share. None always means the default."""
 
     max_tokens: PositiveCount | None = None  # by default, what the context leaves
     min_tokens: Count | None = None
@@ -67,7 +67,7 @@ class SamplingResolver:
         generation = checkpoint.read_json("generation_config.json")
         model = read_config(checkpoint, config)
         declared = _eos_ids(generation) or _eos_ids(model) | _eos_ids(decoder_section(model))
-        declared |= _eos_ids(model.get("llm_config") or {})  # InternVL may end on any that it names
+        declared |= _eos_ids(model.get("llm_config") or {})  # InternVL stops on all of these
         self.end_tokens = frozenset(token for token in eos | declared if 0 <= token < vocab_size)
         self._vocab_size = vocab_size
         self._defaults: dict[str, Any] = {"temperature": 1.0}
@@ -76,7 +76,7 @@ class SamplingResolver:
             self._defaults |= inherited
 
     def check(self, params: SamplingParams) -> SamplingParams:
-        """Refuses what is wrong whatever the prompt, and returns the values in plain types."""
+        """Validates all that does not depend on the prompt, and returns it in plain types."""
         params = convert(msgspec.structs.asdict(params), SamplingParams)
         for name in ("logit_bias", "stop_token_ids"):
             if (token := max(getattr(params, name) or [0])) >= self._vocab_size:
@@ -93,7 +93,7 @@ class SamplingResolver:
     def resolve(
         self, params: SamplingParams, room: int, grammar: str | None = None
     ) -> list[Sampling]:
-        """One Sampling for each choice, of at most `room` tokens."""
+        """One Sampling for each choice. `room` is what the prompt leaves of the context."""
         for name in ("ignore_eos", "min_tokens"):
             if grammar and getattr(params, name):
                 raise InvalidValue(

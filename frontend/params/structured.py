@@ -1,4 +1,4 @@
-"""The spellings of structured output, OpenAI's and vLLM's, brought to one form."""
+"""OpenAI's and vLLM's fields for structured output, normalized to one Structure."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple, Required, TypedDict
@@ -17,7 +17,7 @@ class JsonSchemaFormat(TypedDict, total=False):
     name: str | None
     description: str | None
     schema: Required[Schema]
-    strict: bool | None  # the schema binds either way
+    strict: bool | None  # the schema is enforced either way
 
 
 class ResponseFormat(TypedDict, total=False):

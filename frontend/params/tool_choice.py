@@ -9,7 +9,6 @@ from msgspec import Meta
 
 from ..errors import InvalidValue
 from .structured import Schema
-from .validation import convert
 
 MAX_TOOLS = 1024
 
@@ -37,19 +36,11 @@ class ChosenTools(TypedDict, total=False):
     allowed_tools: AllowedTools
 
 
-Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
 ToolChoice = Literal["auto", "none", "required"] | ChosenTools
-
-
-class ToolOptions(TypedDict, total=False):
-    tools: Tools | None
-    tool_choice: ToolChoice | None
-    parallel_tool_calls: bool | None
 
 
 @dataclass(frozen=True)
 class ToolUse:
-    shown: list[Any] | None = None  # in the prompt
     functions: list[Function] = field(default_factory=list)  # that may be called
     required: bool = False
     parallel: bool = True
@@ -60,17 +51,22 @@ class ToolUse:
 
 
 def read_tool_use(options: Mapping[str, Any]) -> ToolUse:
-    given = convert(options, ToolOptions)
-    tools, choice = given.get("tools") or [], given.get("tool_choice") or "auto"
+    names = "tools", "tool_choice", "parallel_tool_calls"
+    return choose_tools(*map(options.get, names))
+
+
+def choose_tools(
+    tools: list[Tool] | None, choice: ToolChoice | None, parallel: bool | None
+) -> ToolUse:
+    tools, choice, parallel = tools or [], choice or "auto", parallel is not False
     offered = {tool["function"]["name"]: tool["function"] for tool in tools}
     if len(offered) < len(tools):
         ((name, count),) = Counter(tool["function"]["name"] for tool in tools).most_common(1)
         raise InvalidValue(f"{count} tools are named {name!r}. Give each its own name.", "tools")
 
-    parallel = given.get("parallel_tool_calls") is not False
     match choice:
         case "none":
-            return ToolUse()  # a model that is shown tools writes calls, allowed or not
+            return ToolUse()
         case "auto" | "required":
             names, required = list(offered), choice == "required"
         case {"type": "function", "function": {"name": name}}:
@@ -87,6 +83,4 @@ def read_tool_use(options: Mapping[str, Any]) -> ToolUse:
         )
     if required and not names:
         raise InvalidValue("tool_choice requires a call, but there is no tool.", "tool_choice")
-    return ToolUse(
-        tools or None, [offered[name] for name in dict.fromkeys(names)], required, parallel
-    )
+    return ToolUse([offered[name] for name in dict.fromkeys(names)], required, parallel)

@@ -32,7 +32,7 @@ def convert(value: Any, kind: type[Checked], *, string_keys: bool = False) -> Ch
 
 
 def log_ignored(place: str, names: Iterable[object]) -> None:
-    """Tells of each unknown field once."""
+    """Logs each unknown field's name once."""
     logged = _logged_names[place]
     for name in {str(name)[:64] for name in names} - logged:
         if len(logged) < MAX_LOGGED_NAMES:

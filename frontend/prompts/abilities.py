@@ -1,4 +1,4 @@
-"""What a chat template can render, learned by trying.
+"""What a chat template can render, found out at start-up by rendering probe conversations.
 
 Given what it does not expect, a template may raise, print a repr, or silently leave it out.
 """
@@ -23,7 +23,7 @@ class Abilities:
     breaks_line_after_image: bool
     first_system: bool
     later_system: bool
-    default_system: str  # what it says when there is no system message
+    default_system: str  # the system prompt that it writes when there is none
     tools: bool
     tool_calls: bool
     tool_results: bool
@@ -31,13 +31,13 @@ class Abilities:
 
 def probe(render: Render, placeholders: Mapping[str, str]) -> Abilities:
     """`placeholders` is by kind of media. Raises ValueError if not even a question renders."""
-    faults: list[str] = []
+    errors: list[str] = []
 
     def attempt(*turns: Turn, **variables: Any) -> str:
         try:
             return render(list(turns), variables)
         except Exception as error:  # a template is a program, and may raise anything
-            faults.append(str(error) or type(error).__name__)
+            errors.append(str(error) or type(error).__name__)
             return ""
 
     def takes(content: Any) -> bool:
@@ -46,32 +46,32 @@ def probe(render: Render, placeholders: Mapping[str, str]) -> Abilities:
 
     strings, parts = takes(PROBE), takes([{"type": "text", "text": PROBE}])
     if not strings and not parts:
-        raise ValueError(faults[0] if faults else "it leaves out the text")
+        raise ValueError(errors[0] if errors else "it leaves out the text")
 
-    def say(role: str, text: str = "Hello", **fields: Any) -> Turn:
+    def turn(role: str, text: str = "Hello", **fields: Any) -> Turn:
         content = text if strings else [{"type": "text", "text": text}]
         return {"role": role, "content": content, **fields}
 
     def call(argument: str) -> Turn:
         function = {"name": "look", "arguments": {"at": argument}}
         calls = [{"id": "call00001", "type": "function", "function": function}]
-        return say("assistant", "", tool_calls=calls)
+        return turn("assistant", "", tool_calls=calls)
 
     def result(role: str) -> str:
-        return attempt(question, call("it"), say(role, PROBE, tool_call_id="call00001"))
+        return attempt(question, call("it"), turn(role, PROBE, tool_call_id="call00001"))
 
     def with_media(role: str, kind: str) -> str:
         before = {"assistant": [question], "tool": [question, call("it")]}.get(role, [])
-        turn = {"role": role, "content": [{"type": kind}, {"type": "text", "text": PROBE}]}
-        return attempt(*before, turn, *[question] * (role == "system"))
+        probed = {"role": role, "content": [{"type": kind}, {"type": "text", "text": PROBE}]}
+        return attempt(*before, probed, *[question] * (role == "system"))
 
-    question = say("user")
+    question = turn("user")
     parameters = {"type": "object", "properties": {}}
     function = {"name": "look", "description": PROBE, "parameters": parameters}
     tool_calls = PROBE in attempt(question, call(PROBE))
-    # A template that just prints any role's name has never heard of tools.
+    # A template that treats "tool" like any made-up role does not really support it.
     knows_role = result("tool").lower() != result("stranger").lower().replace("stranger", "tool")
-    with_system = attempt(say("system", PROBE), question)
+    with_system = attempt(turn("system", PROBE), question)
     return Abilities(
         strings=strings,
         parts=parts,
@@ -83,7 +83,7 @@ def probe(render: Render, placeholders: Mapping[str, str]) -> Abilities:
         ),
         breaks_line_after_image=f"\n{PROBE}" in with_media("user", "image"),
         first_system=PROBE in with_system,
-        later_system=PROBE in attempt(question, say("assistant"), say("system", PROBE), question),
+        later_system=PROBE in attempt(question, turn("assistant"), turn("system", PROBE), question),
         default_system=_in_place_of_probe(with_system, attempt(question)),
         tools=PROBE in attempt(question, tools=[{"type": "function", "function": function}]),
         tool_calls=tool_calls,

@@ -1,4 +1,4 @@
-"""Checks OpenAI messages, and brings their many spellings to one form."""
+"""Validates OpenAI-style messages, and normalizes their many variants to typed ones."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -100,7 +100,7 @@ def read_media(source: Any, param: str, detail: Any = None, kind: Kind = "image"
 
 
 class MessageReader:
-    """Reads one request, and refuses one that has more pieces than any context could hold."""
+    """Reads one request. It refuses more messages, parts and values than any context holds."""
 
     def __init__(self) -> None:
         self._pieces = 0

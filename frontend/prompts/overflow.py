@@ -11,7 +11,7 @@ from ..errors import ContextLengthExceeded
 from ..families import Layout, Preprocessor
 from ..media.loader import OpenMedia
 from .placeholders import counted
-from .tokenizing import Draft
+from .tokenizing import PromptTokenizer, TokenizedPrompt
 
 # A data URL, or the first bytes of a JPEG, PNG, GIF or WebP file.
 BASE64_IMAGE = re.compile(r"(;base64,|/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/\\-]{64}")
@@ -21,36 +21,40 @@ PIXEL_CHOICES = [1 << power for power in range(26, 9, -1)]
 
 
 def overflow_error(
-    draft: Draft,
+    tokenized: TokenizedPrompt,
     images: list[OpenMedia],
-    cost: Callable[[Layout], int],
+    tokenizer: PromptTokenizer,
     limit: int,
     param: str,
     can_truncate: bool,
 ) -> ContextLengthExceeded:
+    cost = tokenizer.media_tokens
     costs = [cost(image.layout) for image in images]
-    bound = "at least " if draft.tokens is None else ""
-    # Clients know an overflow by the words of the first sentence.
+    total = tokenized.text_tokens + sum(costs)
+    bound = "at least " if tokenized.tokens is None else ""
+    # Clients recognize an overflow by the wording of this first sentence, which is OpenAI's.
     message = (
         f"This model's maximum context length is {limit} tokens. However, your request has "
-        f"{bound}{draft.text_tokens + sum(costs)} input tokens, and the answer needs at least 1."
+        f"{bound}{total} input tokens, and the answer needs at least 1."
     )
     if images:
         message += (
-            f" The text has {bound}{draft.text_tokens} tokens, and {_census(images)} "
+            f" The text has {bound}{tokenized.text_tokens} tokens, and {_count_by_kind(images)} "
             f"{sum(costs)} ({_itemize(costs)})."
         )
-    if _holds_base64_image(draft.texts):
+    if _holds_base64_image(tokenized.texts):
         home = "an image_url part" if param == "messages" else "the images field"
         message += f" The text holds base64 image data, which belongs in {home}."
-    fixes = _image_fixes(images, cost, room=limit - 1 - draft.text_tokens, chat=param == "messages")
+    fixes = _image_fixes(
+        images, cost, room=limit - 1 - tokenized.text_tokens, chat=param == "messages"
+    )
     fixes.append("shorten the text or send fewer images" if images else "shorten the text")
     if can_truncate:
         fixes.append('set truncation to "auto" to drop the oldest turns')
     return ContextLengthExceeded(f"{message} To make it fit, {', or '.join(fixes)}.", param)
 
 
-def _census(media: list[OpenMedia]) -> str:
+def _count_by_kind(media: list[OpenMedia]) -> str:
     kinds = Counter(medium.request.kind for medium in media)
     return " and ".join(counted(count, kind) for kind, count in kinds.items())
 

@@ -1,40 +1,63 @@
 """What the prompt builder takes and gives."""
 
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 
 from ...engine.protocol import EncoderItem, MediaSpan
+from ..errors import InvalidValue
+from ..media import ImageSource
 from ..media.budget import Reservation
-from ..media.loader import Fetching
 
+DEFAULT_RESERVED_TOKENS = 256
 MAX_COUNTED_TOKENS = 1 << 20
 
 
-@dataclass(frozen=True, kw_only=True)
-class PromptOptions:
-    """None means the engine's own setting."""
+@dataclass(frozen=True)
+class ChatInput:
+    messages: Sequence[dict[str, Any]]  # as the caller gave them, not yet validated
 
+
+@dataclass(frozen=True)
+class RawInput:
+    prompt: str | list[int]  # with a placeholder for each image
+    images: Sequence[ImageSource] = ()
+
+
+PromptInput = ChatInput | RawInput
+
+
+def text_or_chat(
+    prompt: str | Sequence[dict[str, Any]], images: Sequence[ImageSource]
+) -> PromptInput:
+    """For callers that take either a raw text and its images, or messages."""
+    if isinstance(prompt, str):
+        return RawInput(prompt, images)
+    if images:
+        raise InvalidValue("images go with a raw prompt. Put them in the messages.", "images")
+    return ChatInput(prompt)
+
+
+@dataclass(frozen=True)
+class TokenLimits:
     max_model_len: int
-    reserved_tokens: int = 1  # what truncation tries to leave for the answer, up to half of all
-    truncation: Literal["disabled", "auto"] | None = None
-    literal_placeholders: bool | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    tools: list[dict[str, Any]] | None = None  # in OpenAI's form
-    trusted: bool = False  # whether images may be any local path
+    max_tokens: int | None = None  # of the answer, if the request says
     count_only: bool = False  # decodes nothing, gives no spans, and may exceed max_model_len
-    fetching: Fetching = nullcontext
-    owner: object = None  # of the pixels; the same for all prompts of a list
 
     @property
-    def token_bound(self) -> int:
-        """A prompt of this many tokens is refused."""
+    def refused_from(self) -> int:
+        """A prompt of this many tokens or more is refused."""
         if self.count_only:
             return max(2 * self.max_model_len, MAX_COUNTED_TOKENS)
         return self.max_model_len
+
+    @property
+    def truncate_to(self) -> int:
+        """The length that leaves room for the answer, which gets at most half of the context."""
+        reserved = min(self.max_tokens or DEFAULT_RESERVED_TOKENS, self.max_model_len // 2)
+        return self.max_model_len - max(reserved, 1)
 
 
 class Dropped(Struct, frozen=True):
@@ -50,15 +73,19 @@ class Prompt:
     tokens: list[int]
     spans: list[MediaSpan] = field(default_factory=list)
     items: list[EncoderItem] = field(default_factory=list)  # unique by digest
-    image_tokens: int = 0  # here and below, videos count too, and so do the markers of tiles
+    # Here and below, "image" includes videos, and its tokens include the markers between tiles.
     image_sizes: list[tuple[int, int]] = field(default_factory=list)  # once resized
     tokens_per_image: list[int] = field(default_factory=list)
     opens_reasoning: bool = False  # whether the prompt ends inside <think>
     dropped: Dropped | None = None
     reservation: Reservation | None = None
 
+    @property
+    def image_tokens(self) -> int:
+        return sum(self.tokens_per_image)
+
     def release(self) -> None:
-        """Lets go of the pixels and returns them to the budget. Safe to call again."""
+        """Drops the pixels and returns their bytes to the budget. Safe to call again."""
         self.items = []
         if self.reservation:
             self.reservation.release()

@@ -1,4 +1,4 @@
-"""Renders messages with a chat template, and makes up for what the template would leave out."""
+"""Renders messages with a chat template, and rewrites those that the template cannot render."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -30,8 +30,8 @@ class ChatTemplate:
     def __init__(
         self, file: TemplateFile, tokenizer: Tokenizer, media_texts: Mapping[str, str]
     ) -> None:
-        """`media_texts` has what stands in a prompt for an image, and for a video."""
-        # Slow to import, and decoder processes never need it.
+        """`media_texts` has the placeholder text for each kind of media."""
+        # Slow to import, and media processes never need it.
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self.path = file.path
@@ -99,11 +99,11 @@ class ChatTemplate:
         return {"role": message.role, "content": content, **message.fields}
 
     def _part(self, part: Part, message: Message) -> dict[str, str]:
-        if isinstance(part, str) or self._goes_as_text(part.kind, message):
+        if isinstance(part, str) or self._renders_as_text(part.kind, message):
             return {"type": "text", "text": self._text(part)}
         return {"type": part.kind}
 
-    def _goes_as_text(self, kind: str, message: Message) -> bool:
+    def _renders_as_text(self, kind: str, message: Message) -> bool:
         if (message.role, kind) == ("user", "image"):  # start-up checks that these are rendered
             return message.typed_placeholders and self._can.breaks_line_after_image
         return (message.role, kind) not in self._can.media
@@ -118,7 +118,7 @@ def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
         case {"function": {"arguments": str(text)} as function}:
             with suppress(msgspec.DecodeError, RecursionError):
                 arguments = msgspec.json.decode(text or "{}", type=dict)
-                _map_strings(str, arguments)  # too deep to walk: it stays text
+                _map_strings(str, arguments)  # raises if nested too deeply, and it stays text
                 return call | {"function": function | {"arguments": arguments}}
     return call
 

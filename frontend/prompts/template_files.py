@@ -37,12 +37,12 @@ CHATML = {
     "separator": "\n",
     "stop_words": ["<|im_end|>"],
 }
-UNBROKEN_CHATML = CHATML | {"eosys": "<|im_end|>", "eoh": "<|im_end|>", "separator": ""}
+CHATML_WITHOUT_NEWLINES = CHATML | {"eosys": "<|im_end|>", "eoh": "<|im_end|>", "separator": ""}
 # LMDeploy's names for the templates of the families here. Its JSON may start from one.
 NAMED_TEMPLATES = {
     "internvl-internlm2": CHATML
     | {"meta_instruction": "You are an AI assistant whose name is InternLM (书生·浦语)."},
-    "internvl2-internlm2": UNBROKEN_CHATML | {"meta_instruction": INTERNVL2_SYSTEM},
+    "internvl2-internlm2": CHATML_WITHOUT_NEWLINES | {"meta_instruction": INTERNVL2_SYSTEM},
     "internvl2_5": CHATML | {"meta_instruction": INTERNVL2_5_SYSTEM},
     "qwen": CHATML | {"meta_instruction": "You are a helpful assistant."},
 }
@@ -90,7 +90,7 @@ def _read_override(checkpoint: Checkpoint, override: str) -> TemplateFile:
         return TemplateFile(Path("--chat-template"), override)
     path = Path(override).expanduser()
     if override in NAMED_TEMPLATES and not path.is_file():
-        return _from_pieces(checkpoint, path, {"model_name": override})
+        return _from_lmdeploy(checkpoint, path, {"model_name": override})
     return _read_file(checkpoint, path)
 
 
@@ -102,7 +102,7 @@ def _read_file(checkpoint: Checkpoint, path: Path) -> TemplateFile:
         settings = {name: value for name, value in json.loads(text).items() if value is not None}
         if "chat_template" in settings:
             return TemplateFile(path, settings["chat_template"])
-        return _from_pieces(checkpoint, path, settings)
+        return _from_lmdeploy(checkpoint, path, settings)
     except (OSError, ValueError, AttributeError, TypeError, msgspec.ValidationError) as error:
         raise StartupError(
             f"Cannot read the chat template {path}: {error}. It must be a file of Jinja, or of "
@@ -111,7 +111,7 @@ def _read_file(checkpoint: Checkpoint, path: Path) -> TemplateFile:
         ) from None
 
 
-def _from_pieces(checkpoint: Checkpoint, path: Path, settings: dict[str, Any]) -> TemplateFile:
+def _from_lmdeploy(checkpoint: Checkpoint, path: Path, settings: dict[str, Any]) -> TemplateFile:
     name = settings.get("model_name", "")
     # InternVL's model cards give InternLM2's template a system text of their own.
     is_internlm2 = name == "internlm2" and "meta_instruction" in settings

@@ -1,7 +1,7 @@
-"""A prompt's text as tokens, before its images are known. All of this runs in threads."""
+"""Turns a prompt into tokens with a placeholder for each image, and later expands those."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,24 +10,24 @@ from ...engine.protocol import MediaSpan
 from ..errors import ImagePlaceholderMismatch, InvalidValue, RequestError
 from ..families import Layout, Preprocessor
 from ..text.tokenizer import END_THINK, THINK, Tokenizer, any_of
-from .messages import MediaPart, Message, check_text, media_in, strings_in
+from .messages import MediaPart, Message, media_in, strings_in
 from .placeholders import Placeholders, counted
 from .template import ChatTemplate
 
 # Text with more characters than this for each token of context is counted before it is tokenized.
-SUSPECT_CHARACTERS_PER_TOKEN = 8
+PRECOUNT_CHARACTERS_PER_TOKEN = 8
 EXACTLY_COUNTED_EXCESS = 1 << 13  # tokens beyond the context, at which counting stops
 
 
 @dataclass(frozen=True)
-class Draft:
+class TokenizedPrompt:
     tokens: list[int] | None  # with one placeholder an image or video; None if far too many to list
     text_tokens: int  # a lower bound if `tokens` is None
     media: list[MediaPart]  # in the order of their placeholders
-    texts: list[str]  # what the client wrote
+    texts: list[str]  # what the client wrote, for an overflow's hints
 
 
-class Drafter:
+class PromptTokenizer:
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -48,25 +48,26 @@ class Drafter:
         self,
         messages: list[Message],
         variables: dict[str, Any],
+        layouts: Mapping[MediaPart, Layout],
         literal: bool,
         limit: int,
-        layouts: Mapping[MediaPart, Layout] | None = None,
-    ) -> Draft:
-        """Until its `layouts` are known, a prompt lacks the text around its videos."""
+    ) -> TokenizedPrompt:
+        """`layouts` supplies the text that some models put around a video."""
         assert self._template
         texts = [
             *(text for message in messages for text in message.texts()),
             *strings_in(variables),
         ]
         if len(messages) > limit + EXACTLY_COUNTED_EXCESS:  # each costs a token, even if empty
-            return Draft(None, len(messages), media_in(messages), texts)
-        if count := self._count_if_hopeless(texts, limit):
-            return Draft(None, count, media_in(messages), texts)
+            return TokenizedPrompt(None, len(messages), media_in(messages), texts)
+        if count := self._count_if_far_too_long(texts, limit):
+            return TokenizedPrompt(None, count, media_in(messages), texts)
         if self._placeholders and not literal:
             messages = list(map(self._placeholders.place_images, messages))
         text, images = self._template.render(messages, variables), media_in(messages)
-        if layouts:
-            text = self._with_captions(text, [layouts[part] for part in images])
+        captions = [layouts[part].caption if part in layouts else ("", "") for part in images]
+        if any(map(any, captions)):
+            text = self._with_captions(text, iter(captions))
         # As in transformers, a processor adds the start token and a bare tokenizer does not.
         tokens = self._tokenizer.encode(text, add_start=self._preprocessor is not None)
         if (written := self._count_placeholders(tokens)) != len(images):
@@ -78,16 +79,18 @@ class Drafter:
             )
         return self._checked(tokens, images, texts, "messages")
 
-    def raw(self, prompt: Any, images: list[MediaPart], literal: bool, limit: int) -> Draft:
-        """A raw prompt is its own template, so the control tokens in it are real."""
-        if isinstance(prompt, list | tuple):
+    def raw(
+        self, prompt: str | Sequence[int], images: list[MediaPart], literal: bool, limit: int
+    ) -> TokenizedPrompt:
+        """A raw prompt has no template, so special tokens typed in it are not escaped."""
+        if not isinstance(prompt, str):
             if len(prompt) > limit + EXACTLY_COUNTED_EXCESS:
-                return Draft(None, len(prompt) - len(images), images, [])
+                return TokenizedPrompt(None, len(prompt) - len(images), images, [])
             tokens, texts = list(prompt), []
         else:
-            texts = [check_text(prompt, "prompt")]
-            if count := self._count_if_hopeless(texts, limit):
-                return Draft(None, count, images, texts)
+            texts = [prompt]
+            if count := self._count_if_far_too_long(texts, limit):
+                return TokenizedPrompt(None, count, images, texts)
             if self._placeholders and self._preprocessor:
                 image_text, escape = self._preprocessor.image_text, self._tokenizer.escape
                 prompt = self._placeholders.pattern.sub(
@@ -107,12 +110,12 @@ class Drafter:
     def opens_reasoning(self, tokens: list[int]) -> bool:
         """Whether the prompt's last turn has a <think> that it does not close."""
         opening, closing = map(self._tokenizer.token_id, (THINK, END_THINK))
-        if opening is None:  # then typed text looks the same, and only the very end is ours
+        if opening is None:  # a user could have typed it, so trust only the prompt's very end
             return self._tokenizer.decode(tokens[-2 * len(THINK) :]).rstrip().endswith(THINK)
         marks = self._tokenizer.special_ids | {opening, closing}
         return next((token for token in reversed(tokens) if token in marks), None) == opening
 
-    def image_tokens(self, layout: Layout) -> int:
+    def media_tokens(self, layout: Layout) -> int:
         return len(self._encode_layout(layout.text)) + sum(i.tokens - 1 for i in layout.items)
 
     def expand(
@@ -139,7 +142,7 @@ class Drafter:
         return expanded, spans
 
     def check_agreement(self, config: dict[str, Any]) -> None:
-        """Stops start-up unless tokenizer, preprocessor and template agree on two images."""
+        """Checks at start-up that tokenizer, preprocessor and template agree, on two images."""
         if not self._preprocessor:
             return
         placeholder = self._preprocessor.placeholder
@@ -172,7 +175,7 @@ class Drafter:
                     f"images: {fault}. Mend it, or give another with --chat-template."
                 )
 
-    def _with_captions(self, text: str, layouts: list[Layout]) -> str:
+    def _with_captions(self, text: str, captions: Iterator[tuple[str, str]]) -> str:
         family = self._preprocessor
         assert family
         written = {
@@ -181,15 +184,14 @@ class Drafter:
             family.placeholder,
             family.video_placeholder,
         }
-        captions = (layout.caption for layout in layouts)
         return any_of(written - {""}).sub(
             lambda found: found[0].join(next(captions, ("", ""))), text
         )
 
-    def _count_if_hopeless(self, texts: list[str], limit: int) -> int | None:
-        """A lower bound on the tokens, if it is so far over the limit that no more is needed."""
+    def _count_if_far_too_long(self, texts: list[str], limit: int) -> int | None:
+        """A lower bound on the tokens, if it is far over the limit. Saves tokenizing it all."""
         enough = limit + EXACTLY_COUNTED_EXCESS
-        if sum(map(len, texts)) <= max(SUSPECT_CHARACTERS_PER_TOKEN * limit, enough):
+        if sum(map(len, texts)) <= max(PRECOUNT_CHARACTERS_PER_TOKEN * limit, enough):
             return None
         count = self._tokenizer.count_at_least(texts, enough)
         return count if count > enough else None
@@ -199,7 +201,7 @@ class Drafter:
 
     def _checked(
         self, tokens: list[int], images: list[MediaPart], texts: list[str], param: str
-    ) -> Draft:
+    ) -> TokenizedPrompt:
         if not tokens:
             raise InvalidValue("The prompt is empty. Give at least one token.", param)
         for index, token in enumerate(tokens):
@@ -209,4 +211,4 @@ class Drafter:
                     f"integers from 0 to {self._vocab_size - 1}.",
                     param,
                 )
-        return Draft(tokens, len(tokens) - len(images), images, texts)
+        return TokenizedPrompt(tokens, len(tokens) - len(images), images, texts)

@@ -3,8 +3,8 @@
 First whole turns go. Then, in an agent's one long turn, the oldest images, and last the oldest
 tool calls with their results. System messages, the last question and the newest step always stay.
 
-Cuts fall only at marks that are measured from the conversation's start. They do not move as it
-grows, so successive requests keep one prefix, and the prefix cache keeps serving them.
+Cuts fall only at fixed marks, measured from the conversation's start. The marks do not move as it
+grows, so successive requests share a prefix, and keep hitting the prefix cache.
 """
 
 import bisect
@@ -46,7 +46,7 @@ def _cuts(messages: list[Message], question: int, share: Callable[[Part], float]
     """Each removes all that the one before it did, and more."""
     shares = [sum(map(share, [*m.texts(), *m.media])) for m in messages]
     before = [0.0, *itertools.accumulate(shares)]
-    # A cut before a tool's result, or before a remark that precedes one, would orphan it.
+    # A cut must not separate a tool's result from the assistant message that called it.
     clean = [True] * (len(messages) + 1)
     for i, message in reversed(list(enumerate(messages))):
         clean[i] = message.role == "assistant" or (message.role != "tool" and clean[i + 1])
@@ -59,7 +59,7 @@ def _cuts(messages: list[Message], question: int, share: Callable[[Part], float]
     steps = [i for i in range(question + 1, len(messages)) if messages[i].role == "assistant"]
     if not steps:
         return
-    old_images = media_in(_unprotected(messages[question + 1 : steps[-1]]))
+    old_images = media_in(_without_system(messages[question + 1 : steps[-1]]))
     for count in _at_marks(enumerate(itertools.accumulate(map(share, old_images)), start=1)):
         yield (cut := replace(cut, images=count))
 
@@ -69,7 +69,7 @@ def _cuts(messages: list[Message], question: int, share: Callable[[Part], float]
 
 
 def _at_marks(places: Iterable[tuple[Place, float]]) -> Iterator[Place]:
-    """Of places and the share that lies before each, the first past each mark, and the last."""
+    """Takes (place, share before it) pairs. Yields the first past each mark, and the last."""
     marks_passed, skipped = 0, []
     for place, before in places:
         if before // MARK_SPACING > marks_passed:
@@ -80,12 +80,12 @@ def _at_marks(places: Iterable[tuple[Place, float]]) -> Iterator[Place]:
     yield from skipped
 
 
-def _unprotected(messages: list[Message]) -> list[Message]:
+def _without_system(messages: list[Message]) -> list[Message]:
     return [message for message in messages if message.role != "system"]
 
 
 def _apply(cut: Cut, messages: list[Message], question: int) -> list[Message]:
-    removed = set(media_in(_unprotected(messages[question + 1 :]))[: cut.images])
+    removed = set(media_in(_without_system(messages[question + 1 :]))[: cut.images])
     return [
         _without(removed, message) if removed else message
         for i, message in enumerate(messages)

@@ -1,119 +1,142 @@
-"""The count of open requests: its bound, their deadlines, and closing the door."""
+"""Bounds the open requests: how many there are, how long each takes, and their logprobs."""
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Generator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Protocol
 
 from ..errors import EngineUnavailable, InvalidValue, RequestError, RequestTimeout, ServerOverloaded
 
 MAX_HELD_LOGPROBS = 1 << 21  # some hundreds of bytes each, by the time that they are JSON
 
 
-class Ticket:
-    """One prompt's place. Whatever stage it is in says how it can be ended."""
+class Abortable(Protocol):
+    def end(self, error: RequestError | None = None) -> None: ...
 
-    def __init__(self, owner: object) -> None:
-        self.owner = owner  # the same for all prompts of a list
-        self.on_abort: Callable[[RequestError], None] = lambda error: None
+
+class Slot:
+    """One prompt's place among the open requests. Aborting it stops whichever stage it is in."""
+
+    def __init__(self, admission: "Admission", owner: object) -> None:
+        self.owner = owner  # the same for all prompts of one request
         self.logprobs = 0
+        self.generation: Abortable | None = None  # once the prompt is built
+        self._admission = admission
+        self._preprocessing: asyncio.Timeout | None = None
+        self._error: RequestError | None = None
+
+    def abort(self, error: RequestError) -> None:
+        if self.generation:
+            self.generation.end(error)
+        elif self._preprocessing and not self._error:
+            self._error = error
+            self._preprocessing.reschedule(0)
 
     @asynccontextmanager
     async def interruptible(self) -> AsyncGenerator[None]:
-        """Makes an abort interrupt the block, which then raises the abort's error."""
-        errors: list[RequestError] = []
-
-        def interrupt(error: RequestError) -> None:
-            if not errors:
-                errors.append(error)
-                scope.reschedule(0)
-
+        """An abort cancels this block, which then raises the abort's error."""
         try:
-            async with asyncio.timeout(None) as scope:
-                self.on_abort = interrupt
+            async with asyncio.timeout(None) as self._preprocessing:
                 yield
         except TimeoutError:
-            if not errors:
+            if not self._error:
                 raise
         finally:
-            self.on_abort = lambda error: None
-        if errors:
-            raise errors[0]
+            self._preprocessing = None
+        if self._error:
+            raise self._error
+
+    def hold_logprobs(self, count: int) -> None:
+        self._admission.hold_logprobs(self, count)
 
 
 class Admission:
     def __init__(self, capacity: int, timeout_s: float) -> None:
-        self.refusal: str | None = "The engine has not started. Use `async with AsyncEngine(...)`."
+        self._refusal: str | None = None
         self._capacity = capacity
         self._timeout_s = timeout_s
-        self._tickets: set[Ticket] = set()
-        self._answers = 0
+        self._slots: set[Slot] = set()
+        self._choices = 0
         self._logprobs = 0
         self._empty = asyncio.Event()
 
     def __len__(self) -> int:
-        return len(self._tickets)
+        return len(self._slots)
 
-    @contextmanager
-    def admit(self, answers: int, owner: object) -> Generator[Ticket]:
-        if self.refusal:
-            raise EngineUnavailable(self.refusal)
-        if self._answers and self._answers + answers > self._capacity:
-            raise ServerOverloaded(
-                f"The server has {self._answers} requests open, and its limit is {self._capacity}. "
-                "Try again shortly, or raise --max-queued-requests."
-            )
-        ticket = Ticket(owner)
-        timer = asyncio.get_running_loop().call_later(self._timeout_s, self._expire, ticket)
-        self._tickets.add(ticket)
-        self._answers += answers
-        self._empty.clear()
-        try:
-            yield ticket
-        finally:
-            timer.cancel()
-            self._tickets.remove(ticket)
-            self._answers -= answers
-            self._logprobs -= ticket.logprobs
-            if not self._tickets:
-                self._empty.set()
+    @property
+    def refusal(self) -> str | None:
+        """Why new requests are refused, if they are."""
+        return self._refusal
 
-    def hold_logprobs(self, ticket: Ticket, count: int) -> None:
-        """Notes how many a prompt has by now. Past the limit, ends the request with the most."""
-        grew = count > ticket.logprobs
-        self._logprobs += count - ticket.logprobs
-        ticket.logprobs = count
-        if not grew or self._logprobs <= MAX_HELD_LOGPROBS:
-            return
-        held: Counter[object] = Counter()
-        for each in self._tickets:
-            held[each.owner] += each.logprobs
-        # An ended request keeps its own while its reader stalls, so at some point none may grow.
-        full = self._logprobs > 2 * MAX_HELD_LOGPROBS
-        owner = ticket.owner if full else max(held, key=held.__getitem__)
-        its_own_doing = held[owner] > MAX_HELD_LOGPROBS // 2  # so a retry would not help
-        error = (InvalidValue if its_own_doing else ServerOverloaded)(
-            f"Open requests may hold {MAX_HELD_LOGPROBS} logprobs together, and this one has "
-            f"{held[owner]}. Lower top_logprobs, n or max_tokens."
-        )
-        for each in self._tickets:
-            if each.owner is owner:
-                each.on_abort(error)
+    def refuse_new(self, reason: str) -> None:
+        self._refusal = reason
 
-    async def wait_until_empty(self, timeout_s: float) -> None:
-        if self._tickets:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._empty.wait(), timeout_s)
+    def accept_new(self) -> None:
+        self._refusal = None
 
     def abort_all(self, reason: str) -> None:
         """Ends every open request, and refuses new ones, with this message."""
-        self.refusal = reason
-        for ticket in self._tickets:
-            ticket.on_abort(EngineUnavailable(reason))
+        self.refuse_new(reason)
+        for slot in self._slots:
+            slot.abort(EngineUnavailable(reason))
 
-    def _expire(self, ticket: Ticket) -> None:
+    async def wait_until_empty(self, timeout_s: float) -> None:
+        if self._slots:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._empty.wait(), timeout_s)
+
+    @contextmanager
+    def admit(self, choices: int, owner: object = None) -> Generator[Slot]:
+        if self._refusal:
+            raise EngineUnavailable(self._refusal)
+        if self._choices and self._choices + choices > self._capacity:
+            raise ServerOverloaded(
+                f"The server has {self._choices} requests open, and its limit is {self._capacity}. "
+                "Try again shortly, or raise --max-queued-requests."
+            )
+        slot = Slot(self, owner)
+        timer = asyncio.get_running_loop().call_later(self._timeout_s, self._expire, slot)
+        self._slots.add(slot)
+        self._choices += choices
+        self._empty.clear()
+        try:
+            yield slot
+        finally:
+            timer.cancel()
+            self._slots.remove(slot)
+            self._choices -= choices
+            self._logprobs -= slot.logprobs
+            slot.owner = None  # a Generation may outlive its request, and must not keep its input
+            if not self._slots:
+                self._empty.set()
+
+    def hold_logprobs(self, slot: Slot, count: int) -> None:
+        """Records how many a prompt holds. Past the limit, aborts the request that holds most."""
+        grew = count > slot.logprobs
+        self._logprobs += count - slot.logprobs
+        slot.logprobs = count
+        if not grew or self._logprobs <= MAX_HELD_LOGPROBS:
+            return
+        held: Counter[object] = Counter()
+        for each in self._slots:
+            held[each.owner] += each.logprobs
+        # An aborted request frees nothing while its reader stalls. So at twice the limit, any
+        # request that grows is aborted.
+        hard_limit_reached = self._logprobs > 2 * MAX_HELD_LOGPROBS
+        victim = slot.owner if hard_limit_reached else max(held, key=held.__getitem__)
+        retry_could_succeed = held[victim] <= MAX_HELD_LOGPROBS // 2
+        error = (ServerOverloaded if retry_could_succeed else InvalidValue)(
+            f"Open requests may hold {MAX_HELD_LOGPROBS} logprobs together, and this one has "
+            f"{held[victim]}. Lower top_logprobs, n or max_tokens."
+        )
+        for each in self._slots:
+            if each.owner is victim:
+                each.abort(error)
+
+    def _expire(self, slot: Slot) -> None:
         message = (
             f"The request was not finished within {self._timeout_s:g} s. "
             "Ask for less, or raise --request-timeout."
         )
-        ticket.on_abort(RequestTimeout(message))
+        slot.abort(RequestTimeout(message))

@@ -1,7 +1,7 @@
-"""An admitted request, as its reader sees it."""
+"""The output of one submitted prompt, as a stream of deltas."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -9,73 +9,70 @@ from ...engine.protocol import Sample, Sampling
 from ..errors import RequestError
 from ..outputs import Answer, Delta, Logprob, Usage
 from ..prompts import Prompt
-from ..telemetry.trace import Lane, Trace
+from ..telemetry.trace import RequestTrace
 from ..text.reply import ReplyFormat, ReplyReader
 from ..text.tokenizer import Tokenizer
-from .journal import Entry, Journal
+from .admission import Slot
+from .journal import Choice, Journal
 
 MAX_TOKENS_PER_DELTA = 256  # bounds the time and memory that catching up takes at once
 
 
 @dataclass(eq=False)
-class _Choice:
-    entry: Entry
-    reader: ReplyReader
-    read: int = 0  # samples turned into deltas
+class _ChoiceReader:
+    """How far one choice has been turned into deltas."""
+
+    choice: Choice
+    parser: ReplyReader
+    read: int = 0  # of its samples
     done: bool = False
 
 
 class Generation:
-    """Text is made as the reader asks for it, so one that stalls costs only the token ids."""
+    """Detokenizes as its reader asks, so a reader that stalls costs only the token ids."""
 
     def __init__(
-        self,
-        journal: Journal,
-        tokenizer: Tokenizer,
-        prompt: Prompt,
-        form: ReplyFormat,
-        samplings: list[Sampling],
-        background: bool,
-        hold_logprobs: Callable[[int], None],
-        trace: Trace,
+        self, journal: Journal, tokenizer: Tokenizer, prompt: Prompt, form: ReplyFormat, slot: Slot
     ) -> None:
         self.dropped = prompt.dropped  # what truncation removed, if anything
         self._journal = journal
         self._tokenizer = tokenizer
         self._prompt = prompt
-        self._hold_logprobs = hold_logprobs
+        self._form = form
+        self._slot = slot
         self._changed = asyncio.Event()
-        tokens, spans, items = prompt.tokens, prompt.spans, prompt.items
-        images_end = spans[-1].stop if spans else 0
-        lanes = [Lane(trace, s.choice, len(tokens), images_end, s.max_tokens) for s in samplings]
-        self._choices = [
-            _Choice(
-                Entry(tokens, spans, items, sampling, self._on_change, background, lane),
-                ReplyReader(tokenizer, form, sampling.min_tokens, tokens),
-            )
-            for sampling, lane in zip(samplings, lanes, strict=True)
-        ]
-        trace.add_prompt(len(tokens), prompt.image_tokens, lanes)
-        for choice in self._choices:
-            journal.add(choice.entry)
+        self._readers: list[_ChoiceReader] = []
+
+    def submit(self, samplings: list[Sampling], background: bool, trace: RequestTrace) -> None:
+        """Sends a choice to the core for each of `samplings`. The engine calls this, once."""
+        prompt, tokens = self._prompt, self._prompt.tokens
+        traces = trace.add_prompt(
+            len(tokens), prompt.image_tokens, len(samplings), samplings[0].max_tokens
+        )
+        for sampling, each in zip(samplings, traces, strict=True):
+            choice = Choice(tokens, prompt.spans, prompt.items, sampling, each, self, background)
+            parser = ReplyReader(self._tokenizer, self._form, sampling.min_tokens, tokens)
+            self._readers.append(_ChoiceReader(choice, parser))
+        for reader in self._readers:
+            self._journal.add(reader.choice)
 
     @property
     def choices(self) -> int:
-        return len(self._choices)
+        return len(self._readers)
 
     @property
     def usage(self) -> Usage:
         return Usage(
             prompt_tokens=len(self._prompt.tokens),
-            completion_tokens=sum(choice.read for choice in self._choices),
-            cached_tokens=self._choices[0].entry.cached_tokens or 0,
+            completion_tokens=sum(reader.read for reader in self._readers),
+            cached_tokens=self._readers[0].choice.trace.cached_tokens or 0,
             image_tokens=self._prompt.image_tokens,
         )
 
     def end(self, error: RequestError | None = None) -> None:
         """Stops what is still running. The reader gets the tokens so far, and then the error."""
-        for choice in self._choices:
-            self._journal.end(choice.entry, error)
+        for reader in self._readers:
+            self._journal.end(reader.choice, error)
 
     def __aiter__(self) -> AsyncGenerator[Delta]:
         return interleave([self])
@@ -89,69 +86,74 @@ class Generation:
 
     @property
     def done(self) -> bool:
-        return all(choice.done for choice in self._choices)
+        return all(reader.done for reader in self._readers)
 
     def notify(self, changed: asyncio.Event) -> None:
-        """Has this event set whenever `poll` may have something new."""
+        """Sets this event whenever `poll` may have something new."""
         self._changed = changed
 
     def poll(self) -> Iterator[Delta]:
-        for choice in self._choices:
-            if not choice.done and (delta := self._read(choice)):
+        for reader in self._readers:
+            if not reader.done and (delta := self._read(reader)):
                 yield delta
 
-    def _on_change(self) -> None:
+    def choice_changed(self) -> None:
+        """The journal calls this when a choice has new tokens, or has ended."""
         self._changed.set()
-        if all(choice.entry.ended for choice in self._choices):
+        if all(reader.choice.ended for reader in self._readers):
             self._prompt.release()
-        elif (alternatives := self._choices[0].entry.sampling.logprobs) is not None:
-            tokens = sum(len(choice.entry.samples) for choice in self._choices)
-            self._hold_logprobs(tokens * (1 + alternatives))
+        elif (alternatives := self._readers[0].choice.sampling.logprobs) is not None:
+            tokens = sum(len(reader.choice.samples) for reader in self._readers)
+            self._slot.hold_logprobs(tokens * (1 + alternatives))
 
-    def _read(self, choice: _Choice) -> Delta | None:
-        entry, reader = choice.entry, choice.reader
-        samples = entry.samples[choice.read : choice.read + MAX_TOKENS_PER_DELTA]
+    def _read(self, reader: _ChoiceReader) -> Delta | None:
+        choice, parser = reader.choice, reader.parser
+        samples = choice.samples[reader.read : reader.read + MAX_TOKENS_PER_DELTA]
         if not samples:
-            if entry.error:
-                raise entry.error
-            choice.done = entry.ended
+            if choice.error:
+                raise choice.error
+            reader.done = choice.ended
             return None
 
-        delta = Delta(choice=entry.sampling.choice)
+        delta = Delta(choice=choice.sampling.choice)
         for sample in samples:
-            choice.read += 1
+            reader.read += 1
             delta.token_ids.append(sample.token)
             if sample.logprob is not None:
                 delta.logprobs.append(self._describe(sample, sample.logprob))
-            if sample.token not in entry.sampling.stop_token_ids:
-                reader.push(sample.token, delta)
-            if reader.stopped:
+            if sample.token not in choice.sampling.stop_token_ids:
+                parser.push(sample.token, delta)
+            if parser.stopped:
                 break
 
-        caught_up = choice.read == len(entry.samples)
-        if reader.stopped or (caught_up and entry.finish_reason):
-            reader.finish(delta)
-            if reader.stopped or entry.finish_reason == "stop":
-                delta.finish_reason = "tool_calls" if reader.has_calls else "stop"
-            else:
-                delta.finish_reason = "length"
-            choice.done = True
-            entry.lane.finish(delta.finish_reason, choice.read)
-            self._journal.end(entry)
-            if self.done:
-                delta.usage = self.usage
-        elif entry.ended or not caught_up:
+        caught_up = reader.read == len(choice.samples)
+        if parser.stopped or (caught_up and choice.finish_reason):
+            self._finish(reader, delta)
+        elif choice.ended or not caught_up:
             self._changed.set()
         return delta
 
+    def _finish(self, reader: _ChoiceReader, last: Delta) -> None:
+        choice, parser = reader.choice, reader.parser
+        parser.finish(last)
+        if parser.stopped or choice.finish_reason == "stop":
+            last.finish_reason = "tool_calls" if parser.has_calls else "stop"
+        else:
+            last.finish_reason = "length"
+        reader.done = True
+        choice.trace.delivered(last.finish_reason, reader.read)
+        self._journal.end(choice)
+        if self.done:
+            last.usage = self.usage
+
     def _describe(self, sample: Sample, logprob: float) -> Logprob:
-        spell = self._tokenizer.token_bytes
-        others = [Logprob(token, spell(token), value) for token, value in sample.alternatives]
-        return Logprob(sample.token, spell(sample.token), logprob, others)
+        to_bytes = self._tokenizer.token_bytes
+        others = [Logprob(token, to_bytes(token), value) for token, value in sample.alternatives]
+        return Logprob(sample.token, to_bytes(sample.token), logprob, others)
 
 
 async def interleave(generations: Sequence[Generation]) -> AsyncGenerator[Delta]:
-    """Reads all at once, so that each meets its stop strings in time. Numbers choices in order."""
+    """Reads all at once, so that each stop string is found promptly. Numbers choices in order."""
     changed = asyncio.Event()
     changed.set()
     firsts = accumulate((generation.choices for generation in generations), initial=0)
@@ -159,7 +161,7 @@ async def interleave(generations: Sequence[Generation]) -> AsyncGenerator[Delta]
     for generation in generations:
         generation.notify(changed)
     while unfinished:
-        await changed.wait()  # the request's timeout ends every entry, which bounds this
+        await changed.wait()  # the request's timeout ends every choice, which bounds this
         changed.clear()
         for generation, first in unfinished.items():
             for delta in generation.poll():

@@ -1,112 +1,122 @@
-"""Every open request with its tokens so far: what lets a new core carry on where one died."""
+"""Every open choice with its tokens so far, from which a new core resumes after a crash.
 
+The journal is in memory: it outlives the core and the workers, but not the frontend.
+"""
+
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Protocol
 
 from ...engine.protocol import (
+    Admitted,
     Cancel,
     EncoderItem,
     FinishReason,
     MediaSpan,
     Outputs,
+    Preempted,
     Sample,
     Sampling,
-    Started,
+    Scheduled,
     Submit,
 )
 from ..errors import EngineCrashed, InvalidValue, RequestError
-from ..telemetry.trace import Lane
+from ..telemetry.trace import ChoiceTrace
 
-SUSPECT_AFTER_STRIKES = 2
+SUSPECT_AFTER_CRASHES_WITHOUT_TOKEN = 2
 SUSPECT_AFTER_CRASHES = 12  # catches a request that gains a token or two before each crash
 TOKENS_TO_FORGIVE_CRASHES = 16
 
 
+class Listener(Protocol):
+    def choice_changed(self) -> None: ...
+
+
 @dataclass(eq=False)
-class Entry:
-    """One answer in the making. Its reader keeps a cursor into `samples`: there is no queue."""
+class Choice:
+    """One of a prompt's n answers. Its reader keeps a cursor into `samples`: there is no queue."""
 
     prompt: list[int]
     spans: list[MediaSpan]
     items: list[EncoderItem]
     sampling: Sampling
-    on_change: Callable[[], None]
+    trace: ChoiceTrace
+    listener: Listener
     background: bool = False
-    lane: Lane = field(default_factory=Lane)
 
     samples: list[Sample] = field(default_factory=list)
-    cached_tokens: int | None = None
     finish_reason: FinishReason | None = None
     error: RequestError | None = None
     ended: bool = False
 
-    started: bool = False  # whether it has reached the present workers
-    strikes: int = 0  # crashes since its last token
-    crashes: int = 0  # since it last made real headway
+    admitted: bool = False  # by the current core, so it may have reached the workers
+    crashes_since_token: int = 0
+    crashes: int = 0  # since it last gained TOKENS_TO_FORGIVE_CRASHES tokens between two
     length_at_crash: int = 0
 
     @property
     def suspect(self) -> bool:
-        return self.strikes >= SUSPECT_AFTER_STRIKES or self.crashes >= SUSPECT_AFTER_CRASHES
+        """Whether it has been running in so many crashes that it may be their cause."""
+        return (
+            self.crashes_since_token >= SUSPECT_AFTER_CRASHES_WITHOUT_TOKEN
+            or self.crashes >= SUSPECT_AFTER_CRASHES
+        )
 
 
 class Journal:
-    """Does no I/O. While there are suspects, the oldest runs alone until a token clears it."""
+    """Does no I/O. While there are suspects, the oldest runs alone until it produces a token."""
 
     def __init__(self) -> None:
-        self._entries: dict[Entry, int | None] = {}  # oldest first, with its id in the core
-        self._submitted: dict[int, Entry] = {}
+        self._choices: dict[Choice, int | None] = {}  # oldest first, with its id in the core
+        self._submitted: dict[int, Choice] = {}
         self._ids = count()  # one for each submission, so that late outputs match nothing
         self._send: Callable[[Submit | Cancel], None] | None = None
-        self._submissions = 0  # to the present core
-        self._isolated: Entry | None = None
+        self._submissions = 0  # to the current core
+        self._alone: Choice | None = None
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._choices)
 
-    def lane_of(self, request_id: int) -> Lane | None:
-        entry = self._submitted.get(request_id)
-        return entry and entry.lane
+    def add(self, choice: Choice) -> None:
+        self._choices[choice] = None
+        if not self._alone:
+            self._submit(choice)
 
-    def add(self, entry: Entry) -> None:
-        self._entries[entry] = None
-        if not self._isolated:
-            self._submit(entry)
-
-    def end(self, entry: Entry, error: RequestError | None = None) -> None:
-        """The one way out: finished, failed, cancelled or timed out. Safe to call again."""
-        if entry.ended:
+    def end(self, choice: Choice, error: RequestError | None = None) -> None:
+        """Every choice ends here: finished, failed, cancelled or timed out. Safe to repeat."""
+        if choice.ended:
             return
-        self._withdraw(entry)
-        del self._entries[entry]
-        entry.ended, entry.error, entry.items = True, error, []
-        entry.lane.end(len(entry.samples), entry.finish_reason is not None, error)
-        if entry is self._isolated:
+        self._withdraw(choice)
+        del self._choices[choice]
+        choice.ended, choice.error, choice.items = True, error, []
+        choice.trace.ended(len(choice.samples), choice.finish_reason is not None, error)
+        if choice is self._alone:
             self._resubmit()
-        entry.on_change()
+        choice.listener.choice_changed()
 
     def connect(self, send: Callable[[Submit | Cancel], None]) -> None:
-        """A core is ready."""
+        """A core is ready: submits the open choices to it."""
         self._send, self._submissions = send, 0
         self._resubmit()
 
     def disconnect(self, cause: str) -> bool:
         """The core has died. Returns whether a request was found to be the cause, and failed."""
-        # Alone means that this core never saw another, whose last step might have been to blame.
-        culprit = self._isolated if self._submissions == 1 else None
-        present = list(self._submitted.values())
-        for entry in [entry for entry in present if entry.started] or present:
-            entry.strikes += 1
-            entry.crashes += 1
-            entry.length_at_crash = len(entry.samples)
-        self._send, self._isolated, self._submissions = None, None, 0
-        for entry in present:
-            self._put_back(entry)
+        # A suspect is to blame only if this core never ran anything else.
+        culprit = self._alone if self._submissions == 1 else None
+        submitted = list(self._submitted.values())
+        for choice in [choice for choice in submitted if choice.admitted] or submitted:
+            choice.crashes_since_token += 1
+            choice.crashes += 1
+            choice.length_at_crash = len(choice.samples)
+        self._send, self._alone, self._submissions = None, None, 0
+        for choice in submitted:
+            self._requeue(choice)
         if culprit is None:
             return False
-        for entry in self._entries:
-            entry.strikes = 0
+        for choice in self._choices:
+            choice.crashes_since_token = 0
         message = (
             f"This request crashed the engine {culprit.crashes} times, the last when it ran alone "
             f"({cause}). Other requests go on. Do not send it again unchanged."
@@ -114,68 +124,84 @@ class Journal:
         self.end(culprit, EngineCrashed(message))
         return True
 
-    def apply(self, message: Started | Outputs) -> None:
-        if isinstance(message, Started):
-            for request_id, cached_tokens in message.cached_tokens.items():
-                if entry := self._submitted.get(request_id):
-                    entry.started = True
-                    if entry.cached_tokens is None:
-                        entry.cached_tokens = cached_tokens
-            return
+    def apply(self, message: Scheduled | Outputs) -> None:
+        if isinstance(message, Scheduled):
+            self._apply_events(message.events)
+        else:
+            self._apply_outputs(message)
+
+    def _apply_events(self, events: list[Admitted | Preempted]) -> None:
+        for event in events:
+            if not (choice := self._submitted.get(event.request_id)):
+                continue
+            if isinstance(event, Admitted):
+                choice.admitted = True
+                choice.trace.admitted(event.cached_tokens, event.has_media)
+            else:
+                choice.trace.move("queue")
+
+    def _apply_outputs(self, message: Outputs) -> None:
+        now = time.monotonic()
+        for request_id, encoder_s in message.encoder_s.items():
+            if choice := self._submitted.get(request_id):
+                choice.trace.request.charge_step(encoder_s, now)
         for output in message.outputs:
-            if entry := self._submitted.get(output.request_id):
-                entry.samples += output.samples
-                entry.strikes = 0
-                if len(entry.samples) >= entry.length_at_crash + TOKENS_TO_FORGIVE_CRASHES:
-                    entry.crashes = 0
-                if output.finish_reason:
-                    self._finish(entry, output.finish_reason)
-                else:
-                    entry.on_change()
-        if self._isolated and not self._isolated.suspect:
+            if not (choice := self._submitted.get(output.request_id)):
+                continue
+            if output.samples:
+                choice.samples += output.samples
+                choice.trace.sampled(len(output.samples), now)
+            choice.crashes_since_token = 0
+            if len(choice.samples) >= choice.length_at_crash + TOKENS_TO_FORGIVE_CRASHES:
+                choice.crashes = 0
+            if output.finish_reason:
+                self._finish(choice, output.finish_reason)
+            else:
+                choice.listener.choice_changed()
+        if self._alone and not self._alone.suspect:
             self._resubmit()
 
-    def _finish(self, entry: Entry, reason: FinishReason) -> None:
-        self._withdraw(entry, cancel=False)
+    def _finish(self, choice: Choice, reason: FinishReason) -> None:
+        self._withdraw(choice, cancel=False)
         if reason == "corrupt":
             message = (
                 "The model's output for this request was not finite (NaN or infinity), so no token "
                 "could be chosen. If it happens again, serve with --dtype float32."
             )
-            self.end(entry, EngineCrashed(message))
+            self.end(choice, EngineCrashed(message))
         elif reason == "grammar":
             message = "The output format proved too complex to follow. Simplify its schema."
-            self.end(entry, InvalidValue(message))
+            self.end(choice, InvalidValue(message))
         else:
-            entry.finish_reason = reason
-            self.end(entry)
+            choice.finish_reason = reason
+            self.end(choice)
 
     def _resubmit(self) -> None:
-        """Makes the core hold the oldest suspect alone or, if there is none, everything."""
-        self._isolated = next((entry for entry in self._entries if entry.suspect), None)
-        wanted = dict.fromkeys([self._isolated] if self._isolated else self._entries)
-        for entry in [entry for entry in self._submitted.values() if entry not in wanted]:
-            self._put_back(entry)
-        for entry in wanted:
-            self._submit(entry)
+        """Leaves only the oldest suspect in the core or, if there is none, submits everything."""
+        self._alone = next((choice for choice in self._choices if choice.suspect), None)
+        wanted = dict.fromkeys([self._alone] if self._alone else self._choices)
+        for choice in [choice for choice in self._submitted.values() if choice not in wanted]:
+            self._requeue(choice)
+        for choice in wanted:
+            self._submit(choice)
 
-    def _submit(self, entry: Entry) -> None:
-        if self._send is None or self._entries[entry] is not None:
+    def _submit(self, choice: Choice) -> None:
+        if self._send is None or self._choices[choice] is not None:
             return
-        request_id = self._entries[entry] = next(self._ids)
-        self._submitted[request_id] = entry
+        request_id = self._choices[choice] = next(self._ids)
+        self._submitted[request_id] = choice
         self._submissions += 1
-        tokens = entry.prompt + [sample.token for sample in entry.samples]
-        rest = (entry.spans, entry.items, entry.sampling, entry.background)
-        self._send(Submit(request_id, tokens, len(entry.prompt), *rest))
+        tokens = choice.prompt + [sample.token for sample in choice.samples]
+        rest = (choice.spans, choice.items, choice.sampling, choice.background)
+        self._send(Submit(request_id, tokens, len(choice.prompt), *rest))
 
-    def _put_back(self, entry: Entry) -> None:
-        self._withdraw(entry)
-        entry.lane.move("queue")
+    def _requeue(self, choice: Choice) -> None:
+        self._withdraw(choice)
+        choice.trace.move("queue")
 
-    def _withdraw(self, entry: Entry, *, cancel: bool = True) -> None:
-        if (request_id := self._entries[entry]) is not None:
+    def _withdraw(self, choice: Choice, *, cancel: bool = True) -> None:
+        if (request_id := self._choices[choice]) is not None:
             del self._submitted[request_id]
-            self._entries[entry], entry.started = None, False
+            self._choices[choice], choice.admitted = None, False
             if cancel and self._send:
                 self._send(Cancel(request_id))

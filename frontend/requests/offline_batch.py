@@ -1,14 +1,17 @@
-"""Answers any number of conversations, a few at a time."""
+"""`AsyncEngine.batch`: answers any number of conversations, a bounded number at a time."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from itertools import count
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from ..errors import RequestError, ServerOverloaded, internal_error
 from ..media import ImageSource
 from ..outputs import Answer
+from ..params.sampling import SamplingParams
+from .generation import Generation
 
 RETRY_PAUSE_S = 0.25
 
@@ -19,33 +22,41 @@ Messages = Sequence[dict[str, Any]]
 BatchItem = Messages | str | tuple[str, *tuple[ImageSource | Sequence[ImageSource], ...]]
 
 
-class BatchRunner:
-    """All its batches share one window, so that together they never fill the queue."""
+class ChatEngine(Protocol):
+    def open_chat(
+        self, messages: Messages, params: SamplingParams | None = None, **options: Any
+    ) -> AbstractAsyncContextManager[Generation]: ...
 
-    def __init__(self, window: int, patience_s: float) -> None:
+
+class BatchRunner:
+    """All its batches share one limit on open items, so that they never fill the queue."""
+
+    def __init__(self, engine: ChatEngine, window: int, retry_for_s: float) -> None:
+        self._engine = engine
         self._window = window
-        self._places = asyncio.Semaphore(window)
-        self._patience_s = patience_s
+        self._open_items = asyncio.Semaphore(window)
+        self._retry_for_s = retry_for_s
 
     async def run(
         self,
         items: Iterable[BatchItem] | AsyncIterable[BatchItem],
-        answer: Callable[[Messages], Awaitable[Answer]],
+        params: SamplingParams | None,
+        options: dict[str, Any],
     ) -> list[Answer | RequestError]:
         results: dict[int, Answer | RequestError] = {}
-        # Drawn as needed, so a generator may open images lazily.
+        # Read as needed, so a generator may open images lazily.
         pending = aiter(items if isinstance(items, AsyncIterable) else _one_by_one(items))
-        drawing, indices = asyncio.Lock(), count()
+        reading, indices = asyncio.Lock(), count()
 
         async def work() -> None:
             while True:
-                async with drawing:
+                async with reading:
                     try:
                         item, index = await anext(pending), next(indices)
                     except StopAsyncIteration:
                         return
-                async with self._places:
-                    results[index] = await self._attempt(answer, _messages(item))
+                async with self._open_items:
+                    results[index] = await self._answer(_messages(item), params, options)
 
         try:
             async with asyncio.TaskGroup() as workers:
@@ -55,18 +66,18 @@ class BatchRunner:
             raise errors.exceptions[0] from None
         return [results[index] for index in range(len(results))]
 
-    async def _attempt(
-        self, answer: Callable[[Messages], Awaitable[Answer]], messages: Messages
+    async def _answer(
+        self, messages: Messages, params: SamplingParams | None, options: dict[str, Any]
     ) -> Answer | RequestError:
         now = asyncio.get_running_loop().time
-        deadline = now() + self._patience_s
+        deadline = now() + self._retry_for_s
         while True:
             try:
-                return await answer(messages)
+                async with self._engine.open_chat(messages, params, **options) as generation:
+                    return (await generation.collect())[0]
             except RequestError as error:
                 if not isinstance(error, ServerOverloaded) or now() > deadline:
-                    # A copy, since the original's traceback holds the images.
-                    return type(error)(error.message, error.param)
+                    return error.detached()
             except Exception as error:  # even this must not cost the other items their answers
                 logger.exception("An item of a batch failed in the frontend")
                 return internal_error(error)
@@ -79,7 +90,7 @@ async def _one_by_one(items: Iterable[BatchItem]) -> AsyncIterator[BatchItem]:
 
 
 def _messages(item: Any) -> Messages:
-    """What has none of the short forms is left for the prompt builder to judge."""
+    """Expands the short forms. Anything else is left for the prompt builder to validate."""
     match [item] if isinstance(item, str) else item:
         case [str(question), [*images]] | [str(question), *images]:
             parts = [{"type": "image", "image": image} for image in images]

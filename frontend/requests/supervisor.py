@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from ...engine.errors import StartupError, VergenceError
 from ...engine.ipc.process import Child, ProcessFailed
-from ...engine.protocol import FromCore, Limits, Outputs, Ping, Ready, Start, Started
+from ...engine.protocol import FromCore, Limits, Outputs, Ping, Ready, Scheduled, Start
 from ..telemetry.monitor import Monitor
 from ..telemetry.stages import Stages, showing_stages
 from .journal import Journal
 
 CORE_MODULE = "vergence.engine.main"
-START_SILENCE_S = 120.0  # importing torch from a cold disk gives no sign of progress
+START_TIMEOUT_S = 120.0  # between signs of progress; importing torch from a cold disk gives none
 PING_AFTER_S = 1.0
 CRASH_LOOP_LENGTH = 6  # crashes in a row with no token between them and no request to blame
 STABLE_AFTER_S = 60.0
@@ -25,7 +25,7 @@ logger = logging.getLogger("vergence")
 
 
 class CrashLoop(VergenceError):
-    """The engine keeps dying, and has been given up."""
+    """The engine keeps dying, so it is not restarted again."""
 
 
 class Supervisor:
@@ -52,7 +52,7 @@ class Supervisor:
         stages.say("The model is loaded")
         for note in ready.notes:
             logger.info(note)
-        self._start = replace(self._start, limits=ready.limits)  # what was admitted must still fit
+        self._start = replace(self._start, limits=ready.limits)  # a restart keeps the limits
         return ready.limits
 
     async def run(self) -> NoReturn:
@@ -79,8 +79,8 @@ class Supervisor:
         stages.begin("starting the workers")
         core = self._core = await Child.start(CORE_MODULE, "core", FromCore)
         core.send(self._start)
-        silence_s = max(START_SILENCE_S, self._start.config.stall_timeout)
-        while not isinstance(message := await core.receive(silence_s), Ready):
+        timeout_s = max(START_TIMEOUT_S, self._start.config.stall_timeout)
+        while not isinstance(message := await core.receive(timeout_s), Ready):
             stages.advance("loading weights")
         self._ready = True
         self._monitor.core_is_ready()
@@ -94,19 +94,20 @@ class Supervisor:
             if not await core.wait(PING_AFTER_S):
                 core.send(Ping())
             message = await core.receive(self._start.config.stall_timeout)
-            if isinstance(message, Started | Outputs):
-                self._monitor.observe(message, self._journal.lane_of)
+            if isinstance(message, Scheduled | Outputs):
                 self._journal.apply(message)
-            if isinstance(message, Outputs) and (message.outputs or time.monotonic() > stable_at):
-                self._crashes_in_a_row = 0
+            if isinstance(message, Outputs):
+                self._monitor.step_finished(message.stats)
+                if message.outputs or time.monotonic() > stable_at:
+                    self._crashes_in_a_row = 0
 
     async def _recover(self, cause: str) -> None:
         self._ready = False
         blamed = self._journal.disconnect(cause)
         self._crashes_in_a_row = 0 if blamed else self._crashes_in_a_row + 1
-        hopeless = self._crashes_in_a_row >= CRASH_LOOP_LENGTH
-        self._monitor.core_has_failed(restarting=not hopeless)
-        if hopeless:
+        giving_up = self._crashes_in_a_row >= CRASH_LOOP_LENGTH
+        self._monitor.core_has_failed(restarting=not giving_up)
+        if giving_up:
             raise CrashLoop(f"The engine failed {CRASH_LOOP_LENGTH} times in a row: {cause}.")
         logger.error(
             "The engine failed: %s. Restarting it; %d open request(s) will resume%s",

@@ -1,12 +1,6 @@
-"""Counters and histograms that one event loop owns, and prometheus-client reads when scraped.
+"""Metrics that are plain numbers on the event loop, and are read only when Prometheus scrapes."""
 
-Its own kinds take a lock for each value and scan their buckets, and cannot count the equal gaps of
-a step's 256 streams at once.
-"""
-
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Mapping
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -17,24 +11,12 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from .histogram import Histogram
+
 PREFIX = "vergence:"
 MODEL_LABEL = "model_name"
 
 Reading = Callable[[], float | Mapping[str, float]]  # one value, or one for each value of a label
-
-
-class Histogram:
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds = [*bounds, float("inf")]
-        self._counts = [0] * len(self._bounds)
-        self.sum = 0.0
-
-    def observe(self, value: float, times: int = 1) -> None:
-        self._counts[bisect_left(self._bounds, value)] += times
-        self.sum += value * times
-
-    def buckets(self) -> list[tuple[str, float]]:
-        return list(zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True))
 
 
 class Instruments(Collector):
@@ -53,12 +35,11 @@ class Instruments(Collector):
     def gauge(self, name: str, meaning: str, read: Reading, label: str | None = None) -> None:
         self._add(GaugeMetricFamily, name, meaning, read, label)
 
-    def histogram(self, name: str, meaning: str, bounds: Sequence[float]) -> Histogram:
-        histogram = Histogram(bounds)
-
+    def histogram(self, name: str, meaning: str, histogram: Histogram) -> Histogram:
         def family() -> Metric:
             metric = HistogramMetricFamily(PREFIX + name, meaning, labels=[MODEL_LABEL])
-            metric.add_metric([self.model_name], histogram.buckets(), histogram.sum)
+            buckets = [(floatToGoString(bound), count) for bound, count in histogram.buckets()]
+            metric.add_metric([self.model_name], buckets, histogram.sum)
             return metric
 
         self._families.append(family)

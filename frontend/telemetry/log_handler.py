@@ -17,7 +17,7 @@ class BackgroundLogHandler(logging.Handler):
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         self._descriptor = descriptor
-        # Not a Queue, whose lock would deadlock when a finalizer logs in the midst of a call.
+        # Not a Queue, whose lock would deadlock when a finalizer logs in the middle of a call.
         self._waiting: SimpleQueue[str | threading.Event] = SimpleQueue()
         self._dropped = 0
         threading.Thread(target=self._write_all, name="log", daemon=True).start()
@@ -43,13 +43,13 @@ class BackgroundLogHandler(logging.Handler):
             if isinstance(item := self._waiting.get(), threading.Event):
                 item.set()
                 continue
-            # Not through sys.stderr, whose lock a blocked write would hold against the exit.
+            # Not through sys.stderr, where a blocked write would hold a lock that exiting needs.
             data = item.encode(errors="backslashreplace")
             with suppress(OSError):
                 while data:
                     try:
                         data = data[os.write(self._descriptor, data) :]
-                    except BlockingIOError:  # whoever shares the descriptor can make it so
+                    except BlockingIOError:  # another process can make a shared pipe non-blocking
                         select.select([], [self._descriptor], [])
 
 

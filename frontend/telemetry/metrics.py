@@ -5,10 +5,10 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from ...engine.config import EngineConfig
 from ...engine.protocol import BLOCK_SIZE, Limits
 from .activity import Activity
+from .histogram import SECONDS, Histogram
 from .instruments import Instruments
-from .trace import Trace
+from .trace import RequestTrace
 
-SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)][:-2]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 SIZES = [1 << power for power in range(15)]
 
@@ -20,7 +20,7 @@ class Metrics(Instruments):
         super().__init__(model_name)
         self._declare_gauges(activity)
         self._declare_counters(activity)
-        self._declare_histograms()
+        self._declare_histograms(activity)
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -33,22 +33,22 @@ class Metrics(Instruments):
         }
         self.info("cache_config_info", "The KV cache's settings, as labels", facts)
 
-    def observe_finished(self, trace: Trace) -> None:
+    def observe_finished(self, trace: RequestTrace) -> None:
         seconds = trace.seconds
         self._total.observe(trace.total_s)
         for phases, histogram in self._phases.items():
             histogram.observe(sum(seconds[phase] for phase in phases))
-        for lanes in trace.prompts:
-            first = lanes[0]
+        for choices in trace.prompts:
+            first = choices[0]
             self._prompt_tokens.observe(first.prompt_tokens)
             self._computed_tokens.observe(first.prompt_tokens - (first.cached_tokens or 0))
-            self._choices.observe(len(lanes))
+            self._choices.observe(len(choices))
             self._max_tokens.observe(first.max_tokens)
-            self._longest_answer.observe(max(lane.output_tokens for lane in lanes))
-        for lane in trace.lanes:
-            self._output_tokens.observe(lane.output_tokens)
-            if (gaps := lane.output_tokens - 1) > 0:
-                self._per_token.observe((lane.last_token_at - lane.first_token_at) / gaps)
+            self._longest_answer.observe(max(choice.output_tokens for choice in choices))
+        for choice in trace.choices:
+            self._output_tokens.observe(choice.output_tokens)
+            if (gaps := choice.output_tokens - 1) > 0:
+                self._per_token.observe((choice.last_token_at - choice.first_token_at) / gaps)
 
     def _declare_gauges(self, now: Activity) -> None:
         add, answers = self.gauge, now.running_and_waiting
@@ -75,20 +75,23 @@ class Metrics(Instruments):
             lambda: core().encoded_items + core().reused_items,
         )
         add("encoder_cache_hits", "Those that were encoded already", lambda: core().reused_items)
-        add("num_preemptions", "Answers that gave up their KV blocks", lambda: core().preemptions)
-        add("spec_decode_num_draft_tokens", "Tokens guessed ahead", lambda: core().drafted_tokens)
-        add("spec_decode_num_accepted_tokens", "Right guesses", lambda: core().accepted_tokens)
+        add("num_preemptions", "Answers that were preempted", lambda: core().preemptions)
+        add("spec_decode_num_draft_tokens", "Draft tokens proposed", lambda: core().drafted_tokens)
+        add("spec_decode_num_accepted_tokens", "Those accepted", lambda: core().accepted_tokens)
         add("engine_restarts", "Restarts of the core and the workers", lambda: counts.restarts)
         add("request_success", "Answers that ended", lambda: now.finish_reasons, "finished_reason")
         add("request_failures", "Requests that got an error", lambda: now.failures, "code")
 
-    def _declare_histograms(self) -> None:
-        add = self.histogram
+    def _declare_histograms(self, now: Activity) -> None:
+        def add(name: str, meaning: str, bounds: list[float] | list[int]) -> Histogram:
+            return self.histogram(name, meaning, Histogram(bounds))
+
         self.step_tokens = add("iteration_tokens_total", "Tokens computed in a step", SIZES)
         self.batch_size = add("batch_size", "Answers in a step of the decoder", SIZES[:11])
         self.vision_batch_size = add("vision_batch_size", "Items encoded together", SIZES[:9])
-        self.first_token = add("time_to_first_token_seconds", "From arrival to a token", SECONDS)
-        self.token_gap = add("inter_token_latency_seconds", "Between an answer's outputs", SECONDS)
+        ttft, itl = now.counts.time_to_first_token, now.counts.inter_token_latency
+        self.histogram("time_to_first_token_seconds", "From arrival to the first token", ttft)
+        self.histogram("inter_token_latency_seconds", "Between an answer's outputs", itl)
 
         # Of finished requests only.
         self._total = add("e2e_request_latency_seconds", "From arrival to the last token", SECONDS)

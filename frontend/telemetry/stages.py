@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 from ...engine.sizing.memory import size
 
-# A stage that goes on says so: often at first, and less often as it gets long.
+# A long stage logs a reminder: often at first, and less often as it goes on.
 FIRST_REMINDER_S, LAST_REMINDER_S, REMINDER_SHARE = 2.0, 30.0, 0.25
 TICK_S = 0.25
 SILENCE_S = 10.0
@@ -35,7 +35,7 @@ class Stages:
         self.say(stage[0].upper() + stage[1:])
 
     def advance(self, stage: str) -> None:
-        """A piece of this stage's work is done."""
+        """Records progress in this stage, beginning it if it is new."""
         if stage != self._stage:
             self.begin(stage)
         self._advanced_at = time.monotonic()

@@ -21,7 +21,7 @@ from vergence.frontend import (
     SamplingParams,
     StartupError,
 )
-from vergence.frontend.apis.openai.completions import CHAT_BATCH_PATH, TEXT_PATH, Completions
+from vergence.frontend.apis.openai.api import CHAT_BATCH_PATH, TEXT_PATH, OpenAIApi
 
 FIXED = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 ENDLESS = SamplingParams(ignore_eos=True, n=8)
@@ -76,16 +76,16 @@ async def test_a_list_with_too_many_logprobs_is_not_told_to_retry(engine, monkey
     monkeypatch.setattr("vergence.frontend.requests.admission.MAX_HELD_LOGPROBS", 2000)
     body = {"prompt": ["Hi"] * 8, "max_tokens": 40, "ignore_eos": True, "logprobs": 20}
     with pytest.raises(InvalidValue, match="logprobs"):
-        await Completions(engine, []).answer(TEXT_PATH, body, "list")
+        await OpenAIApi(engine, []).answer(TEXT_PATH, body, "list")
 
 
 async def test_a_list_waits_for_the_image_memory_that_it_holds_itself(engine, monkeypatch):
-    pixels = engine._prompts.media.pixels
+    pixels = engine.processor.prompts.media.pixels
     async with engine.open_chat(ask("What?", noise(4)), FIXED):
         monkeypatch.setattr(pixels, "capacity", pixels.used)
     monkeypatch.setattr(pixels, "_timeout_s", 0.001)
     body = {"messages": [ask("What?", noise(5 + n)) for n in range(3)], "max_tokens": 4}
-    reply = await Completions(engine, []).answer(CHAT_BATCH_PATH, body, "list")
+    reply = await OpenAIApi(engine, []).answer(CHAT_BATCH_PATH, body, "list")
     assert len(reply["choices"]) == 3
 
 

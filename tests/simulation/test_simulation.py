@@ -7,6 +7,7 @@ import os
 import random
 from collections import Counter, deque
 
+from support.choices import make_choice
 from support.fake_worker import (
     CORRUPTS,
     CRASHES,
@@ -18,10 +19,10 @@ from support.fake_worker import (
 )
 from vergence.engine.config import EngineConfig
 from vergence.engine.core import Core
-from vergence.engine.protocol import Limits, MediaSpan, Outputs, Ping, Sampling
+from vergence.engine.protocol import Limits, MediaSpan, Outputs, Ping, Sampling, Submit
 from vergence.engine.scheduler.blocks import blocks_for
 from vergence.frontend.errors import EngineCrashed
-from vergence.frontend.requests.journal import Entry, Journal
+from vergence.frontend.requests.journal import Journal
 
 SEEDS = int(os.environ.get("VERGENCE_SIMULATION_SEEDS", "400"))
 CONTEXT = 160
@@ -54,9 +55,11 @@ class World:
             enable_prefix_caching=rng.random() < 0.8, async_scheduling=rng.random() < 0.7
         )
         self.journal = Journal()
-        self.expected = {}  # by entry
+        self.expected = {}  # by choice
         self.cancelled = set()
+        self.crashes_seen, self.killed_alone = Counter(), set()
         self.arrivals, self.kills = rng.randint(5, 25), rng.choice([0, 0, 2, 6])
+        self.kill_rate = rng.choice([0.01, 0.01, 0.2])  # the last often hits a suspect
         self.stems = [self.parts(rng.randint(1, 3)) for _ in range(3)]
         self.conversations = []
         self.core = self.stats = None
@@ -91,38 +94,48 @@ class World:
             stop_token_ids=frozenset(rng.choice([[], [], [3]])),
             seed=rng.randrange(3),
         )
-        entry = Entry(prompt, spans, [*items.values()], sampling, on_change=lambda: None)
-        entry.background = rng.random() < 0.2
-        self.expected[entry] = undisturbed(prompt, spans, entry.items, sampling)
-        self.conversations.append([*parts, self.expected[entry]])
-        self.journal.add(entry)
+        choice = make_choice(prompt, sampling, spans, items.values())
+        choice.background = rng.random() < 0.2
+        self.expected[choice] = undisturbed(prompt, spans, choice.items, sampling)
+        self.conversations.append([*parts, self.expected[choice]])
+        self.journal.add(choice)
 
     def cancel(self):
-        entry = self.rng.choice([*self.expected])
-        if not entry.ended:
-            self.cancelled.add(entry)
-            self.journal.end(entry)
+        choice = self.rng.choice([*self.expected])
+        if not choice.ended:
+            self.cancelled.add(choice)
+            self.journal.end(choice)
 
     def start(self):
         self.to_core, self.to_worker = deque(), deque()
         self.from_worker, self.from_core = deque(), deque()
         self.core = Core(self.config, self.limits, self.from_core.append, self.to_worker.append)
         self.worker = FakeWorker(self.limits)
-        self.journal.connect(self.to_core.append)
+        self.submissions = 0
+        self.journal.connect(self.send_to_core)
+
+    def send_to_core(self, message):
+        self.submissions += isinstance(message, Submit)
+        self.to_core.append(message)
 
     def crash(self):
         """Some of what the core had sent still arrives."""
         for _ in range(self.rng.randint(0, len(self.from_core))):
             self.run_frontend()
         self.core = None
+        open_choices = [choice for choice in self.expected if not choice.ended]
+        self.crashes_seen.update(open_choices)
         self.seen["culprits"] += self.journal.disconnect("killed")
+        return [choice for choice in open_choices if choice.ended]
 
     def kill(self):
-        # No observer could tell a kill under a suspect from a crash that the suspect caused.
-        if not any(entry.suspect for entry in self.expected if not entry.ended):
-            self.kills -= 1
-            self.seen["kills"] += 1
-            self.crash()
+        """A kill while a suspect runs alone looks like its own crash. Only then is it failed."""
+        self.kills -= 1
+        self.seen["kills"] += 1
+        for choice in self.crash():
+            assert self.submissions == 1 and self.crashes_seen[choice] >= 3
+            self.killed_alone.add(choice)
+            self.seen["kills blamed on a suspect"] += 1
 
     def run_core(self):
         self.core.handle(self.to_core.popleft())
@@ -170,27 +183,30 @@ class World:
                 return
             elif self.expected and rng.random() < 0.005:
                 self.cancel()
-            elif self.core and self.kills and rng.random() < 0.01:
+            elif self.core and self.kills and rng.random() < self.kill_rate:
                 self.kill()
             else:
                 rng.choice(deliveries)()
         raise AssertionError("the engine never came to rest")
 
     def check(self):
-        for entry, expected in self.expected.items():
-            tokens = [sample.token for sample in entry.samples]
-            assert entry.ended, "a request hung"
-            if entry in self.cancelled:
+        for choice, expected in self.expected.items():
+            tokens = [sample.token for sample in choice.samples]
+            assert choice.ended, "a request hung"
+            if choice in self.cancelled:
                 assert tokens == expected[: len(tokens)]
-            elif CRASHES in entry.prompt or CORRUPTS in entry.prompt:
-                assert isinstance(entry.error, EngineCrashed)
+            elif choice in self.killed_alone:
+                assert isinstance(choice.error, EngineCrashed)
+                assert tokens == expected[: len(tokens)]
+            elif CRASHES in choice.prompt or CORRUPTS in choice.prompt:
+                assert isinstance(choice.error, EngineCrashed)
                 assert tokens == []
             else:
-                assert entry.error is None
+                assert choice.error is None
                 assert tokens == expected
-                stopped = tokens[-1] in entry.sampling.stop_token_ids
-                assert entry.finish_reason == ("stop" if stopped else "length")
-            self.seen["prefix hits"] += bool(entry.cached_tokens)
+                stopped = tokens[-1] in choice.sampling.stop_token_ids
+                assert choice.finish_reason == ("stop" if stopped else "length")
+            self.seen["prefix hits"] += bool(choice.trace.cached_tokens)
 
         self.kills, self.stats = 0, None
         self.to_core.append(Ping())
@@ -200,11 +216,11 @@ class World:
         scheduler = self.core._scheduler
         assert scheduler._pool.available == self.limits.kv_blocks
         assert len(scheduler._free_rows) == self.limits.step_sequences
-        assert not scheduler._prefixes._promised
+        assert not scheduler._prefix_cache._in_progress
         assert len(self.journal) == 0
         self.seen["preemptions"] += stats.preemptions
-        self.seen["right guesses"] += stats.accepted_tokens
-        self.seen["wrong guesses"] += stats.drafted_tokens - stats.accepted_tokens
+        self.seen["accepted drafts"] += stats.accepted_tokens
+        self.seen["rejected drafts"] += stats.drafted_tokens - stats.accepted_tokens
         self.seen["cancels"] += len(self.cancelled)
 
 
@@ -220,5 +236,6 @@ def test_every_stream_equals_its_undisturbed_run():
             raise
     print(dict(seen))
     disturbances = ["kills", "culprits", "cancels", "preemptions", "evictions", "split items"]
-    shortcuts = ["prefix hits", "right guesses", "wrong guesses"]
+    disturbances += ["kills blamed on a suspect"]
+    shortcuts = ["prefix hits", "accepted drafts", "rejected drafts"]
     assert all(seen[name] >= SEEDS / 20 for name in disturbances + shortcuts), seen

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from support.fake_worker import FakeWorker, item
-from vergence.engine.protocol import Limits, MediaSpan, Sampling, Submit
+from vergence.engine.protocol import Admitted, Limits, MediaSpan, Preempted, Sampling, Submit
 from vergence.engine.scheduler.request import Request
 from vergence.engine.scheduler.scheduler import Scheduler
 
@@ -44,8 +44,11 @@ class Bench:
     def step(self):
         """The step, and the ids of the requests that got a token from it."""
         step = self.scheduler.plan()
-        outputs = self.scheduler.complete(step, self.worker.step(step.plan))
-        return step, [output.request_id for output in outputs]
+        self.events = self.scheduler.take_events()
+        self.report = self.scheduler.complete(
+            step, replace(self.worker.step(step.plan), encoder_s=2)
+        )
+        return step, [output.request_id for output in self.report.outputs]
 
     def finish(self):
         steps = []
@@ -94,7 +97,7 @@ def test_a_prefix_hit_inside_an_image_encodes_only_that_image():
     bench.finish()
     bench.add(2, *images, [2])
     step, _ = bench.step()
-    assert step.cached_tokens == {2: 32}
+    assert bench.events == [Admitted(2, cached_tokens=32, has_media=True)]
     assert step.plan.encode.items == images[1:]
 
 
@@ -104,7 +107,7 @@ def test_a_moved_image_comes_from_the_encoder_cache():
     bench.finish()
     bench.add(1, [7], item(0, tokens=40), [1])
     step, answered = bench.step()
-    assert (step.cached_tokens, step.plan.encode, answered) == ({1: 0}, None, [1])
+    assert (bench.events[0].cached_tokens, step.plan.encode, answered) == (0, None, [1])
 
 
 def test_a_shared_prefix_is_computed_once_when_requests_arrive_together():
@@ -165,3 +168,25 @@ def test_a_stream_is_spared_while_its_first_token_is_in_flight():
     bench.scheduler.plan()
     bench.add(1, *map(item, range(8)), [1])
     assert len(bench.scheduler.plan().plan.encode.items) == 1
+
+
+def test_a_preemption_is_reported_before_the_admission_that_caused_it():
+    bench = Bench(step_sequences=1)
+    bench.add(0, [1, 2], background=True)
+    bench.step()
+    bench.add(1, [3], max_tokens=1)
+    bench.step()
+    assert bench.events == [Preempted(0), Admitted(1, cached_tokens=0, has_media=False)]
+    bench.step()
+    assert bench.events == [Admitted(0, cached_tokens=0, has_media=False)]
+
+
+def test_encoder_time_is_reported_for_each_request_until_its_first_token():
+    bench = Bench()
+    bench.add(0, [1], max_tokens=9)
+    bench.add(1, [2] * 100)
+    reported = []
+    for _ in range(3):
+        bench.step()
+        reported.append(bench.report.encoder_s)
+    assert reported == [{0: 2, 1: 2}, {1: 2}, {}]

@@ -11,7 +11,6 @@ import pytest
 
 from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.config import EngineConfig
-from vergence.frontend.apis.openai.completions import Completions
 from vergence.frontend.batches.jobs import Jobs
 from vergence.frontend.http.app import create_app
 from vergence.frontend.http.batch_routes import BatchRoutes
@@ -22,9 +21,12 @@ USAGE = {"prompt_tokens": 3, "completion_tokens": 2, "prompt_tokens_details": {"
 
 
 class EchoEngine:
-    """Answers with the request's body. One whose `user` is in `stalled` is never answered."""
+    """Stands in for both the engine and the API over it, and answers with the request's body.
 
-    started, problem = True, None
+    A request whose `user` is in `stalled` is never answered.
+    """
+
+    started, problem, model_names = True, None, ["echo"]
     limits = SimpleNamespace(step_sequences=8)
 
     def __init__(self, folder):
@@ -35,7 +37,11 @@ class EchoEngine:
         self.stalled, self.refusals = set(), []
         self.asked, self.open_requests = [], 0
 
-    async def answer(self, path, body, request_id, **options):
+    def with_names(self, model_names):
+        return self
+
+    async def answer(self, path, body, request_id, caller):
+        options = {"background": caller.background, "trusted": caller.trusted}
         self.asked.append(body.get("user"))
         self.open_requests += 1
         try:
@@ -49,10 +55,8 @@ class EchoEngine:
 
 
 @pytest.fixture
-def engine(tmp_path_factory, monkeypatch):
-    engine = EchoEngine(tmp_path_factory.mktemp("model"))
-    monkeypatch.setattr(Completions, "answer", engine.answer)
-    return engine
+def engine(tmp_path_factory):
+    return EchoEngine(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture
@@ -77,7 +81,7 @@ def data_dir(tmp_path, monkeypatch):
 def serving(engine, data_dir):
     @asynccontextmanager
     async def serve(folder=data_dir):
-        jobs = Jobs(engine, ["echo"], folder and str(folder))
+        jobs = Jobs(engine, engine, folder and str(folder))
         try:
             await jobs.open()
             await jobs.start()

@@ -30,7 +30,7 @@ def run(engine, source, output):
         if content is not None:
             source.write_bytes(content)
         async with Batch.open(source, output, **options) as batch:
-            await batch.run(answerer or Answerer(engine, [], "first", background=True))
+            await batch.run(answerer or Answerer(engine, engine, "first", background=True))
         results = [json.loads(line) for line in output.read_bytes().splitlines()]
         assert batch.tally.settled == batch.tally.total == len(results)
         return sorted(results, key=lambda result: result["line"])
@@ -154,7 +154,9 @@ async def test_answers_to_other_requests_or_by_another_model_are_refused(
     with pytest.raises(BatchError, match="result for 'a' that matches no line"):
         await run(lines("a", seed=1), retry_failed=True)
     with pytest.raises(BatchError, match="another model"):
-        await run(lines("ab"), Answerer(engine, [], "other", background=False), retry_failed=True)
+        await run(
+            lines("ab"), Answerer(engine, engine, "other", background=False), retry_failed=True
+        )
     assert output.read_bytes() == before
 
 
@@ -163,7 +165,7 @@ async def test_an_input_that_changes_while_it_runs_stops_the_run(engine, lines, 
     async with Batch.open(source, output) as batch:
         source.write_bytes(lines("b"))
         with pytest.raises(BatchError, match="changed at line 1"):
-            await batch.run(Answerer(engine, [], "first", background=True))
+            await batch.run(Answerer(engine, engine, "first", background=True))
     assert not engine.asked
 
 
@@ -227,7 +229,7 @@ async def test_relative_paths_start_at_the_file_or_else_here(
         path.touch()
     content = b"".join(lines(name, **picture(f"{name}.png")) for name in "abc")
     content += lines("d", images=["a.png", "A" * 1000])
-    a, b, c, d = await run(content, LocalAnswerer(engine, [], "first", tmp_path))
+    a, b, c, d = await run(content, LocalAnswerer(engine, engine, "first", tmp_path))
     a, b, d = (result["response"]["body"] for result in (a, b, d))
     assert a["echo"]["messages"] == picture(str(tmp_path / "a.png"))["messages"]
     assert b["echo"]["messages"] == picture("b.png")["messages"]

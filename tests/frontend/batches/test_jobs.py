@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from vergence.engine.errors import StartupError
-from vergence.frontend.batches import work
+from vergence.frontend.batches import job_runner
 from vergence.frontend.batches.results import ResultFile
 
 CHAT = "/v1/chat/completions"
@@ -121,7 +121,7 @@ async def test_a_full_disk_holds_a_batch_up(client, lines, monkeypatch):
     def no_space(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(work, "STORAGE_RETRY_S", 0.02)
+    monkeypatch.setattr(job_runner, "STORAGE_RETRY_S", 0.02)
     with monkeypatch.context() as disk:
         disk.setattr(ResultFile, "_write", no_space)
         batch = await until(client, (await submit(client, lines("ab"))).id, lambda b: b.errors)

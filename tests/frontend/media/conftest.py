@@ -1,8 +1,11 @@
+from itertools import accumulate
+
 import pytest
 
 from vergence.engine.config import EngineConfig
 from vergence.frontend.families import ItemShape, SmolVLM
 from vergence.frontend.media.loader import MediaLoader, MediaRequest
+from vergence.frontend.telemetry.trace import RequestTrace
 
 # Leaves an image of 48 x 48 pixels as it is.
 ONE_TILE = SmolVLM(
@@ -15,10 +18,11 @@ class Loader(MediaLoader):
         """The first item of each image."""
         preprocessor = ONE_TILE.configure(settings)
         requests = [MediaRequest(s, preprocessor, f"images[{i}]") for i, s in enumerate(sources)]
-        async with self.open(requests, trusted) as images:
+        async with self.open(requests, trusted, RequestTrace()) as images:
             decoded, reservation = await self.decode(images)
         reservation.release()
-        return [items[0] for items in decoded]
+        firsts = accumulate((len(image.layout.items) for image in images[:-1]), initial=0)
+        return [decoded[first] for first in firsts]
 
 
 @pytest.fixture(scope="session")

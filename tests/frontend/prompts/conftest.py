@@ -11,30 +11,35 @@ from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.config import EngineConfig
 from vergence.engine.specs import read_spec
 from vergence.frontend.media.loader import MediaLoader
-from vergence.frontend.prompts import PromptBuilder, PromptOptions
+from vergence.frontend.params.options import Options
+from vergence.frontend.prompts import ChatInput, PromptBuilder, PromptFormat, RawInput, TokenLimits
+from vergence.frontend.telemetry.trace import RequestTrace
 
 
 class Builder(PromptBuilder):
-    """Takes options as keywords, and returns the pixels' reservation at once."""
+    """Takes limits and options as keywords, and returns the pixels' reservation at once."""
 
-    def __init__(self, model, **flags):
+    def __init__(self, model, media, **flags):
         checkpoint = Checkpoint.open(str(model))
         config = EngineConfig(model=str(model), **flags)
-        super().__init__(config, checkpoint, read_spec(checkpoint, config))
+        prompt_format = PromptFormat(config, checkpoint, read_spec(checkpoint, config))
+        super().__init__(config, prompt_format, media)
+        self.tokenizer = prompt_format.tokenizer
 
     async def chat(self, messages, max_model_len=8192, **options):
-        options = PromptOptions(max_model_len=max_model_len, **options)
-        return self._unreserved(await super().chat(messages, options))
+        return await self._prompt(ChatInput(messages), max_model_len, **options)
 
     async def raw(self, prompt, images=(), max_model_len=8192, **options):
-        options = PromptOptions(max_model_len=max_model_len, **options)
-        return self._unreserved(await super().raw(prompt, images, options))
+        return await self._prompt(RawInput(prompt, images), max_model_len, **options)
 
     async def text(self, messages, **options):
         prompt = await self.chat(messages, **options)
         return self.tokenizer.decode(prompt.tokens, skip_special=False)
 
-    def _unreserved(self, prompt):
+    async def _prompt(self, source, max_model_len, max_tokens=1, count_only=False, **options):
+        limits = TokenLimits(max_model_len, max_tokens, count_only)
+        options = Options(**{"trusted": False} | options)
+        prompt = await self.build(source, options, limits, RequestTrace())
         if prompt.reservation:
             prompt.reservation.release()
         return prompt
@@ -42,18 +47,17 @@ class Builder(PromptBuilder):
 
 @pytest.fixture(scope="session")
 async def build():
-    """Builders share one set of decoder processes."""
+    """Builders share one set of media processes."""
     builders, media = [], MediaLoader(EngineConfig())
     media.start()
 
     async def build(model, **flags):
-        builders.append(builder := Builder(model, **flags))
-        builder.media = builder.media and media
+        builders.append(builder := Builder(model, media, **flags))
         return builder
 
     yield build
     for builder in builders:
-        await builder.close()
+        builder.close()
     await media.close()
     assert media.pixels.used == 0
 

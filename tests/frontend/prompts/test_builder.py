@@ -15,7 +15,9 @@ from vergence.frontend.errors import (
     TooManyImages,
     UnsupportedParameter,
 )
-from vergence.frontend.prompts import PromptBuilder, PromptOptions
+from vergence.frontend.params.options import Options
+from vergence.frontend.prompts import ChatInput, TokenLimits
+from vergence.frontend.telemetry.trace import RequestTrace
 
 A, B = noise(1), noise(2, (40, 90))
 
@@ -75,7 +77,7 @@ async def test_a_text_models_tokens_equal_its_tokenizers(smollm):
 
 async def test_image_tokens_are_known_beforehand(smolvlm):
     with_image, without = await smolvlm.chat(ask("Hi", A)), await smolvlm.raw("<image>", [A])
-    assert with_image.image_tokens == len(without.tokens) == smolvlm.image_tokens(*A.size)
+    assert with_image.image_tokens == len(without.tokens) == smolvlm.format.image_tokens(*A.size)
     assert with_image.image_sizes == [(2048, 1536)]
     assert len((await smolvlm.chat(user(image_part(A, detail="low")))).spans) == 1
 
@@ -86,7 +88,7 @@ async def test_counting_is_exact_and_decodes_nothing(tiny, monkeypatch):
     monkeypatch.setattr(tiny.media, "decode", None)
     counted = await tiny.chat(messages, max_model_len=8, count_only=True)
     assert (counted.tokens, counted.image_sizes) == (whole.tokens, whole.image_sizes)
-    assert counted.tokens_per_image == [tiny.image_tokens(*image.size) for image in (A, B)]
+    assert counted.tokens_per_image == [tiny.format.image_tokens(*image.size) for image in (A, B)]
     assert counted.image_tokens == whole.image_tokens == sum(whole.tokens_per_image)
     with pytest.raises(ContextLengthExceeded):
         await tiny.raw([0] * 2**21, count_only=True)
@@ -168,7 +170,7 @@ async def test_too_many_images_are_refused_unopened(tiny):
 
 async def test_fifty_photos_fit_the_default_budget(smolvlm):
     messages = ask("Hi", *(encoded(noise(seed, (16, 12))) for seed in range(50)))
-    prompt = await PromptBuilder.chat(smolvlm, messages, PromptOptions(max_model_len=65536))
+    prompt = await smolvlm.build(ChatInput(messages), Options(), TokenLimits(65536), RequestTrace())
     assert len(prompt.spans) == 50 * 13
     assert smolvlm.media.pixels.used == 50 * 13 * 512 * 512 * 3
     prompt.release()
@@ -188,9 +190,9 @@ import sys
 from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.config import EngineConfig
 from vergence.engine.specs import read_spec
-from vergence.frontend.prompts import PromptBuilder
+from vergence.frontend.prompts import PromptFormat
 checkpoint = Checkpoint.open(sys.argv[1])
-PromptBuilder(EngineConfig(), checkpoint, read_spec(checkpoint))
+PromptFormat(EngineConfig(), checkpoint, read_spec(checkpoint))
 print("torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script, tiny_vlm]) == b"False\n"

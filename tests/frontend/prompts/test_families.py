@@ -106,7 +106,7 @@ async def test_qwens_images_and_video_equal_the_processors(build, published, nam
 async def test_a_request_may_not_exceed_the_servers_max_pixels(build, published):
     folder = published("Qwen2-VL-7B-Instruct")
     builder = await build(folder, mm_processor_kwargs={"max_pixels": 100_000})
-    assert 100 < builder.image_tokens(4000, 3000) <= 100_000 // 28**2
+    assert 100 < builder.format.image_tokens(4000, 3000) <= 100_000 // 28**2
     with pytest.raises(InvalidValue, match="--mm-processor-kwargs"):
         await builder.chat(ask("Hi", A), mm_processor_kwargs={"max_pixels": 200_000})
 
@@ -137,9 +137,9 @@ async def test_internvl2_has_its_own_conversation(build, published):
         f"<|im_start|>user\n1: {picture}\n?<|im_end|><|im_start|>assistant\n"
     )
     assert builder.tokenizer.token_id("<|im_end|>") in builder.tokenizer.eos_token_ids
-    assert builder.image_tokens(1024, 768) == 13 * 256 + 2
+    assert builder.format.image_tokens(1024, 768) == 13 * 256 + 2
     raw = await builder.raw(picture, [A], count_only=True)
-    assert len(raw.tokens) == builder.image_tokens(*A.size)
+    assert len(raw.tokens) == builder.format.image_tokens(*A.size)
 
 
 async def test_internvl3_equals_its_processor_in_both_layouts(build, published, tmp_path):
@@ -214,5 +214,5 @@ async def test_qwq_opens_its_reasoning(build, published):
         prompt.tokens
         == reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     )
-    assert builder.reasons
+    assert builder.format.may_reason
     assert prompt.opens_reasoning

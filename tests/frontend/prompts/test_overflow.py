@@ -16,7 +16,7 @@ async def refusal(building):
 async def test_a_prompt_fits_if_one_token_of_answer_does(tiny):
     messages = ask("What is this?", noise(0))
     length = len((await tiny.chat(messages)).tokens)
-    assert len((await tiny.chat(messages, length + 1, reserved_tokens=500)).tokens) == length
+    assert len((await tiny.chat(messages, length + 1, max_tokens=500)).tokens) == length
     message = await refusal(tiny.chat(messages, length))
     assert f"maximum context length is {length} tokens" in message
     assert f"has {length} input tokens" in message
@@ -25,7 +25,10 @@ async def test_a_prompt_fits_if_one_token_of_answer_does(tiny):
 async def test_each_images_cost_and_a_setting_that_fits_are_given(smolvlm):
     messages = ask("Hi", noise(0), noise(1), noise(2, (64, 16)))
     message = await refusal(smolvlm.chat(messages, 1100))
-    assert f"2 x {smolvlm.image_tokens(64, 48)} + {smolvlm.image_tokens(64, 16)}" in message
+    assert (
+        f"2 x {smolvlm.format.image_tokens(64, 48)} + {smolvlm.format.image_tokens(64, 16)}"
+        in message
+    )
     assert '"low"' in message
     kwargs = json.loads(re.search(r"\{.*\}", message)[0])
     assert 500 < len((await smolvlm.chat(messages, 1100, mm_processor_kwargs=kwargs)).tokens) < 1100

@@ -4,8 +4,11 @@ import shutil
 import pytest
 
 from support.photos import ask, noise
+from vergence.engine.config import EngineConfig
 from vergence.engine.errors import StartupError
 from vergence.frontend.errors import ImagePlaceholderMismatch, InvalidValue
+from vergence.frontend.startup import prepare
+from vergence.frontend.telemetry.stages import Stages
 
 PARTS = (
     "{% for m in messages %}{% for p in m.content %}"
@@ -41,7 +44,7 @@ async def test_lmdeploys_json_is_a_template(with_template, tiny_vlm):
     expected = "[S]Be kind.\n[U]Hi<|im_end|>[A]Yes?<|im_end|>\n[U]Bye<|im_end|>[A]"
     assert await builder.text(messages) == expected
     assert builder.tokenizer.token_id("<|im_end|>") in builder.tokenizer.eos_token_ids
-    assert builder.stop_strings == ["[U]"]
+    assert builder.format.stop_strings == ["[U]"]
     assert len((await builder.chat(ask("Hi", noise(0), noise(1)))).spans) == 10
 
 
@@ -129,6 +132,6 @@ async def test_files_that_disagree_stop_start_up(build, tiny_vlm, tmp_path, file
         {"allowed_local_media_path": "missing"},
     ],
 )
-async def test_a_bad_flag_stops_start_up(build, tiny_vlm, flags):
+def test_a_bad_flag_stops_start_up(tiny_vlm, flags):
     with pytest.raises(StartupError, match=r"fps|missing"):
-        await build(tiny_vlm, **flags)
+        prepare(EngineConfig(model=tiny_vlm, **flags), Stages())

@@ -106,8 +106,8 @@ async def test_an_answers_tags_are_shown(tagged):
 
 
 async def test_only_an_unclosed_think_in_the_last_turn_opens_reasoning(tagged, smollm):
-    assert tagged.reasons
-    assert not smollm.reasons
+    assert tagged.format.may_reason
+    assert not smollm.format.may_reason
     for builder in (tagged, smollm):
         assert (await builder.raw("Hi<think>\n")).opens_reasoning
         assert not (await builder.raw("Hi<think>\n</think>\n")).opens_reasoning

@@ -38,7 +38,7 @@ async def test_the_oldest_turns_go_and_are_reported(smollm):
     with pytest.raises(ContextLengthExceeded, match="truncation"):
         await smollm.chat(messages, 500)
     whole = await smollm.chat(messages, truncation="auto")
-    prompt = await smollm.chat(messages, 500, truncation="auto", reserved_tokens=100)
+    prompt = await smollm.chat(messages, 500, truncation="auto", max_tokens=100)
     kept = messages[1 + prompt.dropped.messages :]
     assert kept[0]["role"] == "user"
     assert prompt.tokens == (await smollm.chat(SYSTEM + kept)).tokens
@@ -95,5 +95,5 @@ async def test_the_last_question_is_never_cut(tiny):
         await tiny.chat(turns(3) + ask("Hi", *map(noise, range(5))), 300, truncation="auto")
     with pytest.raises(TooManyImages):
         await tiny.chat(turns(3) + ask("Hi", *map(noise, range(21))), truncation="auto")
-    prompt = await tiny.chat(turns(3) + ask("x" * 250), 300, truncation="auto", reserved_tokens=150)
+    prompt = await tiny.chat(turns(3) + ask("x" * 250), 300, truncation="auto", max_tokens=150)
     assert prompt.dropped.messages == 6

@@ -17,7 +17,7 @@ from vergence.frontend.errors import (
     UnsupportedParameter,
 )
 from vergence.frontend.families import Clip, ItemShape, SmolVLM
-from vergence.frontend.prompts import quota
+from vergence.frontend.prompts import media_quota
 
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 VIDEO = clip(26, fps=8)
@@ -123,7 +123,7 @@ async def test_other_models_refuse_video(smolvlm, smollm):
 
 
 async def test_without_pyav_the_install_is_named(build, monkeypatch):
-    monkeypatch.setattr(quota, "find_spec", lambda name: None)
+    monkeypatch.setattr(media_quota, "find_spec", lambda name: None)
     builder = await build(SMOLVLM2)
     with pytest.raises(UnsupportedParameter, match=r"pip install 'vergence\[video\]'"):
         await builder.chat(ask_about_video("Hi", VIDEO))

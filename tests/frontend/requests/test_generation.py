@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -36,14 +37,13 @@ class Served:
         self.journal, self.answer = Journal(), Answer()
         self.journal.connect(lambda _: None)
         samplings = [Sampling(max_tokens=9999, logprobs=0, choice=i) for i in range(n)]
-        parts = tokenizer, Prompt([1]), form, samplings, False, lambda _: None, trace
-        self.generation = Generation(self.journal, *parts)
+        slot = SimpleNamespace(hold_logprobs=lambda count: None)
+        self.generation = Generation(self.journal, tokenizer, Prompt([1]), form, slot)
+        self.generation.submit(samplings, background=False, trace=trace)
 
-    def deliver(self, monitor, tokens, reason=None):
+    def deliver(self, tokens, reason=None):
         samples = [Sample(token, -token) for token in tokens]
-        message = Outputs([Output(0, samples, reason)], Stats())
-        monitor.observe(message, self.journal.lane_of)
-        self.journal.apply(message)
+        self.journal.apply(Outputs([Output(0, samples, reason)], Stats()))
 
     def read(self):
         for delta in self.generation.poll():
@@ -70,12 +70,12 @@ def serving(monitor, tokenizer, stops, reasoning=Reasoning.NEVER, parallel=True,
 def test_several_tokens_at_once_read_like_one_at_a_time(
     tokenizer, text, stops, reasoning, parallel, size
 ):
-    def essence(size):
+    def summary(size):
         monitor, tokens = Monitor(EngineConfig()), tokenizer.encode(text)
         with serving(monitor, tokenizer, stops, reasoning, parallel) as served:
             for start in range(0, len(tokens), size):
                 reason = "length" if start + size >= len(tokens) else None
-                served.deliver(monitor, tokens[start : start + size], reason)
+                served.deliver(tokens[start : start + size], reason)
                 served.read()
         answer, usage = served.answer, served.generation.usage
         assert answer.finish_reason
@@ -83,15 +83,15 @@ def test_several_tokens_at_once_read_like_one_at_a_time(
         calls = [(call.index, call.arguments) for call in answer.tool_calls]
         return answer.text, answer.reasoning, calls, answer.logprobs, answer.finish_reason
 
-    assert essence(size) == essence(1)
+    assert summary(size) == summary(1)
 
 
 def test_a_fault_past_the_stop_string_is_no_failure(tokenizer, caplog):
     caplog.set_level(logging.INFO, ACTIVITY_LOGGER)
     monitor = Monitor(EngineConfig())
     with serving(monitor, tokenizer, [" two"]) as served:
-        served.deliver(monitor, tokenizer.encode("one two three"))
-        served.deliver(monitor, [], "corrupt")
+        served.deliver(tokenizer.encode("one two three"))
+        served.deliver([], "corrupt")
         served.read()
     assert (served.answer.text, served.answer.finish_reason) == ("one", "stop")
     assert "finished (stop): 1 prompt tokens (0 cached, 0 image), 2 output;" in caplog.text
@@ -102,6 +102,6 @@ def test_a_stop_string_is_not_where_the_request_was_cut_short(tokenizer, caplog)
     caplog.set_level(logging.INFO, ACTIVITY_LOGGER)
     monitor = Monitor(EngineConfig())
     with serving(monitor, tokenizer, [" two"], n=2) as served:
-        served.deliver(monitor, tokenizer.encode("one two"))
+        served.deliver(tokenizer.encode("one two"))
         served.read()
     assert "cancelled in queue" in caplog.text

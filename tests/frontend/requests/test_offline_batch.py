@@ -1,30 +1,46 @@
 import asyncio
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 from vergence.frontend import EngineCrashed, ServerOverloaded
 from vergence.frontend.requests.offline_batch import BatchRunner
 
 
-async def test_batches_share_one_window_and_draw_their_items_as_needed():
-    runner, drawn, answered, running, crowds = BatchRunner(3, patience_s=60), [], [], set(), []
+def runner_over(answer, window, retry_for_s):
+    """Its engine gives each conversation to `answer`."""
+
+    @asynccontextmanager
+    async def open_chat(messages, params):
+        async def collect():
+            return [await answer(messages)]
+
+        yield SimpleNamespace(collect=collect)
+
+    return BatchRunner(SimpleNamespace(open_chat=open_chat), window, retry_for_s)
+
+
+async def test_batches_share_one_window_and_read_their_items_as_needed():
+    read, answered, running, concurrency = [], [], set(), []
 
     def items():
         for number in range(30):
-            assert len(drawn) - len(answered) < 2 * 3
-            drawn.append(number)
+            assert len(read) - len(answered) < 2 * 3
+            read.append(number)
             yield [{"number": number}]
 
     async def answer(messages):
         running.add(asyncio.current_task())
-        crowds.append(len(running))
+        concurrency.append(len(running))
         for _ in range(-messages[0]["number"] % 4):  # so that they finish out of order
             await asyncio.sleep(0)
         running.remove(asyncio.current_task())
         answered.append(messages)
         return messages[0]["number"]
 
-    results = await asyncio.gather(runner.run(items(), answer), runner.run(items(), answer))
+    runner = runner_over(answer, window=3, retry_for_s=60)
+    results = await asyncio.gather(runner.run(items(), None, {}), runner.run(items(), None, {}))
     assert results == [list(range(30))] * 2
-    assert max(crowds) == 3
+    assert max(concurrency) == 3
 
 
 async def test_neither_a_bug_nor_lasting_overload_costs_the_other_answers():
@@ -34,5 +50,5 @@ async def test_neither_a_bug_nor_lasting_overload_costs_the_other_answers():
         return "fine"
 
     items = [KeyError(), ServerOverloaded("full"), "Hi"]
-    bug, overload, good = await BatchRunner(1, patience_s=0.01).run(items, answer)
+    bug, overload, good = await runner_over(answer, 1, retry_for_s=0.01).run(items, None, {})
     assert (type(bug), type(overload), good) == (EngineCrashed, ServerOverloaded, "fine")

@@ -6,16 +6,25 @@ import logging
 import prometheus_client
 import pytest
 
+from support.choices import make_choice
 from vergence.engine.config import EngineConfig
 from vergence.engine.logs import ACTIVITY_LOGGER
-from vergence.engine.protocol import Limits, Output, Outputs, Sample, Sampling, Started, Stats
+from vergence.engine.protocol import (
+    Admitted,
+    Limits,
+    Output,
+    Outputs,
+    Preempted,
+    Sample,
+    Sampling,
+    Scheduled,
+    Stats,
+)
 from vergence.frontend import InvalidImage
-from vergence.frontend.requests.journal import Entry, Journal
-from vergence.frontend.telemetry.instruments import Histogram
+from vergence.frontend.requests.journal import Journal
+from vergence.frontend.telemetry.histogram import SECONDS, Histogram
 from vergence.frontend.telemetry.log_lines import Summary
-from vergence.frontend.telemetry.metrics import SECONDS
 from vergence.frontend.telemetry.monitor import Monitor
-from vergence.frontend.telemetry.trace import Lane
 
 
 class Stage:
@@ -26,20 +35,23 @@ class Stage:
         self.journal.connect(lambda _: None)
         self.monitor.core_is_ready()
 
-    def submit(self, trace, n=1, images_end=0):
-        lanes = [Lane(trace, choice, 100, images_end, 9) for choice in range(n)]
-        trace.add_prompt(100, images_end, lanes)
-        entries = [Entry([1], [], [], Sampling(max_tokens=9), int, lane=lane) for lane in lanes]
-        for entry in entries:
-            self.journal.add(entry)
-        return entries
+    def submit(self, trace, n=1, image_tokens=0):
+        traces = trace.add_prompt(100, image_tokens, n, max_tokens=9)
+        choices = [make_choice([1], Sampling(max_tokens=9), trace=each) for each in traces]
+        for choice in choices:
+            self.journal.add(choice)
+        return choices
 
-    def start(self, after_s, *ids, cached=0):
-        self._deliver(after_s, Started(dict.fromkeys(ids, cached)))
+    def start(self, after_s, *ids, cached=0, has_media=False):
+        self._deliver(after_s, Scheduled([Admitted(id_, cached, has_media) for id_ in ids]))
 
-    def step(self, after_s, *ids, tokens=1, reason=None, **stats):
+    def preempt(self, request_id):
+        self._deliver(0, Scheduled([Preempted(request_id)]))
+
+    def step(self, after_s, *ids, tokens=1, reason=None, encoder_s=None, **stats):
         outputs = [Output(id_, [Sample(0)] * tokens, reason) for id_ in ids]
-        self._deliver(after_s, Outputs(outputs, Stats(**stats)))
+        self._deliver(after_s, Outputs(outputs, Stats(**stats), encoder_s or {}))
+        self.monitor.step_finished(Stats(**stats))
 
     def read(self, name, **labels):
         registry = self.monitor.metrics.registry
@@ -47,7 +59,6 @@ class Stage:
 
     def _deliver(self, after_s, message):
         self.clock.now += after_s
-        self.monitor.observe(message, self.journal.lane_of)
         self.journal.apply(message)
 
 
@@ -58,21 +69,20 @@ def stage(clock, caplog):
 
 
 def test_each_second_goes_to_one_phase(stage, clock, caplog):
-    stage.step(0, encoder_s=50)
     with stage.monitor.serving("id") as trace:
         with trace.during("preprocess"):
             clock.now += 1.5
             with trace.during("fetch"), trace.during("fetch"):
                 clock.now += 1
             clock.now += 0.5
-        (entry,) = stage.submit(trace, images_end=64)
-        stage.step(2, encoder_s=52)  # another request's image
-        stage.start(1, 0, cached=16)
-        stage.step(4, encoder_s=56)
-        stage.step(5, 0, encoder_s=56)
-        stage.step(6, 0, tokens=3, reason="length", encoder_s=59)
+        (choice,) = stage.submit(trace, image_tokens=64)
+        stage.step(2)  # while it waits
+        stage.start(1, 0, cached=16, has_media=True)
+        stage.step(4, encoder_s={0: 4.5})  # the step began before it was admitted
+        stage.step(5, 0, encoder_s={0: 0})
+        stage.step(6, 0, tokens=3, reason="length")
         clock.now += 30
-        entry.lane.finish("length", 4)
+        choice.trace.delivered("length", 4)
     assert caplog.messages == [
         "Request id finished (length): 100 prompt tokens (16 cached, 64 image), 4 output; 21.000 s "
         "= fetch 1.000 + preprocess 2.000 + queue 3.000 + encode 4.000 + prefill 5.000 + decode "
@@ -90,7 +100,9 @@ def test_the_time_that_a_preemption_took_is_queueing(stage, caplog):
         stage.start(0, 0)
         stage.step(1, 0, running=1)
         stage.step(2, 0, running=1)
+        stage.preempt(0)
         stage.step(3, waiting=1, preemptions=1)
+        assert stage.read("num_requests_open", phase="queue") == 1
         assert (stage.read("num_requests_running"), stage.read("num_requests_waiting")) == (0, 1)
         stage.start(4, 0, cached=96)
         assert (stage.read("num_requests_running"), stage.read("num_requests_waiting")) == (1, 0)
@@ -101,11 +113,11 @@ def test_the_time_that_a_preemption_took_is_queueing(stage, caplog):
 
 def test_a_cancel_in_the_middle_of_an_image_is_encoding(stage, clock, caplog):
     with stage.monitor.serving("id") as trace:
-        entries = stage.submit(trace, n=2, images_end=64)
-        stage.start(1, 0)
+        choices = stage.submit(trace, n=2, image_tokens=64)
+        stage.start(1, 0, has_media=True)
         clock.now += 3
-        for entry in entries:
-            stage.journal.end(entry)
+        for choice in choices:
+            stage.journal.end(choice)
     assert "cancelled in encode" in caplog.text
     assert "queue 1.000 + encode 3.000 + prefill 0.000" in caplog.text
     assert stage.read("request_success_total", finished_reason="abort") == 2
@@ -196,9 +208,10 @@ def test_a_histogram_equals_the_clients_own():
         prometheus_client.Histogram("h", "", buckets=SECONDS, registry=None),
     )
     for value in [0, *SECONDS, *(bound * 1.001 for bound in SECONDS)]:
-        ours.observe(value, times=2)
-        theirs.observe(value)
+        ours.observe(value)
         theirs.observe(value)
     samples = theirs.collect()[0].samples
-    assert ours.buckets() == [(s.labels["le"], s.value) for s in samples if s.name == "h_bucket"]
+    assert ours.buckets() == [
+        (float(s.labels["le"]), s.value) for s in samples if s.name == "h_bucket"
+    ]
     assert [ours.sum] == pytest.approx([s.value for s in samples if s.name == "h_sum"])

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from ..apis.openai.api import OpenAIApi
 from ..async_engine import AsyncEngine
 from ..errors import RequestError, internal_error
 from .answerer import Answerer
@@ -24,22 +25,23 @@ logger = logging.getLogger("vergence")
 
 
 @dataclass(frozen=True)
-class Workplace:
+class JobContext:
     """What a server's jobs share."""
 
     engine: AsyncEngine
+    api: OpenAIApi
     folder: DataFolder
     checkpoint: asyncio.Future[str]  # the model's fingerprint, once it has loaded
     turn_to_run: asyncio.Lock = field(default_factory=asyncio.Lock)
     turn_to_abandon: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-class Work:
-    """Every step may be repeated, so the server can be killed at any point."""
+class JobRunner:
+    """Every step is idempotent, so the server can be killed at any point."""
 
-    def __init__(self, job: Job, place: Workplace) -> None:
+    def __init__(self, job: Job, shared: JobContext) -> None:
         self.job = job
-        self._place = place
+        self._shared = shared
         self._deadline: asyncio.Timeout | None = None
         self._ending = False
 
@@ -49,17 +51,17 @@ class Work:
             answered = not job.cancelling_at and await self._answer_until_deadline()
             self._ending = True
             if not answered:
-                await self._persist(self._abandon)
+                await self._retry_on_storage_error(self._abandon)
             outcome = "cancelled" if job.cancelling_at else "completed" if answered else "expired"
             job.problem = None
         except BatchError as error:
             outcome, job.problem = "failed", Failure("invalid_file", str(error))
         except Exception as error:  # whatever it is, no client may be left polling
             logger.exception("The batch %s failed", job.id)
-            told = internal_error(error)
-            outcome, job.problem = "failed", Failure(told.code, told.message)
+            reported = internal_error(error)
+            outcome, job.problem = "failed", Failure(reported.code, reported.message)
         self._ending = True
-        await self._persist(lambda: self._end(outcome))
+        await self._retry_on_storage_error(lambda: self._end(outcome))
 
     async def cancel(self) -> None:
         if self.job.cancelling_at:
@@ -72,21 +74,21 @@ class Work:
         await self.save()
 
     async def save(self) -> None:
-        await self._place.folder.use(lambda store: store.update_job(self.job))
+        await self._shared.folder.use(lambda store: store.update_job(self.job))
 
     async def _answer_until_deadline(self) -> bool:
-        """The job's expiry bounds every wait in here, and cancelling brings it forward."""
+        """False if the job expired or was cancelled first. That deadline bounds every wait here."""
         try:
             async with asyncio.timeout(self.job.expires_at - time.time()) as self._deadline:
                 await self._await_own_model()
-                await self._persist(self._answer)
+                await self._retry_on_storage_error(self._answer)
         except TimeoutError:
             return False
         return True
 
     async def _await_own_model(self) -> None:
-        if await asyncio.shield(self._place.checkpoint) != self.job.checkpoint:
-            self._hold_up(
+        if await asyncio.shield(self._shared.checkpoint) != self.job.checkpoint:
+            self._report_blocked(
                 "model_changed",
                 f"This batch is for {self.job.model_names[0]}, and the server now has another "
                 "model. Serve that model again to resume it, or cancel it to get its results.",
@@ -95,11 +97,11 @@ class Work:
 
     async def _answer(self) -> None:
         job = self.job
-        async with self._place.turn_to_run, self._open() as batch:
+        async with self._shared.turn_to_run, self._open() as batch:
             job.started_at, job.problem = job.started_at or int(time.time()), None
             await self.save()
-            engine = self._place.engine
-            await batch.run(Answerer(engine, job.model_names, job.checkpoint, background=True))
+            engine, api = self._shared.engine, self._shared.api.with_names(job.model_names)
+            await batch.run(Answerer(engine, api, job.checkpoint, background=True))
 
     async def _abandon(self) -> None:
         if self.job.cancelling_at:
@@ -109,12 +111,12 @@ class Work:
                 f"The batch's window of {self.job.completion_window} ended before this request "
                 "was answered. Send it again, with a longer completion_window."
             )
-        async with self._place.turn_to_abandon, self._open() as batch:
+        async with self._shared.turn_to_abandon, self._open() as batch:
             await batch.abandon(reason)
 
     async def _end(self, outcome: Outcome) -> None:
         ended = replace(self.job, outcome=outcome, ended_at=int(time.time()))
-        await self._place.folder.use(lambda store: store.end_job(ended))
+        await self._shared.folder.use(lambda store: store.end_job(ended))
         counts = ended.tally.completed, ended.tally.failed
         logger.info("The batch %s is %s: %d answered, %d failed", ended.id, outcome, *counts)
 
@@ -122,22 +124,22 @@ class Work:
     async def _open(self) -> AsyncGenerator[Batch]:
         job = self.job
         ids = job.input_file_id, *job.result_file_ids
-        paths = await self._place.folder.use(lambda s: [s.contents / i for i in ids])
+        paths = await self._shared.folder.use(lambda s: [s.contents / i for i in ids])
         async with Batch.open(*paths, endpoints=[job.endpoint], salt=job.id) as batch:
             job.tally = batch.tally
             yield batch
 
-    async def _persist(self, step: Callable[[], Awaitable[None]]) -> None:
-        """A full or failing disk holds the job up, and costs it nothing."""
+    async def _retry_on_storage_error(self, step: Callable[[], Awaitable[None]]) -> None:
+        """A full or failing disk pauses the job, which loses nothing."""
         while True:
             try:
                 with storage_errors_explained():
                     return await step()
             except RequestError as error:
-                self._hold_up(error.code, f"{error.message} The batch will then carry on.")
+                self._report_blocked(error.code, f"{error.message} The batch will then carry on.")
             await asyncio.sleep(STORAGE_RETRY_S)
 
-    def _hold_up(self, code: str, message: str) -> None:
+    def _report_blocked(self, code: str, message: str) -> None:
         if (problem := Failure(code, message)) != self.job.problem:
             logger.warning("The batch %s is held up. %s", self.job.id, message)
         self.job.problem = problem

@@ -12,7 +12,7 @@ from .placeholders import counted
 from .truncation import shorten
 
 
-class Quota:
+class MediaQuota:
     def __init__(self, config: EngineConfig, preprocessor: Preprocessor | None) -> None:
         self._model = config.model
         self._limits = {kind: config.media_limit(kind) for kind in get_args(Kind)}
@@ -53,7 +53,7 @@ class Quota:
             )
 
     def shorten(self, messages: list[Message]) -> list[Message]:
-        """The same list if it is within the limits, or if no shortening could help."""
+        """Truncates to the limits. Returns the same list if it is within them already."""
         limits = {kind: n for kind, n in self._limits.items() if n and kind not in self._refusals}
 
         def fits(kept: list[Message]) -> bool:

@@ -1,17 +1,18 @@
-"""The fields of each request."""
+"""The bodies of requests. Their options are declared in params/options.py, and listed here."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from ...errors import InvalidValue, UnsupportedParameter
-from ...params.options import ChatOptions
+from ...params.options import ChatFields, Options, PromptFields
 from ...params.sampling import Alternatives, PositiveCount, SamplingFields, SamplingParams
 from ...params.structured import StructuredOutputs
-from ...params.tool_choice import ToolChoice, Tools
 from ...params.validation import convert, log_ignored
+from ...prompts import ChatInput, PromptInput, RawInput, text_or_chat
 
-# The prompt builder checks messages; /openapi.json describes them under this name.
+# The prompt builder validates messages; message_schema.py describes them under this name.
 Message = Annotated[Any, Meta(extra_json_schema={"$ref": "#/components/schemas/Message"})]
 Conversation = list[Message]
 
@@ -20,8 +21,10 @@ class StreamOptions(Struct, frozen=True):
     include_usage: bool | None = None
 
 
-class GenerationRequest(SamplingFields, frozen=True, kw_only=True):
-    # Fields that would change the answer, with the values that ask for nothing.
+class GenerationBody(SamplingFields, frozen=True, kw_only=True):
+    INPUT_FIELD: ClassVar[str]
+    OPTIONS: ClassVar[tuple[str, ...]]  # the fields of `Options` that it may set
+    # Fields that would change the answer but are not implemented, with their harmless values.
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
         "best_of": [1],
         "echo": [False],
@@ -38,10 +41,6 @@ class GenerationRequest(SamplingFields, frozen=True, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    truncation: Literal["disabled", "auto"] | None = None
-    literal_placeholders: bool | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
 
     @property
     def include_usage(self) -> bool:
@@ -52,8 +51,10 @@ class GenerationRequest(SamplingFields, frozen=True, kw_only=True):
         return SamplingParams(**shared | others)
 
 
-class ChatFields(GenerationRequest, frozen=True, kw_only=True):
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = GenerationRequest.UNSUPPORTED | {
+class ChatBody(GenerationBody, frozen=True, kw_only=True):
+    INPUT_FIELD = "messages"
+    OPTIONS = ChatFields.__struct_fields__
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = GenerationBody.UNSUPPORTED | {
         "add_special_tokens": [False],
         "add_generation_prompt": [True],
         "audio": [],
@@ -65,9 +66,6 @@ class ChatFields(GenerationRequest, frozen=True, kw_only=True):
         "web_search_options": [],
     }
 
-    tools: Tools | None = None
-    tool_choice: ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
     max_completion_tokens: PositiveCount | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
@@ -81,22 +79,30 @@ class ChatFields(GenerationRequest, frozen=True, kw_only=True):
         )
 
 
-class ChatRequest(ChatFields, frozen=True, kw_only=True):
+class ChatRequest(ChatBody, frozen=True, kw_only=True):
     """Answer a conversation."""
 
     messages: Conversation
 
+    def inputs(self) -> list[PromptInput]:
+        return [ChatInput(self.messages)]
 
-class ChatBatchRequest(ChatFields, frozen=True, kw_only=True):
+
+class ChatBatchRequest(ChatBody, frozen=True, kw_only=True):
     """Answer each conversation of a list."""
 
     messages: Annotated[list[Conversation], Meta(min_length=1)]
 
+    def inputs(self) -> list[PromptInput]:
+        return [ChatInput(messages) for messages in self.messages]
 
-class CompletionRequest(GenerationRequest, frozen=True, kw_only=True):
+
+class CompletionRequest(GenerationBody, frozen=True, kw_only=True):
     """Continue a raw prompt, or each of a list."""
 
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = GenerationRequest.UNSUPPORTED | {
+    INPUT_FIELD = "prompt"
+    OPTIONS = PromptFields.__struct_fields__
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = GenerationBody.UNSUPPORTED | {
         "add_special_tokens": [True],
         "prompt_embeds": [],
         "suffix": [""],
@@ -109,7 +115,7 @@ class CompletionRequest(GenerationRequest, frozen=True, kw_only=True):
     def params(self) -> SamplingParams:
         return self._params(logprobs=self.logprobs)
 
-    def prompts(self) -> list[str | list[int]]:
+    def inputs(self) -> list[PromptInput]:
         """OpenAI's four forms: a text, token ids, or a list of either."""
         single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         prompts = [self.prompt] if single else self.prompt
@@ -117,12 +123,17 @@ class CompletionRequest(GenerationRequest, frozen=True, kw_only=True):
             raise InvalidValue("prompt must be a text, token ids, or a list of either.", "prompt")
         if self.images and len(prompts) > 1:
             raise InvalidValue("With images, send one prompt at a time.", "images")
-        return list(prompts)
+        return [RawInput(prompt, self.images or []) for prompt in prompts]
 
 
 class TokenizeRequest(Struct, frozen=True, kw_only=True):
     """Count the tokens of messages, or of a raw prompt and its images."""
 
+    OPTIONS: ClassVar[tuple[str, ...]] = tuple(
+        name
+        for name in ChatFields.__struct_fields__
+        if name not in ("truncation", "parallel_tool_calls")  # neither affects a count
+    )
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
         "add_generation_prompt": [True],
         "chat_template": [],
@@ -134,25 +145,21 @@ class TokenizeRequest(Struct, frozen=True, kw_only=True):
     messages: Conversation | None = None
     prompt: str | None = None
     images: list[str] | None = None
-    tools: Tools | None = None
-    tool_choice: ToolChoice | None = None
-    literal_placeholders: bool | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
 
-    def content(self) -> str | Conversation:
+    def input(self) -> PromptInput:
         if self.prompt is None and self.messages is not None:
-            return self.messages
+            return text_or_chat(self.messages, self.images or [])
         if self.prompt is not None and self.messages is None:
-            return self.prompt
+            return RawInput(self.prompt, self.images or [])
         raise InvalidValue("Send either messages or a prompt.", "messages")
 
 
-Request = TypeVar("Request", bound=GenerationRequest | TokenizeRequest)
+Body = TypeVar("Body", bound=GenerationBody | TokenizeRequest)
 
 
-def parse(body: dict[str, Any], kind: type[Request]) -> Request:
-    for name in body.keys() - kind.__struct_fields__:
+def parse_body(body: dict[str, Any], kind: type[Body], caller: Options) -> tuple[Body, Options]:
+    """The body's own fields, and its options laid over those of `caller`."""
+    for name in body.keys() - kind.__struct_fields__ - set(kind.OPTIONS):
         if name not in kind.UNSUPPORTED:
             log_ignored("request", [name])
         elif body[name] is not None and body[name] not in kind.UNSUPPORTED[name]:
@@ -161,12 +168,8 @@ def parse(body: dict[str, Any], kind: type[Request]) -> Request:
         for name in outputs.keys() - StructuredOutputs.__optional_keys__:
             if outputs[name]:
                 raise _unsupported(f"structured_outputs.{name[:64]}")
-    return convert(body, kind, string_keys=True)
-
-
-def options_of(request: GenerationRequest | TokenizeRequest) -> ChatOptions:
-    names = ChatOptions.__optional_keys__.intersection(request.__struct_fields__)
-    return ChatOptions(**{name: getattr(request, name) for name in names}, trusted=False)
+    options = asdict(caller) | {name: body[name] for name in kind.OPTIONS if name in body}
+    return convert(body, kind, string_keys=True), convert(options, Options)
 
 
 def _unsupported(name: str) -> UnsupportedParameter:

@@ -1,0 +1,43 @@
+"""A message in OpenAI's own form, for /openapi.json only. `prompts/messages.py` accepts more."""
+
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from .responses import FunctionCall
+
+
+class ImageUrl(Struct):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] | UnsetType = UNSET
+
+
+class VideoUrl(Struct):
+    url: str
+
+
+class TextPart(Struct, tag="text"):
+    text: str
+
+
+class ImagePart(Struct, tag="image_url"):
+    image_url: ImageUrl | str
+
+
+class VideoPart(Struct, tag="video_url"):
+    video_url: VideoUrl
+
+
+class PastToolCall(Struct):
+    function: FunctionCall
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart | ImagePart | VideoPart] | None = None
+    tool_calls: list[PastToolCall] | UnsetType = UNSET
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_call_id: str | None = None

@@ -1,0 +1,74 @@
+"""The ASGI app of the routes that use the engine: read the body, parse it, submit it, respond."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import Any
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from ..apis.openai.api import TOKENIZE_PATH, OpenAIApi
+from ..async_engine import AsyncEngine
+from ..errors import RequestError, internal_error
+from ..telemetry.trace import RequestTrace
+from .body import BodyBudget
+from .exchange import Exchange
+
+LAST_WRITE_S = 10.0  # beyond the request's own timeout, for a client that has stopped reading
+
+logger = logging.getLogger("vergence")
+
+
+class Endpoint:
+    """A client that leaves cancels its request. One that stays always gets a response."""
+
+    def __init__(self, path: str, engine: AsyncEngine, api: OpenAIApi, bodies: BodyBudget) -> None:
+        self._path = path
+        self._engine = engine
+        self._api = api
+        self._bodies = bodies
+        self._timeout_s = engine.config.request_timeout + LAST_WRITE_S
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        try:
+            await self._serve(exchange)
+            return
+        except RequestError as error:
+            failure = error.detached()
+        except Exception as error:
+            logger.exception("Request %s failed in the frontend", exchange.request_id)
+            failure = internal_error(error)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(exchange.fail(failure), LAST_WRITE_S)
+
+    async def _serve(self, exchange: Exchange) -> None:
+        with (
+            self._engine.monitor.serving(exchange.request_id) as trace,
+            suppress(ClientDisconnect),
+            self._bodies.reader(exchange.request) as reader,
+        ):
+            with trace.during("fetch"):
+                body = await reader.json_object()
+            async with exchange.until_disconnect(self._timeout_s):
+                if self._path == TOKENIZE_PATH:
+                    await self._tokenize(exchange, body, trace)
+                else:
+                    await self._generate(exchange, body, trace)
+
+    async def _generate(
+        self, exchange: Exchange, body: dict[str, Any], trace: RequestTrace
+    ) -> None:
+        request, writer = self._api.parse(self._path, body, trace)
+        async with self._engine.processor.submit(request) as generations:
+            if writer.streams:
+                await exchange.stream(writer.chunks(generations), writer.END_OF_STREAM)
+            else:
+                await exchange.respond(await writer.whole(generations))
+
+    async def _tokenize(
+        self, exchange: Exchange, body: dict[str, Any], trace: RequestTrace
+    ) -> None:
+        source, options = self._api.parse_tokenize(body)
+        await exchange.respond(await self._engine.processor.count(source, options, trace))

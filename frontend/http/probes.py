@@ -1,0 +1,39 @@
+"""The routes that orchestrators poll. They need no API key."""
+
+from typing import Literal
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ..async_engine import AsyncEngine
+from ..errors import EngineUnavailable
+from .exchange import json_response
+
+PROBES = ("/health", "/live")
+
+
+class Live(Struct):
+    status: Literal["ok"]
+
+
+class Health(Live):
+    open_requests: int
+    used_kv_blocks: int
+    restarts: int
+
+
+def probe_routes(engine: AsyncEngine) -> list[Route]:
+    async def health(_: Request) -> Response:
+        """200 when ready to serve; 503 while loading, restarting or draining."""
+        if problem := engine.problem:
+            raise EngineUnavailable(problem)
+        counts = engine.open_requests, engine.stats.used_blocks, engine.restarts
+        return json_response(Health("ok", *counts))
+
+    async def live(_: Request) -> Response:
+        """200 whenever the server runs."""
+        return json_response(Live("ok"))
+
+    return [Route("/health", health), Route("/live", live)]

@@ -1,0 +1,81 @@
+"""How one model's prompts are written, as its checkpoint and the engine's flags say."""
+
+from typing import Any
+
+from ...engine.checkpoint import Checkpoint
+from ...engine.config import EngineConfig
+from ...engine.errors import StartupError
+from ...engine.specs import ModelSpec, read_config
+from ..errors import InvalidValue
+from ..families import FAMILIES, Preprocessor
+from ..text.tokenizer import END_THINK, THINK, Tokenizer
+from .template import ChatTemplate
+from .template_files import TemplateFile, find_template
+from .tokenizing import PromptTokenizer
+
+
+class PromptFormat:
+    """Loading one reads files and blocks. It needs neither an event loop nor the weights."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+        model_config = read_config(checkpoint, config)
+        self.preprocessor = _load_preprocessor(config, checkpoint, spec, model_config)
+        family = self.preprocessor or Preprocessor  # whose defaults suit a text model
+        file = _choose_template(config, checkpoint, family, model_config)
+        stop_words = file.stop_words if file else []
+        self.tokenizer = Tokenizer(checkpoint, [*family.end_tokens, *stop_words], family.needs_bos)
+        # A stop word that is not a single token has to be matched in the answer's text.
+        self.stop_strings = [word for word in stop_words if self.tokenizer.token_id(word) is None]
+        media_texts = {"image": family.image_text, "video": family.video_text}
+        self.template = file and ChatTemplate(file, self.tokenizer, media_texts)
+        self.prompt_tokenizer = PromptTokenizer(
+            self.tokenizer, self.template, self.preprocessor, spec.decoder.vocab_size
+        )
+        self.prompt_tokenizer.check_agreement(model_config)
+        self.may_reason = self.tokenizer.token_id(THINK) is not None or bool(
+            file and (THINK in file.jinja or END_THINK in file.jinja)
+        )
+
+    def image_tokens(self, width: int, height: int) -> int:
+        """The prompt tokens that such an image costs; 0 if the model takes none."""
+        if not self.preprocessor:
+            return 0
+        return self.prompt_tokenizer.media_tokens(self.preprocessor.layout(width, height))
+
+    def preprocessor_for(self, mm_processor_kwargs: dict[str, Any] | None) -> Preprocessor | None:
+        """The preprocessor with one request's settings applied."""
+        try:
+            return _configured(self.preprocessor, mm_processor_kwargs)
+        except ValueError as error:
+            raise InvalidValue(f"mm_processor_kwargs: {error}.", "mm_processor_kwargs") from None
+
+
+def _load_preprocessor(
+    config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec, model_config: dict[str, Any]
+) -> Preprocessor | None:
+    preprocessor = spec.vision and FAMILIES[spec.family].load(checkpoint, spec.vision, model_config)
+    try:
+        return _configured(preprocessor, config.mm_processor_kwargs)
+    except ValueError as error:
+        raise StartupError(f"--mm-processor-kwargs: {error}.") from None
+
+
+def _choose_template(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    family: Preprocessor | type[Preprocessor],
+    model_config: dict[str, Any],
+) -> TemplateFile | None:
+    if config.chat_template is None and (jinja := family.chat_template(model_config)):
+        return TemplateFile(checkpoint.path("config.json"), jinja)
+    return find_template(checkpoint, config.chat_template)
+
+
+def _configured(
+    preprocessor: Preprocessor | None, kwargs: dict[str, Any] | None
+) -> Preprocessor | None:
+    if not kwargs:
+        return preprocessor
+    if not preprocessor:
+        raise ValueError("this model takes no images. Leave it out")
+    return preprocessor.configure(kwargs)

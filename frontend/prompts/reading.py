@@ -1,0 +1,76 @@
+"""The first step of building a prompt: validates the input and finds its media, with no I/O."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...engine.config import EngineConfig
+from ..errors import InvalidValue
+from ..params.options import Options
+from .media_quota import MediaQuota
+from .messages import MediaPart, Message, MessageReader, check_text, media_in, read_media
+from .overflow import overflow_error
+from .prompt import ChatInput, PromptInput, RawInput, TokenLimits
+from .prompt_format import PromptFormat
+from .template import RESERVED_VARIABLES
+from .tokenizing import TokenizedPrompt
+
+
+@dataclass(frozen=True)
+class Chat:
+    original: list[Message]
+    messages: list[Message]  # the same list, unless truncation dropped media beyond the quota
+    variables: dict[str, Any]  # for the template
+
+    @property
+    def media(self) -> list[MediaPart]:
+        return media_in(self.messages)
+
+
+@dataclass(frozen=True)
+class RawPrompt:
+    prompt: str | list[int]
+    media: list[MediaPart]
+
+
+class InputReader:
+    def __init__(self, config: EngineConfig, prompt_format: PromptFormat) -> None:
+        self._model = config.model
+        self._format = prompt_format
+        self._quota = MediaQuota(config, prompt_format.preprocessor)
+
+    def read(self, source: PromptInput, options: Options, limits: TokenLimits) -> Chat | RawPrompt:
+        if isinstance(source, ChatInput):
+            return self._read_chat(source.messages, options, limits)
+        return self._read_raw(source)
+
+    def _read_chat(self, messages: Any, options: Options, limits: TokenLimits) -> Chat:
+        if not self._format.template:
+            raise InvalidValue(
+                f"{self._model} has no chat template. Send a raw prompt to "
+                "/v1/completions, or start the server with --chat-template.",
+                "messages",
+            )
+        truncate = options.truncation == "auto"
+        if not truncate and isinstance(messages, list) and len(messages) > limits.refused_from:
+            unread = TokenizedPrompt(None, len(messages), [], [])  # each takes a token at least
+            tokenizer, context = self._format.prompt_tokenizer, limits.max_model_len
+            raise overflow_error(unread, [], tokenizer, context, "messages", can_truncate=True)
+
+        reader, variables = MessageReader(), options.chat_template_kwargs or {}
+        reader.check_json(options.shown_tools, "tools")
+        reader.check_json(variables, param := "chat_template_kwargs")
+        for name in RESERVED_VARIABLES.intersection(variables):
+            raise InvalidValue(f"{param} may not set {name}. Leave it out.", param)
+        original = reader.read(messages)
+        kept = self._quota.shorten(original) if truncate else original
+        self._quota.check(media_in(kept), "messages")
+        return Chat(original, kept, variables | {"tools": options.shown_tools})
+
+    def _read_raw(self, source: RawInput) -> RawPrompt:
+        if not isinstance(source.images, list | tuple):
+            raise InvalidValue("images must be a list.", "images")
+        self._quota.check_count("image", len(source.images), "images")
+        media = [read_media(image, f"images[{i}]") for i, image in enumerate(source.images)]
+        if not isinstance(source.prompt, list | tuple):
+            check_text(source.prompt, "prompt")
+        return RawPrompt(source.prompt, media)

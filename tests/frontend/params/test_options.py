@@ -1,0 +1,30 @@
+import pytest
+
+from vergence.frontend import InvalidValue
+from vergence.frontend.apis.openai.api import REMOTE_CLIENT
+from vergence.frontend.apis.openai.bodies import ChatRequest, CompletionRequest, parse_body
+from vergence.frontend.params.options import Options
+
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"background": None}, {"background": 1}, {"trusted": "no"}, {"truncation": "on"}]
+)
+def test_a_keyword_of_the_wrong_type_is_refused_by_name(keywords):
+    with pytest.raises(InvalidValue) as caught:
+        Options.from_keywords(keywords)
+    assert [caught.value.param] == list(keywords)
+
+
+def test_a_sampling_option_as_a_keyword_says_where_it_goes():
+    with pytest.raises(TypeError, match=r"temperature.*SamplingParams"):
+        Options.from_keywords({"temperature": 0})
+
+
+def test_a_body_sets_its_own_options_and_never_the_callers():
+    fields = {"truncation": "auto", "tools": TOOLS, "trusted": True, "background": True}
+    _, chat = parse_body({"messages": [], **fields}, ChatRequest, REMOTE_CLIENT)
+    _, raw = parse_body({"prompt": "", **fields}, CompletionRequest, REMOTE_CLIENT)
+    assert chat == Options(truncation="auto", tools=TOOLS, trusted=False, background=False)
+    assert raw == Options(truncation="auto", trusted=False, background=False)
