@@ -13,11 +13,11 @@ test: .venv/.installed-dev
 test-all: test
 	$(BIN)/pytest -m slow $(ARGS)
 
-lint: .venv/.installed-dev
+lint: .venv/.installed-dev .venv/layout/vergence
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
-	$(BIN)/lint-imports --no-cache --no-logo
+	PYTHONPATH=.venv/layout $(BIN)/lint-imports --no-cache --no-logo
 
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix .
@@ -28,6 +28,11 @@ bench: .venv/.installed-dev
 
 gpu-check: .venv/.installed
 	$(BIN)/python -m vergence.bench.gpu_check $(ARGS)
+
+# import-linter needs the folders laid out as they are installed.
+.venv/layout/vergence: | $(BIN)/pip
+	mkdir -p $@
+	ln -s $(addprefix ../../../,bench engine frontend kernels workers) $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
