@@ -17,11 +17,10 @@ from ..media.limits import MIB, mebibytes
 from ..params.sampling import SamplingParams
 from ..params.validation import convert
 from ..sync_engine import Engine
-from .conversation import Attachment, Conversation
+from .conversation import Attachment, ChatEngine, Conversation
 from .flags import add_engine_flags, add_log_level, engine_config
 from .lifecycle import SIGNAL_STATUS_BASE
 from .parser import Parser
-from .remote import RemoteEngine
 from .repl import run_repl
 from .terminal import note
 
@@ -111,9 +110,11 @@ def _one_shot_question(prompt: str | None) -> str | None:
 
 
 @contextmanager
-def _engine(arguments: argparse.Namespace) -> Generator[Engine | RemoteEngine]:
+def _engine(arguments: argparse.Namespace) -> Generator[ChatEngine]:
     config = engine_config(arguments)
     if arguments.url is not None:
+        from .remote import RemoteEngine  # httpx2 is slow to import
+
         key = arguments.api_key or os.environ.get("VERGENCE_API_KEY")
         yield RemoteEngine(arguments.url, key, config.model if "model" in arguments else None)
         return

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import pybase64
 
@@ -17,10 +17,13 @@ from ..media.sources import file_size, read_file
 from ..outputs import Answer, Delta
 from ..params.sampling import SamplingParams
 from ..sync_engine import Engine
-from .remote import RemoteEngine
 from .terminal import note, printable, show
 
+if TYPE_CHECKING:
+    from .remote import RemoteEngine
+
 Json = dict[str, Any]
+ChatEngine: TypeAlias = "Engine | RemoteEngine"
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,7 @@ class Attachment:
 
 
 class Conversation:
-    def __init__(
-        self, engine: Engine | RemoteEngine, params: SamplingParams, system: str | None
-    ) -> None:
+    def __init__(self, engine: ChatEngine, params: SamplingParams, system: str | None) -> None:
         self.history: list[Json] = []
         self.attached: list[Attachment] = []  # for the next question
         self._engine = engine
