@@ -6,11 +6,13 @@ from vergence.bench.server import LocalServer
 
 @pytest.fixture(scope="package")
 def faults(tmp_path_factory):
+    """The folder whose files inject faults into workers. See support/faults/sitecustomize.py."""
     return tmp_path_factory.mktemp("faults")
 
 
 @pytest.fixture
 def set_fault(faults):
+    """`set_fault(name, value)` injects a fault until the test ends."""
     yield lambda name, value="": (faults / name).write_text(str(value))
     for file in faults.iterdir():
         file.unlink()
@@ -18,7 +20,7 @@ def set_fault(faults):
 
 @pytest.fixture(scope="package")
 def server(tiny_vlm, faults):
-    """The tiny VLM in the exact mode, shared by every test that leaves it healthy."""
+    """The tiny VLM in float32, on real processes. It is shared, so tests must leave it healthy."""
     flags = ["--dtype", "float32", "--served-model-name", "tiny", "alias", "--stall-timeout", "4"]
     flags += ["--limit-mm-per-prompt", "image=50", "--max-queued-requests", "40"]
     with LocalServer(tiny_vlm, *flags, env=with_faults(faults)) as running:

@@ -22,7 +22,7 @@ def text_of(client, messages, **fields):
     return reply.choices[0].message.content
 
 
-def test_the_stream_equals_the_whole_answer(client):
+def test_a_streamed_answer_equals_the_unstreamed_one(client):
     request = FIXED | {"messages": ask("What?", noise(10)), "logprobs": True, "top_logprobs": 3}
     whole = client.chat.completions.create(**request)
     *chunks, last = client.chat.completions.create(
@@ -42,22 +42,22 @@ def test_the_stream_equals_the_whole_answer(client):
     assert last.choices == []
     assert last.usage.completion_tokens == whole.usage.completion_tokens == len(expected) == 24
     assert last.usage.total_tokens == whole.usage.prompt_tokens + 24
-    assert whole.usage.prompt_tokens_details.image_tokens == 5 * 16 + 14  # tiles and markers
+    assert whole.usage.prompt_tokens_details.image_tokens == 5 * 16 + 14  # tiles and marker tokens
     assert last.usage.prompt_tokens_details.cached_tokens > 5 * 16
 
 
-def test_a_seed_fixes_the_draws_and_choices_differ(client):
-    def draw(**fields):
+def test_a_seed_fixes_the_samples_and_choices_differ(client):
+    def sample(**fields):
         request = FIXED | {"messages": ask("Hello"), "temperature": 1} | fields
         return [
             choice.message.content for choice in client.chat.completions.create(**request).choices
         ]
 
-    three = draw(seed=7, n=3)
+    three = sample(seed=7, n=3)
     assert len(set(three)) == 3
-    assert draw(seed=7) == three[:1]
-    assert draw(seed=8) != three[:1]
-    assert draw() != draw()
+    assert sample(seed=7) == three[:1]
+    assert sample(seed=8) != three[:1]
+    assert sample() != sample()
 
 
 def test_a_stop_string_ends_the_answer_before_it(client):
@@ -74,14 +74,14 @@ def test_a_stop_string_ends_the_answer_before_it(client):
 
 def test_stop_tokens_wait_for_min_tokens(web):
     body = {"messages": ask("Hi"), "logit_bias": {"70": 100}, "stop_token_ids": [70]}
-    for least in (0, 5):
-        reply = web.post(CHAT, json=body | {"min_tokens": least}).json()
-        assert reply["usage"]["completion_tokens"] == least + 1
+    for min_tokens in (0, 5):
+        reply = web.post(CHAT, json=body | {"min_tokens": min_tokens}).json()
+        assert reply["usage"]["completion_tokens"] == min_tokens + 1
         assert reply["choices"][0]["finish_reason"] == "stop"
 
 
 @pytest.mark.parametrize("max_tokens", [None, 10**6])
-def test_output_stops_where_the_context_does(client, max_tokens):
+def test_output_stops_at_max_model_len(client, max_tokens):
     reply = client.completions.create(prompt=[70] * 4090, **FIXED | {"max_tokens": max_tokens})
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (4096, "length")
 
@@ -116,7 +116,7 @@ def test_a_list_of_conversations(client, web):
     assert answers == list(enumerate(alone))
     assert reply["usage"]["completion_tokens"] == 24 * 24
 
-    conversations[5] = ask("?", CUT_OFF)
+    conversations[5] = ask("?", TRUNCATED_JPEG)
     assert web.post(BATCH, json=body).json()["error"]["param"] == "messages[5][0].content[0]"
     wait_for(lambda: is_at_rest(web))
 
@@ -124,7 +124,7 @@ def test_a_list_of_conversations(client, web):
 @pytest.mark.parametrize(
     ("path", "field", "item"), [(BATCH, "messages", ask("Hi")), ("/v1/completions", "prompt", "Hi")]
 )
-def test_a_list_that_can_never_fit_the_queue_is_not_told_to_retry(web, path, field, item):
+def test_a_list_larger_than_the_queue_gets_400_not_429(web, path, field, item):
     assert web.post(path, json={field: [item] * 40, "max_tokens": 1}).status_code == 200
     response = web.post(path, json={field: [item] * 21, "n": 2})
     assert (response.status_code, response.json()["error"]["param"]) == (400, field)
@@ -151,13 +151,17 @@ def test_tokenize_counts_what_a_request_would_use(web):
 
 
 def test_penalties_discourage_repeats(client):
-    def distinct(**fields):
+    def distinct_tokens(**fields):
         request = FIXED | {"logit_bias": {"70": 3}, "logprobs": 0, "max_tokens": 80} | fields
         tokens = client.completions.create(prompt="Hi", **request).choices[0].logprobs.tokens
         return len(set(tokens))
 
-    assert distinct() < min(distinct(presence_penalty=2), distinct(frequency_penalty=2))
-    assert distinct() < distinct(extra_body={"ignore_eos": True, "repetition_penalty": 5})
+    assert distinct_tokens() < min(
+        distinct_tokens(presence_penalty=2), distinct_tokens(frequency_penalty=2)
+    )
+    assert distinct_tokens() < distinct_tokens(
+        extra_body={"ignore_eos": True, "repetition_penalty": 5}
+    )
 
 
 def test_every_response_has_a_request_id(client, web):
@@ -195,8 +199,8 @@ def test_fifty_images_in_one_request(client):
     assert usage.prompt_tokens_details.image_tokens == 50 * (3 * 16 + 9)
 
 
-CUT_OFF = encoded(noise(1), "JPEG")[:-400]
-TOO_MANY = [noise(1)] * 51
+TRUNCATED_JPEG = encoded(noise(1), "JPEG")[:-400]
+TOO_MANY_IMAGES = [noise(1)] * 51
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -218,13 +222,19 @@ TOO_MANY = [noise(1)] * 51
             "length is 4096 tokens",
         ),
         (
-            {"messages": ask("?", CUT_OFF)},
+            {"messages": ask("?", TRUNCATED_JPEG)},
             400,
             "invalid_image",
             "messages[0].content[0]",
             "cut off",
         ),
-        ({"messages": ask("?", *TOO_MANY)}, 400, "too_many_images", ..., "--limit-mm-per-prompt"),
+        (
+            {"messages": ask("?", *TOO_MANY_IMAGES)},
+            400,
+            "too_many_images",
+            ...,
+            "--limit-mm-per-prompt",
+        ),
         ({"messages": None}, 400, "invalid_value", "messages", "array"),
         ({"temperature": 3}, 400, "invalid_value", "temperature", "<= 2"),
         ({"max_tokens": 0}, 400, "invalid_value", "max_tokens", ">= 1"),
@@ -265,14 +275,14 @@ def test_malformed_bodies(web, body, phrase):
     assert phrase in response.json()["error"]["message"]
 
 
-def test_unknown_routes_answer_in_the_same_form(web):
+def test_unknown_routes_get_openai_style_errors(web):
     assert "/v1" in web.post("/chat/completions").json()["error"]["message"]
     assert web.get(CHAT).status_code == 405
 
 
 def test_a_bad_image_fails_only_its_own_request(web):
     def send(n):
-        body = {"messages": ask("?", CUT_OFF if n % 3 == 0 else noise(n)), "max_tokens": 4}
+        body = {"messages": ask("?", TRUNCATED_JPEG if n % 3 == 0 else noise(n)), "max_tokens": 4}
         return web.post(CHAT, json=body).status_code
 
     with ThreadPoolExecutor(12) as pool:
@@ -300,7 +310,8 @@ def test_only_the_worker_loads_torch(server, client):
     assert with_torch == {"worker 0"}
 
 
-def test_the_default_server_answers_real_photos_alike_every_time():
+@pytest.mark.slow
+def test_the_default_server_gives_repeatable_answers_about_real_photos():
     downloaded(SMOLVLM)
     with LocalServer("--api-key", "secret") as server, sdk(server, api_key="secret") as client:
 

@@ -1,4 +1,4 @@
-"""Batches on real processes, which are killed as they work."""
+"""The Batch API and `vergence batch`, end to end, with kills in mid-run."""
 
 import json
 import signal
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 from PIL import Image
 
+from support.rig import run_command
 from support.serving import CHAT, sdk, wait_for
 from vergence.bench.server import LocalServer
 
@@ -40,10 +41,6 @@ def command(*words):
     return [sys.executable, "-Pm", "vergence.frontend.cli", "batch", *map(str, words), *FLAGS]
 
 
-def finish(*words, **options):
-    return subprocess.run(command(*words), capture_output=True, text=True, timeout=300, **options)
-
-
 @contextmanager
 def started(*words):
     with subprocess.Popen(command(*words), stderr=subprocess.PIPE, text=True) as process:
@@ -58,7 +55,8 @@ def questions():
     return [body(f"What is {index}?") for index in range(LINES)]
 
 
-def test_a_job_killed_twice_completes_whole(tiny_llm, tmp_path, questions):
+@pytest.mark.slow
+def test_a_job_killed_twice_answers_every_line_once(tiny_llm, tmp_path, questions):
     flags = [tiny_llm, *FLAGS, "--data-dir", str(tmp_path), "--max-queued-requests", "16"]
 
     def kill_at(count):
@@ -73,7 +71,7 @@ def test_a_job_killed_twice_completes_whole(tiny_llm, tmp_path, questions):
     with LocalServer(*flags) as server, sdk(server) as client:
         kill_at(900)
     with LocalServer(*flags) as server, sdk(server) as client:
-        # The job leaves room for these, which would otherwise get a 429.
+        # The job must leave room in the queue, or these direct requests would get a 429.
         direct = [client.chat.completions.create(**question) for question in questions[::200]]
         wait_for(lambda: client.batches.retrieve(job.id).status == "completed", timeout_s=300)
         job = client.batches.retrieve(job.id)
@@ -92,7 +90,8 @@ def test_a_job_killed_twice_completes_whole(tiny_llm, tmp_path, questions):
     assert [file.read_bytes() for file in tmp_path.glob("*/*-error")] == [b""]
 
 
-def test_a_command_killed_twice_completes_whole(tiny_llm, tmp_path, questions):
+@pytest.mark.slow
+def test_an_interrupted_command_resumes_and_answers_every_line_once(tiny_llm, tmp_path, questions):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(batch_file(questions))
     words = [source, "-o", output, "--model", tiny_llm, "--max-num-seqs", 4]
@@ -111,28 +110,31 @@ def test_a_command_killed_twice_completes_whole(tiny_llm, tmp_path, questions):
     assert process.returncode == 128 + signal.SIGTERM and "again to resume" in log
 
     kept = output.read_bytes().removesuffix(b'{"id":"batch_req_torn')
-    ended = finish(*words)
+    ended = subprocess.run(command(*words), capture_output=True, text=True, timeout=300)
     assert ended.returncode == 0 and f"{LINES} answered and 0 failed" in ended.stderr
     assert output.read_bytes().startswith(kept)
     assert len(texts(output.read_bytes())) == LINES
 
 
-def test_the_command_reads_local_images_and_retries_failures(tiny_vlm, tmp_path):
+def test_the_command_reads_local_images_and_retries_failures(
+    tiny_vlm, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "work").mkdir()
     Image.new("RGB", (40, 40), "red").save(folder / "red.png")
     paths = ["red.png", "work/red.png", str(folder / "red.png"), "late.png"]
     pictures = [[{"type": "image_url", "image_url": {"url": path}}] for path in paths]
     (folder / "in.jsonl").write_bytes(batch_file(body(each, max_tokens=8) for each in pictures))
-    words = ["work/in.jsonl", "-o", "out.jsonl", "--model", tiny_vlm]
+    words = ["work/in.jsonl", "-o", "out.jsonl", "--model", tiny_vlm, *FLAGS]
 
-    first = finish(*words, cwd=tmp_path)
-    assert first.returncode == 3
-    assert "3 answered and 1 failed" in first.stderr and "Line 4: " in first.stderr
+    assert run_command("batch", *words) == 3
+    stderr = capfd.readouterr().err
+    assert "3 answered and 1 failed" in stderr and "Line 4: " in stderr
 
     Image.new("RGB", (40, 40), "blue").save(folder / "late.png")
-    assert finish(*words, "--retry-failed", cwd=tmp_path).returncode == 0
+    assert run_command("batch", *words, "--retry-failed") == 0
     *red, blue = texts((tmp_path / "out.jsonl").read_bytes())
     assert red == [red[0]] * 3 and blue != red[0]
 
-    swapped = finish("out.jsonl", "-o", "work/in.jsonl", cwd=tmp_path)
-    assert swapped.returncode == 1 and "left as it is" in swapped.stderr
+    assert run_command("batch", "out.jsonl", "-o", "work/in.jsonl", *FLAGS) == 1  # swapped
+    assert "left as it is" in capfd.readouterr().err

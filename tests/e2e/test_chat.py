@@ -1,4 +1,4 @@
-"""`vergence chat`, through pipes and a real terminal. Two tests start an engine of their own."""
+"""`vergence chat`, through pipes and a pseudo-terminal, on its own engine and on a server."""
 
 import json
 import os
@@ -16,34 +16,42 @@ import psutil
 import pytest
 
 from support.photos import ask, noise
-from support.serving import CHAT, is_at_rest, wait_for, with_faults
+from support.serving import CHAT, has_exited, is_at_rest, wait_for, with_faults
 from vergence.frontend.cli import main
 from vergence.frontend.cli.terminal import printable
 
 COMMAND = [sys.executable, "-Pm", "vergence.frontend.cli", "chat"]
 GREEDY = ["--temperature", "0", "--max-tokens", "12"]
-PLAIN = {"no_proxy": "*", "PYTHONUTF8": "1", "TERM": "xterm", "INPUTRC": os.devnull, "NO_COLOR": ""}
+ENVIRONMENT = {
+    "no_proxy": "*",
+    "PYTHONUTF8": "1",
+    "TERM": "xterm",
+    "INPUTRC": os.devnull,
+    "NO_COLOR": "",
+}
 UP, CTRL_A, CTRL_C, CTRL_D = "\x1b[A", "\x01", "\x03", "\x04"
 # Makes standard input the controlling terminal, which is what turns Ctrl-C into a signal.
-LOG_IN = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+EXEC_IN_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
 
 
 class Terminal:
-    def __init__(self, keyboard, process):
+    """Drives a process through the master side of its pseudo-terminal."""
+
+    def __init__(self, master, process):
         self.process = process
-        self._keyboard = keyboard
+        self._master = master
         self._unread = b""
 
     def type(self, keys):
-        os.write(self._keyboard, keys.encode())
+        os.write(self._master, keys.encode())
 
     def until(self, pattern):
-        """What appears up to the pattern's end, without colours and carriage returns."""
+        """Reads output until the pattern matches. Strips escape codes and carriage returns."""
         deadline = time.monotonic() + 180
         while not (found := re.search(pattern.encode(), self._unread)):
             assert time.monotonic() < deadline, self._unread
-            if select.select([self._keyboard], [], [], 1)[0]:
-                self._unread += os.read(self._keyboard, 1 << 16)
+            if select.select([self._master], [], [], 1)[0]:
+                self._unread += os.read(self._master, 1 << 16)
         seen, self._unread = self._unread[: found.end()], self._unread[found.end() :]
         return re.sub(r"\x1b\[[?\d;]*[a-zA-Z]|\r", "", seen.decode(errors="replace"))
 
@@ -51,7 +59,7 @@ class Terminal:
         return self.until(">>> ")
 
     def interrupt(self):
-        """Python's line editor overlooks a Ctrl-C that comes just before it waits for a key."""
+        """Sends Ctrl-C once the process sleeps: readline misses one that comes just before."""
         wait_for(lambda: self.process.status() == psutil.STATUS_SLEEPING)
         self.type(CTRL_C)
         return self.prompt()
@@ -64,20 +72,20 @@ class Terminal:
 
 @contextmanager
 def terminal(*flags, env=os.environ):
-    keyboard, device = os.openpty()
-    command = [sys.executable, "-c", LOG_IN, *COMMAND, *flags]
-    with psutil.Popen(command, stdin=device, env=env | PLAIN) as process:
-        os.close(device)
+    master, slave = os.openpty()
+    command = [sys.executable, "-c", EXEC_IN_TERMINAL, *COMMAND, *flags]
+    with psutil.Popen(command, stdin=slave, env=env | ENVIRONMENT) as process:
+        os.close(slave)
         try:
-            yield Terminal(keyboard, process)
+            yield Terminal(master, process)
         finally:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-            os.close(keyboard)
+            os.close(master)
 
 
 def piped(*flags, text="", **variables):
-    environment = os.environ | PLAIN | variables
+    environment = os.environ | ENVIRONMENT | variables
     data = text if isinstance(text, bytes) else text.encode()
     result = subprocess.run(
         [*COMMAND, *flags], input=data, capture_output=True, env=environment, timeout=300
@@ -92,8 +100,8 @@ def image(tmp_path):
 
 
 @pytest.fixture
-def served(web):
-    """The answer and the prompt's length, as the HTTP API gives them."""
+def api_answer(web):
+    """The HTTP API's answer to some messages, and its prompt length as the chat prints it."""
 
     def answer(messages):
         whole = web.post(CHAT, json={"messages": messages, "temperature": 0, "max_tokens": 12})
@@ -104,8 +112,8 @@ def served(web):
 
 
 @contextmanager
-def made_up_server(*events):
-    """For what the tiny model cannot be made to say. Takes the key "right" only."""
+def fake_server(*events):
+    """Streams these events, which the tiny model could not produce. Its API key is "right"."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -124,18 +132,18 @@ def made_up_server(*events):
             server.shutdown()
 
 
-def test_one_answer_from_piped_text_a_prompt_and_images(tiny_vlm, server, served, image):
+def test_one_answer_from_piped_text_a_prompt_and_images(tiny_vlm, server, api_answer, image):
     flags = ["--image", image, "--image", image, "--prompt", "What?", "--system", "Be brief."]
     question = ask("Notes é\n\nWhat?", noise(81), noise(81))
-    text, length = served([{"role": "system", "content": "Be brief."}, *question])
+    text, length = api_answer([{"role": "system", "content": "Be brief."}, *question])
     for engine in ([tiny_vlm, "--dtype", "float32"], ["alias", "--url", f"{server.url}/v1/"]):
-        status, output, notes = piped(*engine, *flags, *GREEDY, text="Notes é\n")
-        assert (status, output) == (0, f"{printable(text)}\n"), notes
-        assert length in notes
-        assert "12 out | first token in" in notes
+        status, output, stderr = piped(*engine, *flags, *GREEDY, text="Notes é\n")
+        assert (status, output) == (0, f"{printable(text)}\n"), stderr
+        assert length in stderr
+        assert "12 out | first token in" in stderr
 
 
-def test_a_chat_in_a_terminal(tiny_vlm, served, image, tmp_path):
+def test_a_chat_in_a_terminal(tiny_vlm, api_answer, image, tmp_path):
     flags = [tiny_vlm, "--dtype", "float32", "--max-model-len", "400", *GREEDY]
     (document := tmp_path / "notes.png").write_text("%PDF-1.4")
     with terminal(*flags, "--image", document, env=with_faults(tmp_path)) as chat:
@@ -144,10 +152,10 @@ def test_a_chat_in_a_terminal(tiny_vlm, served, image, tmp_path):
         assert "The commands are" in chat.enter("/nonsense")
         assert "No such file" in chat.enter("/image missing.png")
         assert "my photo.png: 94 tokens" in chat.enter(f"/image {tmp_path}/my\t")
-        image.unlink()  # it has been read
+        image.unlink()  # /image has read it already
 
         messages = ask("What is this?", noise(81))
-        text, length = served(messages)
+        text, length = api_answer(messages)
         assert f"{printable(text)}\n{length}" in chat.enter(f"is this?{CTRL_A}What ")
 
         # Neither an error nor a Ctrl-C before the first token changes the history or the images.
@@ -163,26 +171,20 @@ def test_a_chat_in_a_terminal(tiny_vlm, served, image, tmp_path):
         chat.interrupt()
         (tmp_path / "step-delay").write_text("0")
         messages += [{"role": "assistant", "content": text}, *ask("And\nthis?", noise(82))]
-        text, length = served(messages)
+        text, length = api_answer(messages)
         assert f"{printable(text)}\n{length}" in chat.enter("\x1b[200~And\nthis?\x1b[201~")
 
         chat.enter(f"/image {image}")
         assert "Still attached" in chat.enter("/clear")
         chat.enter("/detach")
-        text, length = served(ask("Never mind"))
+        text, length = api_answer(ask("Never mind"))
         assert f"{printable(text)}\n{length}" in chat.enter(UP * 5)
 
         children = chat.process.children(recursive=True)
         chat.type(CTRL_D)
         assert chat.process.wait(90) == 0
         assert len(children) >= 2
-        wait_for(lambda: not any(map(is_running, children)))
-
-
-def is_running(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
+        wait_for(lambda: all(map(has_exited, children)))
 
 
 def test_ctrl_c_cancels_the_answer_and_keeps_what_was_printed(server, web, set_fault):
@@ -207,10 +209,10 @@ def test_ctrl_c_cancels_the_answer_and_keeps_what_was_printed(server, web, set_f
         assert chat.process.wait(90) == 0
 
 
-def test_an_idle_input_is_not_waited_for_and_a_closed_output_is_no_error(server):
+def test_a_silent_stdin_times_out_and_a_closed_stdout_exits_quietly(server):
     command = [*COMMAND, "--url", server.url, "--prompt", "Hello", *GREEDY]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(command, env=os.environ | PLAIN, **pipes) as process:
+    with subprocess.Popen(command, env=os.environ | ENVIRONMENT, **pipes) as process:
         process.stdout.close()
         assert process.wait(180) == 141
         (line,) = process.stderr.readlines()
@@ -219,7 +221,7 @@ def test_an_idle_input_is_not_waited_for_and_a_closed_output_is_no_error(server)
 
 @pytest.fixture
 def refusal(capsys, monkeypatch, tmp_path):
-    """Runs the command in this process, and gives its output and its complaint."""
+    """Runs the command in this process, expects it to fail, and returns its stdout and stderr."""
 
     def run(*flags, text=b""):
         (tmp_path / "input").write_bytes(text)
@@ -235,7 +237,7 @@ def refusal(capsys, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "text", "complaint"),
+    ("flags", "text", "phrase"),
     [
         (["--image", "missing.png"], b"Hi", "missing.png': No such file"),
         (["--image", "."], b"Hi", "not a regular file"),
@@ -247,9 +249,9 @@ def refusal(capsys, monkeypatch, tmp_path):
         (["--url", "127.0.0.1:8000"], b"Hi", "--url must be like"),
     ],
 )
-def test_mistakes_are_refused_before_the_model_loads(refusal, tmp_path, flags, text, complaint):
-    output, notes = refusal(tmp_path, *flags, text=text)
-    assert (output, complaint in notes, "Loading" in notes) == ("", True, False), notes
+def test_mistakes_are_refused_before_the_model_loads(refusal, tmp_path, flags, text, phrase):
+    output, stderr = refusal(tmp_path, *flags, text=text)
+    assert (output, phrase in stderr, "Loading" in stderr) == ("", True, False), stderr
 
 
 def test_an_image_or_a_question_in_place_of_the_model_is_named(refusal, image):
@@ -265,17 +267,17 @@ def test_a_wrong_server_or_model_is_named(refusal, server):
         assert "Connection refused" in refusal("--url", url, text=b"Hi").err
 
 
-def test_keys_control_characters_reasoning_and_answers_that_break_off(refusal, monkeypatch):
+def test_api_keys_control_characters_reasoning_and_interrupted_streams(refusal, monkeypatch):
     raw, escaped = "a\x1b[2J\r\x9b\x07\tb\nc", "a\\x1b[2J\\x0d\\x9b\\x07\tb\nc"
     deltas = [{"content": "", "reasoning_content": f"[red]{raw}"}, {"content": f" {raw}"}]
     chunks = [{"choices": [{"delta": delta, "finish_reason": None}]} for delta in deltas]
-    with made_up_server(*chunks, {"error": {"message": raw, "code": None}}) as url:
+    with fake_server(*chunks, {"error": {"message": raw, "code": None}}) as url:
         assert "Give --api-key" in refusal("--url", url, "--api-key", "wrong", text=b"Hi").err
-        output, notes = refusal("--url", url, "--api-key", "right", text=b"Hi")
+        output, stderr = refusal("--url", url, "--api-key", "right", text=b"Hi")
     assert output == f"{escaped}\n"
-    assert "[red]a\\x1b[2J\\x0d" in notes
-    assert f"vergence: {escaped}\n" in notes
+    assert "[red]a\\x1b[2J\\x0d" in stderr
+    assert f"vergence: {escaped}\n" in stderr
 
     monkeypatch.setenv("VERGENCE_API_KEY", "right")
-    with made_up_server(*chunks) as url:
+    with fake_server(*chunks) as url:
         assert "was lost before the answer's end" in refusal("--url", url, text=b"Hi").err

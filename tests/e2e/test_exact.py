@@ -1,10 +1,13 @@
-"""In float32 the whole engine equals transformers, however the work is scheduled."""
+"""In float32 the engine's logprobs equal those of transformers, however the work is scheduled."""
 
 import asyncio
+import functools
+import io
 
 import pytest
+from PIL import Image
 
-from support.photos import ask, noise, photo
+from support.photos import ask, encoded, noise, photo
 from support.reference import (
     TINY_TOLERANCE,
     answer_of,
@@ -17,18 +20,28 @@ from vergence.frontend import AsyncEngine, SamplingParams
 
 GREEDY = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, logprobs=5)
 
+pytestmark = pytest.mark.usefixtures("in_process_module")
+
 
 async def answer_all(engine, cases, params=GREEDY, **options):
     answers = [answer_of(engine, ask(text, *images), params, **options) for text, images in cases]
     return await asyncio.gather(*answers)
 
 
-def check_tiny(folder, cases, answers):
+@functools.cache
+def tiny_reference(folder, question, image_files, token_ids):
+    """The prompt's length and the answer's logprobs. Cached, as every schedule asks the same."""
     reference = reference_for(folder)
+    inputs = reference.inputs(question, [Image.open(io.BytesIO(file)) for file in image_files])
+    return inputs["input_ids"].shape[1], reference.logprobs(inputs, token_ids)
+
+
+def assert_equal_to_reference(folder, cases, answers):
     for (question, images), answer in zip(cases, answers, strict=True):
-        inputs = reference.inputs(question, images)
-        assert answer.usage.prompt_tokens == inputs["input_ids"].shape[1]
-        assert_greedy_equal(answer, reference.logprobs(inputs, answer.token_ids), TINY_TOLERANCE)
+        files, token_ids = tuple(map(encoded, images)), tuple(answer.token_ids)
+        prompt_tokens, expected = tiny_reference(folder, question, files, token_ids)
+        assert answer.usage.prompt_tokens == prompt_tokens
+        assert_greedy_equal(answer, expected, TINY_TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +52,12 @@ def check_tiny(folder, cases, answers):
         {"max_num_batched_tokens": 7, "max_num_batched_patches": 10, "encoder_cache_gb": 1e-9},
         {"kv_cache_gb": 320 * 512 / 2**30},
     ],
-    ids=["defaults", "no cache or overlap", "tiny pieces", "preemption"],
+    ids=[
+        "defaults",
+        "no prefix cache or async scheduling",
+        "chunked prefill and encoding",
+        "preemption",
+    ],
 )
 async def test_tiny_vlm(tiny_vlm, options):
     square, wide = noise(1, (64, 64)), noise(2, (90, 30))
@@ -54,11 +72,11 @@ async def test_tiny_vlm(tiny_vlm, options):
     async with AsyncEngine(tiny_vlm, dtype="float32", **options) as engine:
         answers = await answer_all(engine, cases)
         stats = engine.stats
-    check_tiny(tiny_vlm, cases, answers)
+    assert_equal_to_reference(tiny_vlm, cases, answers)
     assert (stats.preemptions > 0) == ("kv_cache_gb" in options)
     assert (stats.used_blocks, stats.pinned_items) == (0, 0)
     if not options:
-        assert stats.encoded_items == 5 + 5 + 3  # each tile once
+        assert stats.encoded_items == 5 + 5 + 3  # each distinct tile is encoded once
         assert stats.encoder_batches < stats.encoded_items
 
 
@@ -73,7 +91,7 @@ async def test_tiny_text_models(tmp_path, kind, overrides):
     folder = save_tiny_text_model(tmp_path, kind, **overrides)
     cases = [("What is a cat? " * repeats, []) for repeats in (1, 9, 30)]
     async with AsyncEngine(folder, dtype="float32", max_num_batched_tokens=50) as engine:
-        check_tiny(folder, cases, await answer_all(engine, cases))
+        assert_equal_to_reference(folder, cases, await answer_all(engine, cases))
 
 
 async def test_smollm2_on_real_weights():
@@ -86,8 +104,9 @@ async def test_smollm2_on_real_weights():
     assert answer.finish_reason == "stop"
 
 
+@pytest.mark.slow
 async def test_smolvlm_on_real_photos():
-    """Under the defaults; then uncached, in chunks smaller than a tile, batched and preempted."""
+    """With the defaults, cold and cached; then preempted, in prefill chunks smaller than a tile."""
     reference = reference_for(downloaded(SMOLVLM))
     size = {"size": {"longest_edge": 1024}}
     cases = [

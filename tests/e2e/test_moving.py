@@ -1,4 +1,7 @@
-"""Lines from real deployments of LMDeploy and vLLM, with only their first word changed."""
+"""Command lines from real LMDeploy and vLLM deployments, with only the program's name changed.
+
+The test servers append a free port on loopback, which overrides the address in the line.
+"""
 
 import json
 import re
@@ -7,12 +10,13 @@ import pytest
 
 from support.photos import ask, noise
 from support.quantized_writers import SCHEMES, copy_quantized, load_config, save_config
+from support.rig import thread_server
 from support.serving import CHAT, http, sdk
 from support.tiny_families import PUBLISHED
-from vergence.bench.server import LocalServer  # which adds loopback and a free port, and those win
+from vergence.bench.server import LocalServer
 from vergence.frontend.cli import main
 
-BRIEFLY = {"max_tokens": 4, "temperature": 0, "extra_body": {"ignore_eos": True}}
+FOUR_TOKENS = {"max_tokens": 4, "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 
 @pytest.fixture(scope="module")
@@ -22,35 +26,35 @@ def qwen(tmp_path_factory):
     return folder
 
 
-def cards(server):
+def context_lengths(server):
     with sdk(server) as client:
         return {model.id: model.max_model_len for model in client.models.list()}
 
 
 def usage(server, model, messages):
     with sdk(server) as client:
-        reply = client.chat.completions.create(model=model, messages=messages, **BRIEFLY)
+        reply = client.chat.completions.create(model=model, messages=messages, **FOUR_TOKENS)
     assert (reply.model, reply.usage.completion_tokens) == (model, 4)
     return reply.usage
 
 
 def histogram(server, name):
-    """Its sum and its count."""
+    """The sum and the count of a Prometheus histogram."""
     with http(server) as web:
         metrics = web.get("/metrics").text
     found = dict(re.findall(rf"^vergence:{name}_(sum|count)\S* (\S+)$", metrics, re.MULTILINE))
     return float(found["sum"]), float(found["count"])
 
 
-def assert_prefilled_at_once(server, model):
-    """By default this prompt would take six steps, and its answer three more."""
+def assert_prefill_is_not_chunked(server, model):
+    """With the default token budget, prefill would take six steps, and decode three more."""
     assert usage(server, model, ask("z" * 3000, noise(1))).prompt_tokens_details.image_tokens
     tokens, steps = histogram(server, "iteration_tokens_total")
     assert tokens > 3000
     assert steps < 6
 
 
-def ranks(server):
+def worker_count(server):
     return sum(name.startswith("worker") for name in server.processes())
 
 
@@ -61,9 +65,9 @@ def test_lmdeploy_with_awq_on_four_ranks(qwen, tmp_path):
         "--model-name m --session-len 32776 --num-tokens-per-iter 8192"
     ).replace("0.0.0.0", "127.0.0.1")
     with LocalServer("api_server", str(tmp_path), *flags.split()) as server:
-        assert_prefilled_at_once(server, "m")
-        assert cards(server) == {"m": 32776}
-        assert ranks(server) == 4
+        assert_prefill_is_not_chunked(server, "m")
+        assert context_lengths(server) == {"m": 32776}
+        assert worker_count(server) == 4
         assert "Ignoring --backend" in server.log
         assert "awq w4a16" in server.log
 
@@ -80,18 +84,21 @@ def test_lmdeploy_with_a_small_cache_a_long_context_and_a_template(tiny_vlm, tmp
     plan = json.loads(capsys.readouterr().out)
     taken = plan["weights_bytes"] + plan["activation_bytes"] + plan["media_bytes"]
     assert plan["kv_cache_bytes"] == pytest.approx((0.9 * 2**32 - taken) / 2, rel=0.01)
-    assert plan["kv_bytes_per_token"] < 2 * 2 * 2 * 16 * 2  # which 16 bits would take
+    assert plan["kv_bytes_per_token"] < 2 * 2 * 2 * 16 * 2  # what a 16-bit KV cache would take
 
-    with LocalServer(*line) as server, http(server) as web:
-        assert cards(server) == {tiny_vlm: 3 * 4096}
+    with thread_server(*line) as server, http(server) as web:
+        assert context_lengths(server) == {tiny_vlm: 3 * 4096}
         templated = web.post("/tokenize", json={"messages": ask("Hi")}).json()
         raw = web.post("/tokenize", json={"prompt": "[U]Hi<|im_end|>[A]"}).json()
         assert templated["tokens"] == raw["tokens"]
-        beyond = ask("z" * 4200, *map(noise, range(4)))
-        first, again = usage(server, tiny_vlm, beyond), usage(server, tiny_vlm, beyond)
+        long_prompt = ask("z" * 4200, *map(noise, range(4)))
+        first, again = usage(server, tiny_vlm, long_prompt), usage(server, tiny_vlm, long_prompt)
         assert first.prompt_tokens_details.cached_tokens == 0
         assert again.prompt_tokens_details.cached_tokens > 4096
-        assert histogram(server, "vision_batch_size") == (20, 1)  # by default 16 at most
+        assert histogram(server, "vision_batch_size") == (
+            20,
+            1,
+        )  # the default limit is 16
 
 
 def test_vllm_with_two_names_on_two_ranks(qwen):
@@ -102,9 +109,9 @@ def test_vllm_with_two_names_on_two_ranks(qwen):
         "--disable-mm-preprocessor-cache"
     )
     with LocalServer(qwen, *flags.split()) as server, http(server) as web:
-        assert cards(server) == {"A": 128000, "B": 128000}
-        assert ranks(server) == 2
-        assert_prefilled_at_once(server, "A")
+        assert context_lengths(server) == {"A": 128000, "B": 128000}
+        assert worker_count(server) == 2
+        assert_prefill_is_not_chunked(server, "A")
         assert re.findall(r"Ignoring (\S+)\.", server.log) == [
             "--trust-remote-code",
             "--max-seq-len-to-capture",

@@ -1,4 +1,4 @@
-"""A server as one would expose it: with a key and CORS, and fuzzed from its own description."""
+"""A server with an API key and CORS, checked and fuzzed against its own OpenAPI document."""
 
 import json
 import re
@@ -11,20 +11,27 @@ import jsonschema
 import pytest
 
 from support.photos import ask, noise
+from support.rig import thread_server
 from support.serving import CHAT, http, wait_for
 from vergence.bench.server import LocalServer
 
 KEY = {"authorization": "Bearer secret"}
 ORIGIN = "https://app.example"
+FLAGS = ["--api-key", "secret", "--allowed-origins", ORIGIN, "--max-model-len", "128"]
+# The fuzzer cannot guess this host, so it cannot make the server fetch anything.
+FLAGS += ["--allowed-media-domains", f"{uuid.uuid4().hex}.invalid"]
 
 
 @pytest.fixture(scope="module")
 def exposed(tiny_vlm, tmp_path_factory):
-    flags = ["--api-key", "secret", "--allowed-origins", ORIGIN, "--max-model-len", "128"]
-    flags += ["--data-dir", str(tmp_path_factory.mktemp("data"))]
-    # No generated string can name this host, so none can make the server fetch anything.
-    flags += ["--allowed-media-domains", f"{uuid.uuid4().hex}.invalid"]
-    with LocalServer(tiny_vlm, *flags) as server:
+    with thread_server(tiny_vlm, *FLAGS, "--data-dir", tmp_path_factory.mktemp("data")) as server:
+        yield server
+
+
+@pytest.fixture
+def fuzzed(tiny_vlm):
+    """Real processes, so that a crash in a native library cannot end the test run."""
+    with LocalServer(tiny_vlm, *FLAGS) as server:
         yield server
 
 
@@ -35,22 +42,27 @@ def web(exposed):
 
 
 def test_a_browser_may_call_from_an_allowed_origin_only(web):
-    asking = {
+    preflight_headers = {
         "access-control-request-method": "POST",
         "access-control-request-headers": "authorization",
     }
-    preflight = web.options(CHAT, headers=asking | {"origin": ORIGIN})
+    preflight = web.options(CHAT, headers=preflight_headers | {"origin": ORIGIN})
     assert (preflight.status_code, preflight.headers["access-control-allow-origin"]) == (
         200,
         ORIGIN,
     )
-    assert web.options(CHAT, headers=asking | {"origin": "https://else.example"}).status_code == 400
+    assert (
+        web.options(
+            CHAT, headers=preflight_headers | {"origin": "https://else.example"}
+        ).status_code
+        == 400
+    )
     keyless = web.post(CHAT, headers={"origin": ORIGIN})
     assert (keyless.status_code, keyless.headers["access-control-allow-origin"]) == (401, ORIGIN)
     assert "x-request-id" in keyless.headers["access-control-expose-headers"]
 
 
-def test_only_the_playground_and_the_probes_need_no_key(web):
+def test_only_the_playground_and_the_health_checks_need_no_key(web):
     page = web.get("/")
     assert "default-src 'none'" in page.headers["content-security-policy"]
     script = web.get("/static/main.js")
@@ -74,10 +86,10 @@ def test_every_route_is_described(web):
     assert fields["temperature"]["anyOf"][0] == {"type": "number", "minimum": 0, "maximum": 2}
 
 
-def test_real_exchanges_are_as_described(web):
+def test_real_requests_and_responses_match_the_schemas(web):
     web.headers.update(KEY)
     description = web.get("/openapi.json").json()
-    unseen = {
+    uncalled = {
         (method, path) for path, methods in description["paths"].items() for method in methods
     }
 
@@ -90,7 +102,7 @@ def test_real_exchanges_are_as_described(web):
 
     def call(method, path, name="", **sent):
         operation = description["paths"][path][method]
-        unseen.discard((method, path))
+        uncalled.discard((method, path))
         if "json" in sent:
             check(sent["json"], operation["requestBody"]["content"])
         assert sent.get("params", {}).keys() <= {each["name"] for each in operation["parameters"]}
@@ -122,21 +134,24 @@ def test_real_exchanges_are_as_described(web):
     call("get", "/v1/files/{file_id}", file)
     call("get", "/v1/files/{file_id}/content", file)
     call("delete", "/v1/files/{file_id}", file)
-    assert not unseen
+    assert not uncalled
 
 
-def test_generated_requests_get_no_server_error(exposed, web, tmp_path):
-    # A drawn model name would turn nearly every request into a 404.
-    description = web.get("/openapi.json", headers=KEY).json()
+@pytest.mark.slow
+def test_fuzzed_requests_get_no_server_error(fuzzed, tmp_path):
+    with http(fuzzed) as web:
+        description = web.get("/openapi.json", headers=KEY).json()
+    # A random model name would turn nearly every request into a 404.
     for name, schema in description["components"]["schemas"].items():
         if name.endswith("Request") and "model" in schema["properties"]:
             schema["properties"]["model"] = {"type": "null"}
     (tmp_path / "openapi.json").write_text(json.dumps(description))
     command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json"]
-    command += ["--url", exposed.url, "--header", "Authorization: Bearer secret"]
+    command += ["--url", fuzzed.url, "--header", "Authorization: Bearer secret"]
     command += ["--checks", "not_a_server_error,response_schema_conformance"]
     command += ["--phases", "fuzzing", "--seed", "1", "--max-examples", "20"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Traceback" not in exposed.log
-    assert web.get("/health").json()["restarts"] == 0
+    assert "Traceback" not in fuzzed.log
+    with http(fuzzed) as web:
+        assert web.get("/health").json()["restarts"] == 0

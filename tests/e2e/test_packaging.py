@@ -1,4 +1,4 @@
-"""The wheel is whole, and works away from the checkout."""
+"""The wheel holds every runtime file, and works outside the checkout."""
 
 import os
 import shutil
@@ -18,11 +18,12 @@ BUILD_FILES = (".c", ".h", ".clang-format", ".so", ".pyc")
 
 
 def runtime_files(root):
-    """Modules, and all that they may read: static files, templates and data."""
+    """The modules, and the static files, templates and data that they read."""
     files = (path for name in PACKAGES for path in (root / name).rglob("*") if path.is_file())
     return {path.relative_to(root) for path in files if not path.name.endswith(BUILD_FILES)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", [True, False], ids=["with a compiler", "without"])
 def test_an_installed_wheel_serves(tiny_vlm, tmp_path, monkeypatch, compiler):
     leftovers = shutil.ignore_patterns(".*", "*.so", "build", "*.egg-info", "__pycache__")

@@ -1,18 +1,32 @@
-"""Several ranks, on Gloo, give the answers of one."""
+"""Tensor parallelism, on CPU ranks with Gloo, gives the same answers as one rank."""
 
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from support.parallel import check_against_one_rank
+from support.parallel import (
+    FLAGS,
+    FROZEN_RANK,
+    KILLED_RANK,
+    answer,
+    check_against_one_rank,
+    one_rank_answer,
+)
 from support.photos import ask
+from support.prerequisites import require
 from support.reference import answer_of, assert_greedy_equal, downloaded, reference_for
+from support.serving import with_faults
 from support.tiny import SMOLVLM, save_tiny_text_model
+from vergence.bench.server import LocalServer
 from vergence.frontend import AsyncEngine, SamplingParams
 
-# No network but loopback, since Ray looks for cloud services; and no process outlives the test.
+# The network namespace keeps Ray, which probes for cloud services, on loopback.
+# The PID namespace ends all of its processes with the test.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 
 
@@ -21,18 +35,41 @@ async def test_more_ranks_than_kv_heads_with_biases_and_odd_sizes(tmp_path):
     folder = save_tiny_text_model(tmp_path, attention_bias=True, mlp_bias=True, **sizes)
     params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True, logprobs=5)
     async with AsyncEngine(folder, dtype="float32", tensor_parallel_size=3) as engine:
-        answer = await answer_of(engine, ask("What is a cat?"), params)
+        found = await answer_of(engine, ask("What is a cat?"), params)
     reference = reference_for(folder)
-    expected = reference.logprobs(reference.inputs("What is a cat?"), answer.token_ids)
-    assert_greedy_equal(answer, expected, 1e-4)
+    expected = reference.logprobs(reference.inputs("What is a cat?"), found.token_ids)
+    assert_greedy_equal(found, expected, 1e-4)
 
 
-def test_smolvlm_on_local_workers():
-    check_against_one_rank(downloaded(SMOLVLM), lambda server, name: server.processes()[name])
+@pytest.fixture
+def fault_environment(faults, set_fault):
+    with mock.patch.dict(os.environ, with_faults(faults)):
+        yield
 
 
-def test_smolvlm_on_a_ray_cluster():
-    if sys.platform != "linux" or subprocess.run([*ISOLATED, "true"]).returncode:
-        pytest.skip("needs Linux namespaces")
-    command = [*ISOLATED, sys.executable, "-m", "support.parallel", downloaded(SMOLVLM)]
+@pytest.mark.usefixtures("fault_environment")
+@pytest.mark.parametrize(
+    "case",
+    [KILLED_RANK, pytest.param(FROZEN_RANK, marks=pytest.mark.slow)],
+    ids=["killed", "frozen"],
+)
+def test_local_workers_recover_from_a_failed_rank(tiny_vlm, case):
+    check_against_one_rank(tiny_vlm, lambda server, name: server.processes()[name], cases=[case])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fault_environment")
+def test_ray_workers_recover_from_a_failed_rank(tiny_vlm):
+    can_isolate = shutil.which("unshare") and subprocess.run([*ISOLATED, "true"]).returncode == 0
+    require(can_isolate, "Linux namespaces, through `unshare`")
+    command = [*ISOLATED, sys.executable, "-m", "support.parallel", tiny_vlm]
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True, timeout=580)
+
+
+@pytest.mark.slow
+def test_smolvlm_on_real_weights():
+    """Its three KV heads do not divide between two ranks."""
+    folder, flags = downloaded(SMOLVLM), ["--mm-processor-kwargs", "longest_edge=512"]
+    expected = one_rank_answer(folder, *flags)
+    with LocalServer(folder, *FLAGS, *flags, "-tp", "2") as server:
+        assert answer(server) == expected

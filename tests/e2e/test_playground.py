@@ -1,4 +1,4 @@
-"""The page at `/`, in a real Chromium, on real servers."""
+"""The playground page at `/`, in Chromium, against real servers."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from support.serving import CHAT, http, is_at_rest, wait_for, with_faults
 from vergence.bench.server import LocalServer
 
 CHROMIUM = shutil.which("chromium")
-NOT_LOCALHOST = "playground.test"  # loopback under a name that the browser does not trust
+NOT_LOCALHOST = "playground.test"  # resolves to loopback, but is not a secure context
 FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -27,11 +27,11 @@ FLAGS = [
     "--no-proxy-server",
     f"--host-resolver-rules=MAP {NOT_LOCALHOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-PATIENCE_MS = 90_000
+TIMEOUT_MS = 90_000
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b> &amp;'
-AWKWARD = 'It\'s "$HOME" `id` $(id) !! \\n \\\nJSON\n\t\'\'\' """ é 🙂 \x7f\u2028'
+HARD_TO_QUOTE = 'It\'s "$HOME" `id` $(id) !! \\n \\\nJSON\n\t\'\'\' """ é 🙂 \x7f\u2028'
 KEY = "s3cret-key"
-GIVE_FILES = """async ([type, files]) => {
+DISPATCH_FILES = """async ([type, files]) => {
     const data = new DataTransfer();
     for (const [name, bytes] of files) data.items.add(new File([new Uint8Array(bytes)], name));
     const options = { bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data };
@@ -45,56 +45,56 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def browser():
     require(CHROMIUM, "a browser: put chromium on PATH")
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
 
 
 @contextmanager
-def visit(browser, url, behind=None):
-    """A tab that may have no script error, and no request to anywhere but below `url`.
+def visit(browser, url, upstream=None):
+    """Opens a tab, and fails on any script error or any request outside `url`.
 
-    With `behind`, what lies below `url` is served from there, as by a proxy.
+    With `upstream`, requests under `url` are forwarded there, as a reverse proxy would do.
     """
     with browser.new_context() as context:
         page = context.new_page()
-        page.set_default_timeout(PATIENCE_MS)
+        page.set_default_timeout(TIMEOUT_MS)
         page.errors, page.sent, crashes, urls = [], [], [], []
         page.on("pageerror", crashes.append)
         page.on("console", lambda line: line.type == "error" and page.errors.append(line.text))
         page.on("request", lambda request: urls.append(request.url))
         page.on("request", lambda it: it.url.endswith(CHAT) and page.sent.append(it.post_data_json))
-        if behind:
-            page.route("**", lambda it: it.continue_(url=it.request.url.replace(url, behind)))
+        if upstream:
+            page.route("**", lambda it: it.continue_(url=it.request.url.replace(url, upstream)))
         page.goto(url)
         yield page
         assert not crashes
         assert not [error for error in page.errors if "Failed to load resource" not in error]
-        assert not [each for each in urls if not each.startswith((url, behind or url, "data:"))]
+        assert not [each for each in urls if not each.startswith((url, upstream or url, "data:"))]
 
 
 @pytest.fixture
 def page(browser, server):
     with visit(browser, f"{server.url}/") as opened:
         expect(opened.locator("#status")).to_have_text("Ready")
-        settle(opened, temperature=0, max_tokens=8)
+        fill_settings(opened, temperature=0, max_tokens=8)
         yield opened
 
 
-def settle(page, **settings):
+def fill_settings(page, **settings):
     for name, value in settings.items():
         page.locator(f"#settings [name={name}]").fill(str(value))
 
 
-def steer(page, **fields):
-    """Adds fields that the page has no setting for, to have the random model act as needed."""
+def add_request_fields(page, **fields):
+    """Adds fields to the page's requests, to control what the random model writes."""
     page.route(
         f"**{CHAT}", lambda route: route.continue_(post_data=route.request.post_data_json | fields)
     )
 
 
-def give(page, how, files):
-    page.evaluate(GIVE_FILES, [how, [[name, list(data)] for name, data in files.items()]])
+def dispatch_files(page, event, files):
+    page.evaluate(DISPATCH_FILES, [event, [[name, list(data)] for name, data in files.items()]])
 
 
 def pick(page, name, data):
@@ -109,7 +109,7 @@ def send(page, text):
 
 
 def finished(page, count=1):
-    """The last turn, once there are that many and it has ended."""
+    """Waits until `count` turns have finished, and returns the last."""
     expect(page.locator(".turn[aria-busy=false]")).to_have_count(count)
     return page.locator(".turn").last
 
@@ -119,13 +119,13 @@ def answer_to(web, request, **options):
     return whole["choices"][0]["message"]["content"], whole["usage"]
 
 
-def assert_draft(page, text, names):
+def assert_composer_holds(page, text, names):
     expect(page.get_by_label("Message")).to_have_value(text)
     expect(page.locator("#tray .name")).to_have_text(names)
 
 
 def copied_code(page, language):
-    """Read back as a user would, by pasting. The text is caught, as laying it out is slow."""
+    """Copies the code and pastes it back. The paste is intercepted, as rendering it is slow."""
     page.get_by_role("button", name="View code").click()
     page.get_by_role("radio", name=language).check()
     page.locator("#copy-code").click()
@@ -151,13 +151,13 @@ def run_code(program, code, **variables):
 def test_a_chat_about_dropped_pasted_and_picked_images(page, web):
     images = [noise(seed) for seed in (71, 72, 73, 74)]
     first, second, third, fourth = map(encoded, images)
-    give(page, "dragenter", {"a.png": first})
+    dispatch_files(page, "dragenter", {"a.png": first})
     expect(page.locator("#drop-cue")).to_be_visible()
-    give(page, "drop", {"a.png": first, "b.png": second})
+    dispatch_files(page, "drop", {"a.png": first, "b.png": second})
     expect(page.locator("#drop-cue")).to_be_hidden()
-    give(page, "paste", {"c.png": third})
+    dispatch_files(page, "paste", {"c.png": third})
     pick(page, "d.png", fourth)
-    assert_draft(page, "", ["a.png", "b.png", "c.png", "d.png"])
+    assert_composer_holds(page, "", ["a.png", "b.png", "c.png", "d.png"])
     page.get_by_role("button", name="Remove b.png").press("Enter")
     expect(page.get_by_label("Message")).to_be_focused()
 
@@ -167,10 +167,10 @@ def test_a_chat_about_dropped_pasted_and_picked_images(page, web):
     page.get_by_label("Image detail").select_option("low")
     expect(page.locator("#tray .cost")).to_have_text([re.compile(r"^\d\d tokens at 32×32")] * 3)
     page.get_by_label("Image detail").select_option("auto")
-    settle(page, system="Be brief.", seed=5)
+    fill_settings(page, system="Be brief.", seed=5)
     send(page, "What is this?")
     shown = finished(page).locator(".answer").text_content()
-    assert_draft(page, "", [])
+    assert_composer_holds(page, "", [])
     expect(page.locator(".turn .cost")).to_have_text([label] * 3)
 
     send(page, "And now?")
@@ -194,7 +194,7 @@ def test_a_chat_about_dropped_pasted_and_picked_images(page, web):
     finished(page, 2)
     assert page.sent[2] == request
     turn.get_by_role("button", name="Edit").click()
-    assert_draft(page, "And now?", [])
+    assert_composer_holds(page, "And now?", [])
     page.get_by_role("button", name="New chat").click()
     page.keyboard.press("Enter")
     finished(page)
@@ -203,37 +203,37 @@ def test_a_chat_about_dropped_pasted_and_picked_images(page, web):
 
 
 def test_stop_cancels_the_request_and_the_charts_follow_it(page, web, set_fault):
-    def reading(title):
+    def chart_value(title):
         return page.locator(".chart", has_text=title).locator("b")
 
     set_fault("step-delay", 0.1)  # the whole answer would take longer than any wait here
-    steer(page, ignore_eos=True)
-    settle(page, max_tokens=4000)
-    give(page, "drop", {"a.png": encoded(noise(75))})
-    expect(reading("Running requests")).to_have_text("0")
+    add_request_fields(page, ignore_eos=True)
+    fill_settings(page, max_tokens=4000)
+    dispatch_files(page, "drop", {"a.png": encoded(noise(75))})
+    expect(chart_value("Running requests")).to_have_text("0")
     send(page, "Go on")
-    expect(reading("Running requests")).to_have_text("1")
-    expect(reading("Output tokens/s")).to_have_text(re.compile("[1-9]"))
+    expect(chart_value("Running requests")).to_have_text("1")
+    expect(chart_value("Output tokens/s")).to_have_text(re.compile("[1-9]"))
     expect(page.locator(".chart b")).to_have_text([re.compile(r"^[\d.,]+%?$")] * 8)
     expect(page.locator(".answer")).not_to_be_empty()
     page.get_by_role("button", name="Stop").click()
     expect(finished(page).locator(".figures")).to_contain_text("stopped")
     wait_for(lambda: is_at_rest(web))
-    expect(reading("Running requests")).to_have_text("0")
+    expect(chart_value("Running requests")).to_have_text("0")
     expect(page.locator("#engine-note")).to_have_text(re.compile(r"4,096 tokens · Restarts: \d"))
 
-    set_fault("step-delay", 2)  # stopped before its first token, a question comes back
+    set_fault("step-delay", 2)  # a question stopped before its first token is restored
     send(page, "Never mind")
     expect(page.locator(".turn")).to_have_count(2)
     page.keyboard.press("Escape")
-    assert_draft(page, "Never mind", [])
+    assert_composer_holds(page, "Never mind", [])
     wait_for(lambda: is_at_rest(web))
     assert not page.errors
 
 
 def test_markup_stays_text_and_reasoning_is_shown_apart(page):
-    steer(page, guided_choice=[MARKUP])
-    settle(page, max_tokens=200)
+    add_request_fields(page, guided_choice=[MARKUP])
+    fill_settings(page, max_tokens=200)
     pick(page, MARKUP.replace("/", ""), encoded(noise(1)))
     send(page, MARKUP)
     turn = finished(page)
@@ -241,7 +241,7 @@ def test_markup_stays_text_and_reasoning_is_shown_apart(page):
     expect(turn.locator(".name")).to_have_text(MARKUP.replace("/", ""))
     expect(turn.locator(".reasoning")).to_be_hidden()
 
-    # The tiny model cannot reason, so this stream is made up.
+    # The tiny model cannot reason, so this stream is a fake.
     deltas = [{"content": "", "reasoning_content": MARKUP}, {"content": "Yes"}]
     events = [*({"choices": [{"delta": it}]} for it in deltas), {"error": {"message": MARKUP}}]
     body = "".join(f": keep-alive\n\ndata: {json.dumps(event)}\n\n" for event in events)
@@ -253,28 +253,28 @@ def test_markup_stays_text_and_reasoning_is_shown_apart(page):
     assert not page.errors
 
 
-def test_a_refused_question_comes_back_with_the_reason(page, tmp_path):
+def test_a_refused_question_is_restored_with_the_reason(page, tmp_path):
     for name in ("a.mov", "b.mov"):
         with (tmp_path / name).open("wb") as file:
             file.truncate(65 << 20)
     page.locator("#picker").set_input_files(sorted(tmp_path.iterdir()))
     expect(page.locator("#notice")).to_have_text(re.compile("a.mov is larger.*b.mov is larger"))
 
-    give(page, "drop", {"good.png": encoded(noise(1)), "notes.png": b"%PDF-1.4"})
+    dispatch_files(page, "drop", {"good.png": encoded(noise(1)), "notes.png": b"%PDF-1.4"})
     expect(page.locator(".refused")).to_contain_text("is a PDF document")
     send(page, "Two\nlines")
     expect(page.locator("#notice")).to_contain_text("is a PDF document")
-    assert_draft(page, "Two\nlines", ["good.png", "notes.png"])
+    assert_composer_holds(page, "Two\nlines", ["good.png", "notes.png"])
     page.get_by_role("button", name="Remove notes.png").click()
 
-    page.get_by_label("Temperature").press_sequentially("e")  # no number, which reads as empty
+    page.get_by_label("Temperature").press_sequentially("e")  # invalid, so it reads as empty
     page.get_by_role("button", name="Send").click()
     expect(page.locator("#notice")).to_contain_text("Temperature: ")
-    settle(page, temperature=0)
+    fill_settings(page, temperature=0)
     page.route(f"**{CHAT}", lambda route: route.fulfill(status=502, body="<h1>No</h1>"), times=1)
     page.get_by_role("button", name="Send").click()
     expect(page.locator("#notice")).to_have_text("The server answered 502 Bad Gateway")
-    assert_draft(page, "Two\nlines", ["good.png"])
+    assert_composer_holds(page, "Two\nlines", ["good.png"])
 
     page.get_by_role("button", name="Send").click()
     finished(page)
@@ -286,11 +286,11 @@ def test_copied_code_runs_and_copying_works_on_plain_http(browser, server, web):
     with visit(browser, f"http://{NOT_LOCALHOST}:{server.port}/") as page:
         assert page.evaluate("navigator.clipboard") is None
         expect(page.locator("#model")).to_have_text("tiny")
-        settle(page, system=AWKWARD, temperature=0, max_tokens=8)
+        fill_settings(page, system=HARD_TO_QUOTE, temperature=0, max_tokens=8)
         large = encoded(noise(1, (300, 300)))
-        assert len(data_url(large)) > 2 * (128 << 10)  # Linux takes 128 KiB in an argument
+        assert len(data_url(large)) > 2 * (128 << 10)  # Linux limits an argument to 128 KiB
         pick(page, "large.png", large)
-        send(page, AWKWARD)
+        send(page, HARD_TO_QUOTE)
         finished(page)
         curl, python = (
             copied_code(page, language).replace(NOT_LOCALHOST, "127.0.0.1")
@@ -304,7 +304,7 @@ def test_copied_code_runs_and_copying_works_on_plain_http(browser, server, web):
         assert not page.errors
 
     request = {name: value for name, value in page.sent[0].items() if "stream" not in name}
-    assert request["messages"][1]["content"][1]["text"] == AWKWARD
+    assert request["messages"][1]["content"][1]["text"] == HARD_TO_QUOTE
     assert json.loads(run_code(["bash"], f"curl() {{ cat; }}\n{curl}")) == request
     text, usage = answer_to(web, request)
     reply = json.loads(run_code(["bash"], curl))
@@ -314,10 +314,10 @@ def test_copied_code_runs_and_copying_works_on_plain_http(browser, server, web):
 
 
 def test_it_works_behind_a_path_prefix_and_on_a_phone(browser, server):
-    with visit(browser, f"{server.url}/models/tiny/", behind=f"{server.url}/") as page:
+    with visit(browser, f"{server.url}/models/tiny/", upstream=f"{server.url}/") as page:
         page.set_viewport_size({"width": 360, "height": 640})
         page.get_by_role("button", name="Engine & settings").click()
-        settle(page, max_tokens=8)
+        fill_settings(page, max_tokens=8)
         page.get_by_role("button", name="Engine & settings").click()
         pick(page, "a-long-name-" * 10, encoded(noise(1)))
         send(page, "word" * 200)
@@ -330,7 +330,7 @@ def test_it_works_behind_a_path_prefix_and_on_a_phone(browser, server):
         assert not page.errors
 
 
-def test_a_server_with_a_key_from_loading_to_its_death(browser, tiny_vlm, faults, set_fault):
+def test_a_server_with_a_key_while_loading_full_and_killed(browser, tiny_vlm, faults, set_fault):
     flags = ["--api-key", KEY, "--max-queued-requests", "1", "--dtype", "float32"]
     server = LocalServer(tiny_vlm, *flags, env=with_faults(faults))
     try:
@@ -355,18 +355,18 @@ def enter_a_wrong_key_and_the_right_one(page):
     page.get_by_role("button", name="Not now").click()
     send(page, "Hello")
     expect(page.locator("#notice")).to_contain_text("The API key is missing or wrong")
-    assert_draft(page, "Hello", [])
+    assert_composer_holds(page, "Hello", [])
     page.keyboard.type(f"{KEY}\n")
-    page.reload()  # the tab remembers it
+    page.reload()  # the tab remembers the key
 
 
 def ask_while_loading(page, server):
     expect(page.locator("#status")).to_contain_text("still loading")
-    settle(page, temperature=0, max_tokens=8)
+    fill_settings(page, temperature=0, max_tokens=8)
     pick(page, "a.png", encoded(noise(1)))
     send(page, "Hello")
     expect(page.locator("#notice")).to_contain_text("The model is still loading")
-    assert_draft(page, "Hello", ["a.png"])
+    assert_composer_holds(page, "Hello", ["a.png"])
     server.processes()["worker 0"].resume()
     expect(page.locator("#status")).to_have_text("Ready")
     expect(page.locator("#tray .cost")).to_contain_text("tokens")
@@ -387,13 +387,13 @@ def ask_while_full(page, web):
     with web.stream("POST", CHAT, json={"messages": ask("Hi"), "ignore_eos": True, "stream": True}):
         send(page, "Again")
         expect(page.locator("#notice")).to_contain_text("its limit is 1")
-        assert_draft(page, "Again", [])
+        assert_composer_holds(page, "Again", [])
     wait_for(lambda: is_at_rest(web))
 
 
 def ask_while_dying(page, server):
-    steer(page, ignore_eos=True)
-    settle(page, max_tokens=3000)
+    add_request_fields(page, ignore_eos=True)
+    fill_settings(page, max_tokens=3000)
     page.get_by_role("button", name="Send").click()
     expect(page.locator(".answer").nth(1)).not_to_be_empty()
     server.process.kill()
@@ -402,4 +402,4 @@ def ask_while_dying(page, server):
     expect(page.locator("#status")).to_have_text("Offline")
     turn.get_by_role("button", name="Retry").click()
     expect(page.locator("#notice")).to_contain_text("cannot be reached")
-    assert_draft(page, "Again", [])
+    assert_composer_holds(page, "Again", [])

@@ -1,4 +1,4 @@
-"""A model with tokens for <think> and <tool_call>, and a KV cache so small that it must preempt."""
+"""Reasoning and tool calls, on a model with tokens for them and a KV cache that must preempt."""
 
 import json
 
@@ -14,10 +14,12 @@ from vergence.frontend import AsyncEngine, SamplingParams
 from vergence.frontend.http.app import create_app
 from vergence.frontend.http.config import ServerConfig
 
-THINK, END_THINK = "303", "304"  # their tokens
+THINK, END_THINK = "303", "304"  # token ids
 WORD = {"type": "string", "pattern": "^[a-z]{90}$"}
 NOTE = {"properties": {"text": WORD}, "required": ["text"], "additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": "note", "parameters": NOTE}}]
+
+pytestmark = pytest.mark.usefixtures("in_process_module")
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +43,9 @@ async def completions(engine):
 
 
 @pytest.mark.parametrize("opened_by_prompt", [True, False])
-async def test_reasoning_comes_apart_and_a_format_binds_the_rest(completions, opened_by_prompt):
+async def test_reasoning_is_split_off_and_only_the_content_is_constrained(
+    completions, opened_by_prompt
+):
     request = {"model": "tiny", "messages": ask("Well?"), "seed": 2}
     request["logit_bias"] = {THINK: 100, END_THINK: 4}
     request["extra_body"] = {
@@ -60,7 +64,7 @@ async def test_reasoning_comes_apart_and_a_format_binds_the_rest(completions, op
     assert reasoning == whole.message.reasoning_content
 
 
-async def test_unfinished_reasoning_is_no_content_and_a_raw_prompt_is_not_parsed(engine):
+async def test_unfinished_reasoning_is_not_content_and_a_raw_prompt_is_not_parsed(engine):
     params = SamplingParams(max_tokens=3, logit_bias={43: 100})
     answer = await answer_of(engine, ask("Hi"), params, chat_template_kwargs={"think": True})
     assert (answer.reasoning, answer.text, answer.finish_reason) == ("LLL", "", "length")
@@ -68,7 +72,7 @@ async def test_unfinished_reasoning_is_no_content_and_a_raw_prompt_is_not_parsed
 
 
 @pytest.mark.parametrize("with_tools", [False, True])
-async def test_formats_and_calls_survive_preemption(engine, with_tools):
+async def test_structured_output_and_tool_calls_survive_preemption(engine, with_tools):
     options = {"tools": TOOLS, "tool_choice": TOOLS[0]} if with_tools else {}
     schema = None if with_tools else NOTE | {"type": "object"}
     params = SamplingParams(seed=3, guided_json=schema, logit_bias={int(THINK): -100})

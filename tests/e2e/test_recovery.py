@@ -1,4 +1,4 @@
-"""Real processes are killed, frozen and abandoned; every request still ends as it should."""
+"""Fault recovery on real processes: kills, stalls, crashes, disconnects and shutdown."""
 
 import json
 import re
@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import openai
-import psutil
 import pytest
 
 from support.faults.sitecustomize import GIVES_NAN, RAISES, RUNS_OUT_OF_MEMORY
 from support.photos import ask, noise
-from support.serving import CHAT, http, is_at_rest, sdk, wait_for, with_faults
+from support.rig import thread_server
+from support.serving import CHAT, has_exited, http, is_at_rest, sdk, wait_for, with_faults
 from vergence.bench.endurance.soak import SoakOptions, soak
 from vergence.bench.server import LocalServer
 
@@ -24,12 +24,13 @@ def request(number=0, **fields):
 
 
 def answer(web, body):
+    """The reply's text, or its error object."""
     reply = web.post(CHAT, json=body).json()
     return reply.get("error") or reply["choices"][0]["message"]["content"]
 
 
 def content(line):
-    """The text in one line of a stream."""
+    """The content delta in one line of a server-sent event stream."""
     if not line.startswith("data: {"):
         return ""
     return json.loads(line.removeprefix("data: "))["choices"][0]["delta"]["content"]
@@ -40,7 +41,7 @@ def restarts(web):
 
 
 def raw_post(server, body, length=None):
-    """A connection that has sent a request, and that reads only when told to."""
+    """Sends a request on a plain socket and returns it, so that the test decides when to read."""
     data = json.dumps(body).encode()
     head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(data)}\r\n\r\n"
     connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
@@ -48,8 +49,15 @@ def raw_post(server, body, length=None):
     return connection
 
 
-@pytest.mark.parametrize("victim", ["worker 0", "core"])
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    ("victim", "fault"),
+    [
+        pytest.param("worker 0", signal.SIGKILL, id="killed worker"),
+        pytest.param("core", signal.SIGKILL, id="killed core"),
+        pytest.param("worker 0", signal.SIGSTOP, id="frozen worker"),
+        pytest.param("core", signal.SIGSTOP, id="frozen core", marks=pytest.mark.slow),
+    ],
+)
 def test_a_stream_resumes_with_no_token_lost_or_repeated(server, web, set_fault, victim, fault):
     body = request(presence_penalty=0.5, top_k=40)
     expected, before, old = answer(web, body), restarts(web), server.processes()
@@ -60,6 +68,7 @@ def test_a_stream_resumes_with_no_token_lost_or_repeated(server, web, set_fault,
             text += content(next(lines))
         old[victim].send_signal(fault)
         wait_for(lambda: server.status("/health") == 503)
+        set_fault("step-delay", 0)
         assert server.status("/live") == 200
         with ThreadPoolExecutor(1) as pool:
             latecomer = pool.submit(answer, web, body)
@@ -71,31 +80,30 @@ def test_a_stream_resumes_with_no_token_lost_or_repeated(server, web, set_fault,
     assert all(map(has_exited, [old["core"], old["worker 0"]]))
 
 
-def has_exited(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def test_a_frozen_worker_is_found_without_any_request(server, web):
+@pytest.mark.slow
+def test_a_frozen_worker_is_detected_while_idle(server, web):
     before = restarts(web)
     server.processes()["worker 0"].suspend()
     wait_for(lambda: web.get("/health").json().get("restarts") == before + 1)
     assert "made no progress for 4 s" in server.log
 
 
-def test_a_step_longer_than_the_stall_timeout_is_no_stall(web, set_fault):
+@pytest.mark.slow
+def test_a_long_step_that_reports_progress_is_not_a_stall(web, set_fault):
     before = restarts(web)
-    set_fault("layer-delay", 2.6)
+    set_fault("layer-delay", 2.6)  # two layers take longer than the stall timeout
     assert isinstance(answer(web, {"messages": ask("Slowly now"), "max_tokens": 1}), str)
     assert restarts(web) == before
 
 
 @pytest.mark.parametrize(
-    ("seed", "cause"), [(RAISES, "an injected fault"), (RUNS_OUT_OF_MEMORY, "MemoryError")]
+    ("seed", "cause"),
+    [
+        (RAISES, "an injected fault"),
+        pytest.param(RUNS_OUT_OF_MEMORY, "MemoryError", marks=pytest.mark.slow),
+    ],
 )
-def test_a_request_that_crashes_the_engine_is_singled_out(server, web, set_fault, seed, cause):
+def test_a_request_that_crashes_the_engine_fails_alone(server, web, set_fault, seed, cause):
     bodies = [request(number) for number in range(3)]
     expected = [answer(web, body) for body in bodies]
     set_fault("step-delay", 0.02)
@@ -131,7 +139,7 @@ def test_a_disconnect_cancels_the_request(server, web, set_fault, stream):
     wait_for(lambda: is_at_rest(web))
 
 
-def test_hundreds_of_disconnects_leave_nothing_behind(server, web):
+def test_hundreds_of_disconnects_leak_nothing(server, web):
     logged, files = len(server.log), server.processes()["frontend"].num_fds()
     for number in range(300):
         body = request(1000 + number, max_tokens=3000, stream=number % 2 == 0)
@@ -165,7 +173,7 @@ def test_an_oversized_body_is_refused_from_its_header(server):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-def test_a_reader_that_stalls_holds_no_one_up(server, web):
+def test_a_client_that_stops_reading_blocks_no_other(server, web):
     body = request(max_tokens=3000, n=2, logprobs=True, top_logprobs=20, stream=True)
     with raw_post(server, body):
         wait_for(lambda: web.get("/health").json()["used_kv_blocks"] > 0)
@@ -174,26 +182,30 @@ def test_a_reader_that_stalls_holds_no_one_up(server, web):
     wait_for(lambda: is_at_rest(web))
 
 
-def test_sigterm_drains_and_timeouts_end_requests(tiny_llm, faults, set_fault):
-    set_fault("step-delay", 0.05)
-    flags = ["--drain-timeout", "5", "--request-timeout", "10"]
+def test_a_request_that_outlasts_the_request_timeout_gets_504(tiny_llm):
+    fields = {"max_tokens": 4000, "n": 32, "extra_body": {"ignore_eos": True}}
+    with (
+        thread_server(tiny_llm, "--request-timeout", "0.5") as server,
+        sdk(server) as client,
+        pytest.raises(openai.APIStatusError, match="--request-timeout") as timed_out,
+    ):
+        client.completions.create(model=tiny_llm, prompt="Hi", **fields)
+    assert (timed_out.value.status_code, timed_out.value.code) == (504, "request_timeout")
+
+
+def test_sigterm_lets_requests_finish_until_the_drain_timeout(tiny_llm, faults, set_fault):
+    flags = ["--drain-timeout", "2"]
     with LocalServer(tiny_llm, *flags, env=with_faults(faults)) as server, sdk(server) as client:
 
-        def start(max_tokens, stream=True):
-            fields = {
-                "max_tokens": max_tokens,
-                "stream": stream,
-                "extra_body": {"ignore_eos": True},
-            }
+        def start(max_tokens):
+            fields = {"max_tokens": max_tokens, "stream": True, "extra_body": {"ignore_eos": True}}
             return client.completions.create(model=tiny_llm, prompt="Hi", **fields)
 
-        with pytest.raises(openai.APIStatusError, match="--request-timeout") as timed_out:
-            start(4000, stream=False)
-        assert (timed_out.value.status_code, timed_out.value.code) == (504, "request_timeout")
-
+        set_fault("step-delay", 0.1)  # so that both requests are open when the signal comes
         children, short, long = server.processes().values(), start(20), start(4000)
         server.process.terminate()
         wait_for(lambda: server.status("/health") == 503)
+        set_fault("step-delay", 0.005)  # only the short one can finish in time
         with pytest.raises(openai.APIStatusError, match="shutting down"):
             start(1)
         assert list(short)[-1].choices[0].finish_reason == "length"
@@ -203,6 +215,7 @@ def test_sigterm_drains_and_timeouts_end_requests(tiny_llm, faults, set_fault):
         wait_for(lambda: all(map(has_exited, children)))
 
 
+@pytest.mark.slow
 def test_a_crash_loop_ends_the_server_with_the_cause(tiny_llm, faults, set_fault):
     with LocalServer(tiny_llm, env=with_faults(faults)) as server, http(server) as web:
         set_fault("broken")
@@ -213,7 +226,7 @@ def test_a_crash_loop_ends_the_server_with_the_cause(tiny_llm, faults, set_fault
         assert "worker 0 died: Abort" in server.log.splitlines()[-1]
 
 
-def test_children_leave_with_a_killed_frontend(tiny_vlm, faults, tmp_path):
+def test_children_exit_when_the_frontend_is_killed(tiny_vlm, faults, tmp_path):
     environment = with_faults(faults) | {"TMPDIR": str(tmp_path)}
     with LocalServer(tiny_vlm, env=environment) as server, http(server) as web:
         answer(web, request())
@@ -224,6 +237,7 @@ def test_children_leave_with_a_killed_frontend(tiny_vlm, faults, tmp_path):
     assert list(tmp_path.glob("vergence-*")) == []
 
 
+@pytest.mark.slow
 def test_a_short_soak(tiny_vlm, capsys):
     options = SoakOptions(
         duration_s=15, requests=10_000, clients=8, kill_every_s=4, hang_after_s=120, seed=0

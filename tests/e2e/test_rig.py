@@ -2,7 +2,10 @@
 
 import asyncio
 import gc
+import logging
+import os
 import shutil
+import signal
 import threading
 import warnings
 
@@ -14,7 +17,8 @@ from safetensors.torch import load_file, save_file
 
 from support.photos import ask, noise
 from support.reference import answer_of
-from support.rig import ThreadChild, children_as_threads
+from support.rig import ThreadChild, children_as_threads, run_command, thread_server
+from support.serving import CHAT, http
 from vergence.frontend import AsyncEngine, SamplingParams, StartupError
 
 COMMON = {"max_tokens": 20, "logprobs": 3, "seed": 1}
@@ -42,6 +46,9 @@ def process_state():
         Image.MAX_IMAGE_PIXELS,
         torch.is_grad_enabled(),
         torch.get_num_threads(),
+        dict(os.environ),
+        logging.getLogger("vergence").level,
+        [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
     )
 
 
@@ -56,6 +63,15 @@ async def test_two_engines_at_once_answer_as_real_processes_do(tiny_vlm):
             assert child_threads() >= {"core", "worker 0", "decoder 0"}
             assert set(psutil.Process().children()) <= processes
             assert await asyncio.gather(answers(first), answers(second)) == [expected, expected]
+    assert not child_threads()
+    assert process_state() == before
+
+
+def test_a_command_leaves_this_process_as_it_was(tiny_llm):
+    before = process_state()
+    with thread_server(tiny_llm) as server, http(server) as web:
+        assert web.post(CHAT, json={"messages": ask("Hi"), "max_tokens": 1}).status_code == 200
+    assert run_command("serve", tiny_llm, "--port", 0, "--kv-cache-gb", 9000) == 1
     assert not child_threads()
     assert process_state() == before
 

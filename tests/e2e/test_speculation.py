@@ -1,6 +1,8 @@
-"""Prompt lookup changes no token and no logprob, whatever the sampling."""
+"""Speculative decoding by prompt lookup changes no token or logprob, under any sampling params."""
 
 import asyncio
+
+import pytest
 
 from support.photos import ask, noise
 from support.reference import answer_of
@@ -19,26 +21,27 @@ CASES = [
 ]
 
 
-async def test_answers_are_the_same_with_drafts_as_without(tiny_vlm):
+@pytest.mark.usefixtures("in_process")
+async def test_answers_are_the_same_with_and_without_draft_tokens(tiny_vlm):
     messages = ask("What is this?", noise(1, (64, 64)))
     common = {"max_tokens": 90, "logprobs": 3, "seed": 1, "ignore_eos": True}
     params = [SamplingParams(**common | case) for case in CASES]
 
-    def essence(answer):
+    def comparable(answer):
         return answer.token_ids, answer.logprobs, answer.text, answer.finish_reason
 
     async with AsyncEngine(tiny_vlm, num_speculative_tokens=0) as engine:
-        expected = [essence(await answer_of(engine, messages, each)) for each in params]
+        expected = [comparable(await answer_of(engine, messages, each)) for each in params]
         assert engine.stats.drafted_tokens == 0
 
     async with AsyncEngine(tiny_vlm) as engine:
         for each, plain in zip(params, expected, strict=True):
             before = engine.stats.accepted_tokens
-            assert essence(await answer_of(engine, messages, each)) == plain
+            assert comparable(await answer_of(engine, messages, each)) == plain
             assert engine.stats.accepted_tokens > before, each
         assert engine.stats.drafted_tokens > engine.stats.accepted_tokens
 
         before = engine.stats.accepted_tokens
         together = await asyncio.gather(*(answer_of(engine, messages, each) for each in params))
-        assert [*map(essence, together)] == expected
+        assert [*map(comparable, together)] == expected
         assert engine.stats.accepted_tokens > before

@@ -1,4 +1,4 @@
-"""What cannot be served is refused with one message that names the cause."""
+"""Start-up: a model or option that cannot be served is refused in one line that names the cause."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.photos import ask, noise
+from support.rig import run_command, thread_server
 from support.serving import CHAT, http, wait_for
 from vergence.bench.server import LocalServer
 from vergence.frontend.cli import main
@@ -18,7 +19,21 @@ from vergence.frontend.cli import main
 NORM = "model.norm.weight"
 
 
-def refusal(*words):
+@pytest.fixture
+def refusal(capfd, caplog):
+    """Runs `vergence serve` in this process, expects it to fail, and returns its last line."""
+
+    def run(*words):
+        assert run_command("serve", "--port", "0", *words) != 0
+        stderr = capfd.readouterr().err
+        assert "Traceback" not in stderr + caplog.text
+        return stderr.splitlines()[-1]
+
+    return run
+
+
+def refusal_in_a_subprocess(*words):
+    """The same on real processes, whose logs share the one stderr."""
     command = [sys.executable, "-m", "vergence.frontend.cli", "serve", "--port", "0", *words]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode != 0
@@ -26,7 +41,7 @@ def refusal(*words):
     return result.stderr.splitlines()[-1]
 
 
-def edited(folder, tmp_path, file, change):
+def copy_with_json_edit(folder, tmp_path, file, change):
     copy = shutil.copytree(folder, tmp_path / "model")
     content = json.loads((copy / file).read_text())
     (copy / file).write_text(json.dumps(content | change))
@@ -45,24 +60,33 @@ def edited(folder, tmp_path, file, change):
         (["--hf-overrides", '{"architectures": ["Mamba"]}'], "Supported: "),
     ],
 )
-def test_bad_options(tiny_llm, flags, phrase):
+def test_bad_options(refusal, tiny_llm, flags, phrase):
     assert phrase in refusal(tiny_llm, *flags)
 
 
-def test_bad_folders(tmp_path):
+def test_bad_folders(refusal, tmp_path):
     assert "is not a folder" in refusal(str(tmp_path / "missing"))
     assert "has no config.json" in refusal(str(tmp_path))
     (tmp_path / "config.json").write_text("{")
     assert "Cannot read" in refusal(str(tmp_path))
 
 
-def test_a_list_flag_does_not_swallow_the_model(tiny_llm):
+def test_a_list_flag_does_not_swallow_the_model(refusal, tiny_llm):
     assert "Put MODEL before the flags" in refusal("--api-key", "secret", tiny_llm)
 
 
 def test_a_port_in_use(tiny_llm):
     with socket.create_server(("127.0.0.1", 0)) as holder:
-        assert "already in use" in refusal(tiny_llm, "--port", str(holder.getsockname()[1]))
+        port = str(holder.getsockname()[1])
+        assert "already in use" in refusal_in_a_subprocess(tiny_llm, "--port", port)
+
+
+def copy_with_tensors(model, tmp_path, change):
+    """A tensor that is None in `change` is removed."""
+    folder = shutil.copytree(model, tmp_path / "model")
+    tensors = load_file(f"{model}/model.safetensors") | change
+    save_file({k: v for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
+    return str(folder)
 
 
 @pytest.mark.parametrize(
@@ -74,17 +98,20 @@ def test_a_port_in_use(tiny_llm):
         ({NORM: torch.full([96], torch.nan)}, "not finite"),
     ],
 )
-def test_bad_weights(tiny_llm, tmp_path, change, phrase):
-    folder = shutil.copytree(tiny_llm, tmp_path / "model")
-    tensors = load_file(f"{tiny_llm}/model.safetensors") | change
-    save_file({k: v for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
-    assert phrase in refusal(str(folder))
+def test_bad_weights(refusal, tiny_llm, tmp_path, change, phrase):
+    assert phrase in refusal(copy_with_tensors(tiny_llm, tmp_path, change))
 
 
-def test_a_lowered_context_is_said_and_can_be_filled(tiny_vlm, tmp_path):
+def test_a_refusal_in_the_worker_process_reaches_the_user(tiny_llm, tmp_path):
+    line = refusal_in_a_subprocess(copy_with_tensors(tiny_llm, tmp_path, {NORM: None}))
+    assert f"lacks the tensor {NORM}" in line
+    assert "did not start" not in line  # which is how a crash is reported
+
+
+def test_a_lowered_context_is_logged_and_can_be_filled(tiny_vlm, tmp_path):
     """The checkpoint also has truncation saved in its tokenizer, as some quantized ones do."""
     saved = {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0}
-    folder = edited(tiny_vlm, tmp_path, "tokenizer.json", {"truncation": saved})
+    folder = copy_with_json_edit(tiny_vlm, tmp_path, "tokenizer.json", {"truncation": saved})
     server = LocalServer(folder, "--kv-cache-gb", str(512 * 256 / 2**30))
     wait_for(lambda: server.status("/live") == 200)
     assert server.status("/health") == 503
@@ -95,11 +122,11 @@ def test_a_lowered_context_is_said_and_can_be_filled(tiny_vlm, tmp_path):
     assert (usage["total_tokens"], usage["prompt_tokens_details"]["image_tokens"]) == (512, 2 * 94)
 
 
-def test_dummy_weights_need_no_file(tiny_vlm, tmp_path):
+def test_dummy_weights_need_no_file(refusal, tiny_vlm, tmp_path):
     folder = shutil.copytree(tiny_vlm, tmp_path / "m")
     (folder / "model.safetensors").unlink()
     assert "has no model.safetensors" in refusal(str(folder))
-    with LocalServer(str(folder), "--load-format", "dummy") as server, http(server) as web:
+    with thread_server(folder, "--load-format", "dummy") as server, http(server) as web:
         body = {"messages": ask("What?", noise(1)), "max_tokens": 2, "ignore_eos": True}
         assert web.post(CHAT, json=body).json()["usage"]["completion_tokens"] == 2
 

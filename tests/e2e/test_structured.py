@@ -1,4 +1,7 @@
-"""Structured output and tool calls, through real clients. Grammars steer the random model."""
+"""Structured output and tool calls, through the openai and LangChain clients.
+
+The model has random weights, so grammars and logit biases make it write what a test needs.
+"""
 
 import json
 from typing import Literal
@@ -29,15 +32,18 @@ class Click(BaseModel):
 CLICK = openai.pydantic_function_tool(Click)
 WAIT = {"type": "function", "function": {"name": "wait"}}
 BASE = {"model": "tiny", "messages": ask("What?", noise(20)), "seed": 1, "max_tokens": 600}
-CAPITAL_L = "43"  # its token
+CAPITAL_L = "43"  # its token id
 
 
-def saying(text):
-    """Fields that make the model write this text, which begins with an L, of its own accord."""
+def forcing(text):
+    """Request fields that force this text, while tool_choice stays "auto".
+
+    The text must start with an L, whose bias keeps the model from opening with a tool call.
+    """
     return {"extra_body": {"guided_choice": [text]}, "logit_bias": {CAPITAL_L: 100}}
 
 
-def written(name, arguments="{}"):
+def tool_call_text(name, arguments="{}"):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
@@ -62,7 +68,7 @@ def test_parse_and_its_stream_helper_agree(client):
         client.chat.completions.parse(**BASE | {"max_tokens": 3}, response_format=Receipt)
 
 
-async def test_the_async_client_parses_formats_and_calls(async_client):
+async def test_the_async_client_parses_structured_output_and_tool_calls(async_client):
     completions = async_client.chat.completions
     reply = await completions.parse(**BASE, response_format=Receipt)
     assert isinstance(reply.choices[0].message.parsed, Receipt)
@@ -88,8 +94,8 @@ def test_a_json_object_and_a_raw_prompt_with_a_regex(client):
     assert (choice.text[:3].isdigit(), choice.text[3], choice.finish_reason) == (True, "-", "stop")
 
 
-TWO_CALLS = f"Let me see.\n{written('wait')}\n{written('wait', '{ }')}"
-MALFORMED = f"Look: {written('wait', '{oops}')} {written('unknown')}"
+TWO_CALLS = f"Let me see.\n{tool_call_text('wait')}\n{tool_call_text('wait', '{ }')}"
+MALFORMED = f"Look: {tool_call_text('wait', '{oops}')} {tool_call_text('unknown')}"
 
 
 @pytest.mark.parametrize(
@@ -102,8 +108,8 @@ MALFORMED = f"Look: {written('wait', '{oops}')} {written('unknown')}"
     ],
     ids=["parallel", "single", "none", "malformed"],
 )
-def test_calls_that_the_model_chooses_to_make(client, text, fields, content, calls):
-    request = BASE | saying(text) | fields | {"tools": [WAIT]}
+def test_tool_calls_are_parsed_from_the_models_text(client, text, fields, content, calls):
+    request = BASE | forcing(text) | fields | {"tools": [WAIT]}
     (whole,) = client.chat.completions.create(**request).choices
     with client.chat.completions.stream(**request) as stream:
         chunks = [event.chunk for event in stream if event.type == "chunk"]
@@ -115,7 +121,7 @@ def test_calls_that_the_model_chooses_to_make(client, text, fields, content, cal
         assert len({call.id for call in choice.message.tool_calls or ()}) == len(calls)
 
 
-def test_a_call_that_is_cut_off_stays_content(client):
+def test_a_truncated_tool_call_stays_content(client):
     request = BASE | {"tools": [WAIT], "tool_choice": "required", "max_tokens": 14}
     (choice,) = client.chat.completions.create(**request).choices
     assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
@@ -144,15 +150,15 @@ def test_an_agent_loop_with_screenshots_as_results(client):
     for before, after in zip(usages, details[1:], strict=False):
         assert after.cached_tokens > before.prompt_tokens - 32
 
-    def outlook(messages):
+    def first_logprob(messages):
         fields = {"tool_choice": "required", "logprobs": True}
         return step(messages, **fields).choices[0].logprobs.content[0].logprob
 
     other_screen = [*messages[:-1], result(call, noise(99))]
-    assert outlook(messages) != pytest.approx(outlook(other_screen), abs=1e-4)
+    assert first_logprob(messages) != pytest.approx(first_logprob(other_screen), abs=1e-4)
 
 
-def test_formats_and_calls_go_on_after_a_restart(server, web, set_fault):
+def test_structured_output_and_tool_calls_resume_after_a_restart(server, web, set_fault):
     long_click = {"properties": {"path": {"type": "string", "pattern": "^[a-z]{60}$"}}}
     long_click |= {"required": ["path"], "additionalProperties": False}
     tools = [{"type": "function", "function": {"name": "drag", "parameters": long_click}}]

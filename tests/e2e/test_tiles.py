@@ -1,4 +1,4 @@
-"""A tile is encoded once, wherever it turns up, and the answers are still those of transformers."""
+"""The encoder cache encodes each distinct tile once, and the answers still match transformers."""
 
 import asyncio
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("in_process_module")
 
 
 @pytest.fixture(scope="module")
-async def encoded_for(tiny_vlm):
+async def count_encoded(tiny_vlm):
     """Sends (question, image) pairs at once, checks the answers, and counts the tiles encoded."""
     reference = reference_for(tiny_vlm)
 
@@ -32,25 +32,25 @@ async def encoded_for(tiny_vlm):
         yield count
 
 
-def marked(image, corner):
+def with_changed_pixel(image, corner):
     changed = image.copy()
     changed.putpixel(corner, tuple(255 - value for value in image.getpixel(corner)))
     return changed
 
 
-async def test_a_changed_corner_costs_its_tile_and_the_overview(encoded_for):
+async def test_a_changed_corner_reencodes_only_its_tile_and_the_overview(count_encoded):
     screen = noise(1, SIZE)
-    assert await encoded_for(("What?", screen)) == 5
-    assert await encoded_for(("What?", marked(screen, (1, 1)))) == 2
-    assert await encoded_for(("What?", marked(screen, (62, 62)))) == 2
+    assert await count_encoded(("What?", screen)) == 5
+    assert await count_encoded(("What?", with_changed_pixel(screen, (1, 1)))) == 2
+    assert await count_encoded(("What?", with_changed_pixel(screen, (62, 62)))) == 2
 
 
-async def test_equal_tiles_of_one_image(encoded_for):
-    assert await encoded_for(("What?", Image.new("RGB", SIZE, "teal"))) == 1
+async def test_equal_tiles_of_one_image_are_encoded_once(count_encoded):
+    assert await count_encoded(("What?", Image.new("RGB", SIZE, "teal"))) == 1
 
 
-async def test_equal_tiles_of_concurrent_requests(encoded_for):
+async def test_equal_tiles_of_concurrent_requests_are_encoded_once(count_encoded):
     screen = noise(2, SIZE)
     corners = [(1, 1), (1, 62), (62, 1), (62, 62)]
-    cases = [("What?", marked(screen, corner)) for corner in corners]
-    assert await encoded_for(*cases) == 4 + 4 * 2
+    cases = [("What?", with_changed_pixel(screen, corner)) for corner in corners]
+    assert await count_encoded(*cases) == 4 + 4 * 2

@@ -1,4 +1,4 @@
-"""Small videos, and videos as requests carry them."""
+"""Small test videos, and the message parts that carry them in a request."""
 
 import base64
 import io
@@ -36,7 +36,7 @@ def clip(frames=24, fps=8, *, container="mp4", codec="libx264", times_ms=None, r
 
 
 def every_frame(data):
-    """Decoded in the plainest way: [frames, height, width, 3]."""
+    """Decodes every frame in order, without seeking: [frames, height, width, 3]."""
     with av.open(io.BytesIO(data)) as container:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 

@@ -1,6 +1,7 @@
-"""Checks of tensor parallelism that hold wherever the workers run.
+"""Tensor-parallel checks, shared by the tests of local workers and of Ray workers.
 
-Run as a script, with a model's folder, it makes them on a two-node Ray cluster of its own.
+As a script, it takes a model's folder, starts a two-node Ray cluster, and runs the checks there.
+It must be started in a new network namespace, as tests/e2e/test_parallel.py does.
 """
 
 import fcntl
@@ -20,13 +21,16 @@ import pytest
 from vergence.bench.server import LocalServer
 
 from .photos import ask, photo
-from .serving import sdk
+from .rig import thread_server
+from .serving import has_exited, sdk
 
-FLAGS = ["--dtype", "float32", "--mm-processor-kwargs", "longest_edge=512", "--stall-timeout", "12"]
+FLAGS = ["--dtype", "float32"]
+# Pairs of a tensor-parallel size and the signal that its last rank gets in mid-stream.
+FROZEN_RANK, KILLED_RANK = (2, signal.SIGSTOP), (3, signal.SIGKILL)
 
 
 def answer(server, after_three_tokens=None):
-    """Each token's bytes and logprob, for a question on two photos."""
+    """Each token's bytes and logprob, for a question on two photos. The callback runs once."""
     messages = ask("Describe both.", photo("chelsea.png"), photo("coffee.png"))
     fields = {"temperature": 0, "max_tokens": 16, "logprobs": True, "stream": True}
     tokens = []
@@ -36,31 +40,51 @@ def answer(server, after_three_tokens=None):
         ):
             tokens += chunk.choices[0].logprobs.content if chunk.choices[0].logprobs else []
             if after_three_tokens and len(tokens) >= 3:
-                after_three_tokens = after_three_tokens()
+                after_three_tokens()
+                after_three_tokens = None
     return [token.bytes for token in tokens], [token.logprob for token in tokens]
 
 
-def check_against_one_rank(folder, find_last_worker, *flags):
-    """Two and three ranks equal one, also when a rank is killed or frozen in mid-stream."""
-    with LocalServer(folder, *FLAGS) as server:
+def one_rank_answer(folder, *flags):
+    """What `answer` must equal under tensor parallelism."""
+    with thread_server(folder, *FLAGS, *flags) as server:
         tokens, logprobs = answer(server)
-    expected = (tokens, pytest.approx(logprobs, abs=1e-3))
-    for ranks, fault in [(2, signal.SIGSTOP), (3, signal.SIGKILL)]:
-        with LocalServer(folder, *FLAGS, "-tp", str(ranks), *flags) as server:
+    return tokens, pytest.approx(logprobs, abs=1e-3)
+
+
+def check_against_one_rank(folder, find_last_worker, *flags, cases=(FROZEN_RANK, KILLED_RANK)):
+    """Several ranks answer as one does, also when a rank is frozen or killed in mid-stream.
+
+    Call it with `with_faults` in the environment of the server, and of any Ray nodes.
+    """
+    expected = one_rank_answer(folder)
+    step_delay = Path(os.environ["FAULTS_FOLDER"], "step-delay")
+
+    def check(ranks, fault):
+        def inject():
+            victim.send_signal(fault)
+            step_delay.unlink()
+
+        with LocalServer(folder, *FLAGS, "--stall-timeout=4", "-tp", str(ranks), *flags) as server:
             assert answer(server) == expected
             victim = find_last_worker(server, f"worker {ranks - 1}")
-            assert answer(server, lambda: victim.send_signal(fault)) == expected  # noqa: B023
+            step_delay.write_text("0.2")  # or a tiny model would finish before the signal came
+            assert answer(server, inject) == expected
             assert server.log.count("The engine failed") == 1, server.log
-            assert not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE
+            assert has_exited(victim)
+
+    for case in cases:
+        check(*case)
 
 
-def _raise_loopback():
+def _bring_loopback_up():
+    """In a new network namespace, the loopback interface is down."""
     with socket.socket() as control:
-        set_flags, up = 0x8914, 1
-        fcntl.ioctl(control, set_flags, struct.pack("16sH14x", b"lo", up))
+        siocsifflags, iff_up = 0x8914, 1
+        fcntl.ioctl(control, siocsifflags, struct.pack("16sH14x", b"lo", iff_up))
 
 
-def _on_two_ray_nodes(folder, scratch):
+def _check_on_two_ray_nodes(folder, scratch):
     os.environ.update(RAY_ADDRESS="127.0.0.2:6379")
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     start = [Path(sys.executable).with_name("ray"), "start", "--num-cpus=2"]
@@ -70,8 +94,8 @@ def _on_two_ray_nodes(folder, scratch):
     for role in (head, ["--address=127.0.0.2:6379", "--node-ip-address=127.0.0.3"]):
         subprocess.run([*start, *role], check=True, timeout=180)
 
-    def find(_, name):
-        """Also checks that the workers are on both nodes."""
+    def find_worker(_, name):
+        """Also checks that the workers are spread over both nodes."""
         workers = {
             " ".join(p.info["cmdline"] or ()).strip(): p for p in psutil.process_iter(["cmdline"])
         }
@@ -79,10 +103,10 @@ def _on_two_ray_nodes(folder, scratch):
         assert len({worker.environ()["RAY_RAYLET_PID"] for worker in workers.values()}) == 2
         return workers[f"vergence: {name}"]
 
-    check_against_one_rank(folder, find, "--distributed-executor-backend", "ray")
+    check_against_one_rank(folder, find_worker, "--distributed-executor-backend", "ray")
 
 
 if __name__ == "__main__":
-    _raise_loopback()
+    _bring_loopback_up()
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        _on_two_ray_nodes(sys.argv[1], scratch)
+        _check_on_two_ray_nodes(sys.argv[1], scratch)

@@ -1,4 +1,4 @@
-"""Real photos, and images as requests carry them."""
+"""Test images, and the message parts that carry them in a request."""
 
 import base64
 import io
@@ -9,7 +9,7 @@ from PIL import Image
 
 
 def photo(name, size=None):
-    """One of scikit-image's: chelsea.png, coffee.png, rocket.jpg, astronaut.png or page.png."""
+    """A scikit-image sample: chelsea.png, coffee.png, rocket.jpg, astronaut.png or page.png."""
     with Image.open(files("skimage") / "data" / name) as image:
         image = image.convert("RGB")
     return image.resize(size) if size else image
@@ -21,6 +21,7 @@ def noise(seed, size=(64, 48)):
 
 
 def encoded(image, kind="PNG", **options):
+    """The bytes of an image file in Pillow's format `kind`."""
     buffer = io.BytesIO()
     image.save(buffer, kind, **options)
     return buffer.getvalue()

@@ -2,6 +2,7 @@
 
 The core, the worker and the media decoders run their real `main`, each on its own event loop, and
 exchange the same ZeroMQ messages. Tests opt in through the `in_process` fixtures of conftest.py.
+`run_command` and `thread_server` do the same for the `vergence` command.
 
 A thread cannot be signalled or killed in mid-step, and a process has one torch.distributed rank.
 So tests of faults, tensor parallelism and process behaviour need real processes. Also, a warning
@@ -12,11 +13,19 @@ import asyncio
 import contextvars
 import importlib
 import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from unittest import mock
 
+import httpx2
 import torch
 import uvloop
 from PIL import Image
@@ -24,6 +33,10 @@ from PIL import Image
 from vergence.engine.errors import StartupError
 from vergence.engine.ipc.process import Child, ProcessFailed
 from vergence.engine.ipc.transport import Channel, ChannelClosed, open_socket
+from vergence.engine.logs import ACTIVITY_LOGGER
+from vergence.frontend import cli
+
+from .serving import wait_for
 
 # Not the grammar checker, which sets resource limits and a timer signal on its whole process.
 THREADED_MODULES = {"vergence.engine.main", "vergence.workers.main", "vergence.frontend.media.main"}
@@ -60,6 +73,67 @@ def children_as_threads():
             yield
         finally:
             torch.set_num_threads(torch_threads)
+
+
+def run_command(*words):
+    """Runs `vergence WORDS` in this process, and returns its exit status."""
+    with _command_in_process():
+        try:
+            return cli.main([*map(str, words)])
+        except SystemExit as stop:
+            return stop.code
+
+
+@contextmanager
+def thread_server(*flags):
+    """Runs `vergence serve FLAGS` on a thread. Yields a server that has only a `url`."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+
+    def is_ready():
+        assert not command.done(), f"the server exited with status {command.result()}"
+        with suppress(httpx2.ConnectError):
+            return web.get("/health").status_code == 200
+
+    with (
+        _command_in_process() as signal_handlers,
+        ThreadPoolExecutor(1) as pool,
+        tempfile.TemporaryDirectory() as data_home,
+        httpx2.Client(base_url=url, timeout=STOP_TIMEOUT_S, trust_env=False) as web,
+    ):
+        os.environ.update(VERGENCE_API_KEY="", VLLM_API_KEY="", XDG_DATA_HOME=data_home)
+        command = pool.submit(cli.main, ["serve", *map(str, flags), "--port", str(port)])
+        try:
+            wait_for(is_ready)
+            yield SimpleNamespace(url=url)
+        finally:
+            if not command.done():
+                signal_handlers[signal.SIGTERM]()
+    assert command.result() == 0
+
+
+@contextmanager
+def _command_in_process():
+    """Shields this process from a command. Yields the command's signal handlers, by signal."""
+    signal_handlers = {}
+
+    def add_signal_handler(loop, number, callback):
+        signal_handlers[number] = lambda: loop.call_soon_threadsafe(callback)
+
+    loggers = [logging.getLogger(name) for name in ("vergence", ACTIVITY_LOGGER)]
+    levels = [logger.level for logger in loggers]
+    with (
+        children_as_threads(),
+        mock.patch.object(uvloop.Loop, "add_signal_handler", add_signal_handler),
+        mock.patch.dict(os.environ),
+        mock.patch("os._exit", sys.exit),
+    ):
+        try:
+            yield signal_handlers
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
 
 
 class ThreadChild(threading.Thread):

@@ -1,4 +1,4 @@
-"""Helpers for tests that talk to a real server."""
+"""Helpers for tests that talk to a server over HTTP."""
 
 import asyncio
 import inspect
@@ -8,11 +8,13 @@ from pathlib import Path
 
 import httpx2
 import openai
+import psutil
 
 CHAT = "/v1/chat/completions"
 
 
 def sdk(server, **settings):
+    """An openai client for the server."""
     settings = {"api_key": "none", "max_retries": 0, "timeout": 180} | settings
     return openai.OpenAI(base_url=f"{server.url}/v1", **settings)
 
@@ -22,7 +24,7 @@ def http(server):
 
 
 def with_faults(folder):
-    """An environment whose workers obey the files in `folder`; see faults/sitecustomize.py."""
+    """An environment in which files in `folder` inject faults. See faults/sitecustomize.py."""
     hooks = str(Path(__file__).with_name("faults"))
     return os.environ | {"PYTHONPATH": hooks, "FAULTS_FOLDER": str(folder)}
 
@@ -35,9 +37,19 @@ def wait_for(condition, timeout_s=90):
 
 
 async def eventually(condition, timeout_s=90):
+    """`wait_for`, without blocking the event loop."""
     await asyncio.to_thread(wait_for, condition, timeout_s)
 
 
 def is_at_rest(client):
+    """Whether the server has no open request and no KV block in use."""
     health = client.get("/health").json()
     return health.get("open_requests") == health.get("used_kv_blocks") == 0
+
+
+def has_exited(process):
+    """Whether a psutil process has ended, even if nobody has reaped it yet."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

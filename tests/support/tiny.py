@@ -49,7 +49,7 @@ def tiny_tokenizer(special_tokens, eos_token):
 
 
 def save_with_random_weights(model, folder):
-    """Draws weights that keep activations near 1, so that every input sways the output."""
+    """The weights are scaled to keep activations near 1, so that every input affects the output."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)
