@@ -1,4 +1,4 @@
-"""A worker's process: answers the core's calls, in order."""
+"""A worker process's main loop: answers the core's calls, in order."""
 
 import os
 import time
@@ -18,8 +18,8 @@ from .hardware.peak_memory import run_largest_encode, run_largest_prefill
 from .models import load_network
 from .ranks import Ranks, Rendezvous
 from .runner import Runner
-from .sampling.draws import PendingStep
 from .sampling.grammar import Grammars
+from .sampling.step import PendingStep
 
 PROGRESS_INTERVAL_S = 0.1
 
@@ -36,7 +36,7 @@ class CoreLink(Channel[ToWorker]):
         return call
 
     def report_progress(self) -> None:
-        """Tells the core of finished work, but only when a call is taking a while."""
+        """Resets the stall timeout. A call that finishes within the interval sends nothing."""
         if (now := time.monotonic()) - self._quiet_since >= PROGRESS_INTERVAL_S:
             self._quiet_since = now
             self.send(Progress())
@@ -49,7 +49,7 @@ async def main(socket: zmq.Socket) -> None:
     settle_heap()
     core.send(Loaded())
 
-    # On a GPU the next step is queued while this one runs. A CPU's is done once it is launched.
+    # On a GPU the next step is queued while this one runs. On a CPU, `launch` is synchronous.
     launched: deque[PendingStep] = deque()
     while True:
         if launched and launched[0].done():
@@ -89,7 +89,8 @@ async def _start(core: CoreLink) -> Runner:
             run_largest_encode(network.vision, spec.vision, load.limits, ops.device)
         return runner
 
-    core.send(Loaded(hardware.measure(worst_step)))
+    # A restart keeps the first start's limits, so it has no use for a profiling run.
+    core.send(Loaded(None if join.start.limits else hardware.measure(worst_step)))
 
     runner = make_runner((await core.expect(Allocate)).limits)
     if not runner.warm_up(hardware.records_at_start):

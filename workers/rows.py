@@ -1,4 +1,4 @@
-"""The workers' tables: a fixed row for each running request, kept current by deltas."""
+"""The persistent batch: a fixed row for each running request, which each plan updates."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -26,14 +26,14 @@ POSITION_AXES = 3
 
 @dataclass(slots=True)
 class Row:
-    tokens: Tensor  # on the device, where the next step finds a drawn token without the host's help
+    tokens: Tensor  # on the device, so the next step reads a sampled token with no host sync
     length: int
     prompt_length: int
     spans: list[MediaSpan]
     sampling: Sampling
-    positions: np.ndarray  # [1 or 3, tokens], for the whole answer too
+    positions: np.ndarray  # for RoPE: [1 or 3, prompt_length + max_tokens]
     grammar: Grammar | None = None
-    blocks: int = 0
+    blocks: int = 0  # in its block table
 
     @property
     def output_length(self) -> int:
@@ -54,9 +54,9 @@ class StepBuffer:
 
 
 class RowTable:
-    """Also lays each step out in buffers that never move, as recorded steps need.
+    """Each row's tokens and block table, and each step's inputs, at fixed addresses for recording.
 
-    Padding belongs to a spare row, whose one block is the spare one after the scheduler's.
+    Padding tokens use a spare row and a spare KV block, after those that the scheduler uses.
     """
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
@@ -84,37 +84,37 @@ class RowTable:
             tokens, length, new.prompt_length, new.spans, new.sampling, positions, grammar
         )
 
-    def spread_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
-        """Writes drafts past their rows' ends, and makes each of their tokens a chunk.
+    def expand_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Writes draft tokens past the ends of their rows, and gives each its own one-token chunk.
 
-        A step stores all its keys before it attends. So these run like the sequences of any decode
-        step, recorded ones too, and each yields its logits.
+        A layer writes all of a step's keys to the cache before it attends. So these chunks can run
+        as independent sequences of a decode step, even a recorded one, and each gets its logits.
         """
-        spread = []
+        expanded = []
         for chunk in chunks:
-            spread.append(chunk)
+            expanded.append(chunk)
             if chunk.draft:
-                places = range(chunk.stop, chunk.stop + len(chunk.draft))
+                offsets = range(chunk.stop, chunk.stop + len(chunk.draft))
                 draft = upload(chunk.draft, self._device, torch.int32)
-                self._tokens[chunk.row, places.start : places.stop] = draft
-                spread += [Chunk(chunk.row, at, at + 1) for at in places]
-        return spread
+                self._tokens[chunk.row, offsets.start : offsets.stop] = draft
+                expanded += [Chunk(chunk.row, at, at + 1) for at in offsets]
+        return expanded
 
     def append(self, chunks: list[Chunk], tokens: Tensor) -> None:
-        """Writes each chunk's draws over its draft. Only the first counts as part of the row."""
-        places = []
+        """Overwrites each chunk's draft with its samples. The row grows only by the first."""
+        offsets = []
         for chunk in chunks:
             first = chunk.row * self._width + chunk.stop
-            places += range(first, first + 1 + len(chunk.draft))
+            offsets += range(first, first + 1 + len(chunk.draft))
             self._rows[chunk.row].length += 1
-        self._tokens.view(-1).index_copy_(0, upload(places, self._device), tokens.int())
+        self._tokens.view(-1).index_copy_(0, upload(offsets, self._device), tokens.int())
 
-    def lay_out(self, chunks: list[Chunk], padding: int) -> tuple[Tensor, Tensor, Tensor]:
+    def fill_inputs(self, chunks: list[Chunk], padding: int) -> tuple[Tensor, Tensor, Tensor]:
         """Fills the buffers behind `batch`. Returns each token's id, position and prompt length."""
         self._extend_tables(chunks)
         self._staging.rotate()
         fields = [field.numpy() for field in self._staging[0].fields]
-        starts, lengths, table_rows, slots, places, prompt_lengths, positions = fields
+        starts, lengths, table_rows, slots, offsets, prompt_lengths, positions = fields
         positions = positions.reshape(POSITION_AXES, -1)
         token_rows, indices = [], []
         for sequence, chunk in enumerate(chunks):
@@ -132,11 +132,11 @@ class RowTable:
             table_rows[sequence] = self._spare_row
         count, rows, at = len(indices), np.array(token_rows), np.array(indices)
         slots[:count] = self._host_tables[rows, at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
-        places[:count] = rows * self._width + at
+        offsets[:count] = rows * self._width + at
 
         self._inputs.whole.copy_(self._staging[0].whole, non_blocking=True)
-        *_, places, prompt_lengths, positions = self._inputs.fields
-        ids = self._tokens.view(-1).index_select(0, places[:count])
+        *_, offsets, prompt_lengths, positions = self._inputs.fields
+        ids = self._tokens.view(-1).index_select(0, offsets[:count])
         return ids, positions.view(POSITION_AXES, -1)[:, :count], prompt_lengths[:count]
 
     def batch(self, sequences: int, tokens: int) -> PagedBatch:
@@ -150,15 +150,15 @@ class RowTable:
         )
 
     def _extend_tables(self, chunks: list[Chunk]) -> None:
-        places, blocks = [], []
+        offsets, blocks = [], []
         for chunk in chunks:
             if chunk.new_blocks:
                 row = self._rows[chunk.row]
                 first = chunk.row * self._host_tables.shape[1] + row.blocks
-                places += range(first, first + len(chunk.new_blocks))
+                offsets += range(first, first + len(chunk.new_blocks))
                 blocks += chunk.new_blocks
                 row.blocks += len(chunk.new_blocks)
         if blocks:
-            self._host_tables.flat[places] = blocks
+            self._host_tables.flat[offsets] = blocks
             values = upload(blocks, self._device, torch.int32)
-            self._tables.view(-1).index_copy_(0, upload(places, self._device), values)
+            self._tables.view(-1).index_copy_(0, upload(offsets, self._device), values)

@@ -16,8 +16,8 @@ from .layers import MediaRows, StepInputs
 from .models import Network
 from .ranks import Ranks
 from .rows import RowTable
-from .sampling.draws import Draws, PendingStep
 from .sampling.grammar import Grammars
+from .sampling.step import PendingStep, SamplingStep
 
 
 class Runner:
@@ -73,7 +73,7 @@ class Runner:
         encoding = self._encode(plan.encode) if plan.encode else None
         for new_row in plan.new_rows:
             self._assign(new_row)
-        step = self._draw(plan.chunks) if plan.chunks else PendingStep(Download(self._ops.device))
+        step = self._sample(plan.chunks) if plan.chunks else PendingStep(Download(self._ops.device))
         step.encoding = encoding
         return step
 
@@ -83,11 +83,11 @@ class Runner:
         stopwatch.stop()
         return stopwatch
 
-    def _draw(self, chunks: list[Chunk]) -> PendingStep:
-        logits = self._forward(self._rows.spread_drafts(chunks)).float()
+    def _sample(self, chunks: list[Chunk]) -> PendingStep:
+        logits = self._forward(self._rows.expand_drafts(chunks)).float()
         if any(self._rows[chunk.row].grammar for chunk in chunks):
-            self._previous.result()  # its tokens decide the masks; the device is busy meanwhile
-        self._previous = Draws(logits, chunks, self._rows, self._ranks)
+            self._previous.result()  # the masks depend on its tokens; this step's forward is queued
+        self._previous = SamplingStep(logits, chunks, self._rows, self._grammars, self._ranks)
         return self._previous
 
     def _assign(self, new: NewRow) -> None:
@@ -132,7 +132,7 @@ class Runner:
 
     def _prepare_inputs(self, chunks: list[Chunk], padding: int) -> tuple[int, list[MediaRows]]:
         """Fills the step's input buffers. Returns the token count, and which tokens are media."""
-        ids, positions, prompt_lengths = self._rows.lay_out(chunks, padding)
+        ids, positions, prompt_lengths = self._rows.fill_inputs(chunks, padding)
         tokens, offset, media = len(ids), 0, []
         self._x[:tokens] = self._decoder.embed(ids)
         for rope, values in self._decoder.cos_sin(positions, prompt_lengths).items():

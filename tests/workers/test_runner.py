@@ -1,6 +1,8 @@
-"""What the runner does for a GPU, as far as a CPU can show it."""
+"""The runner's padding, overlap and profiling run, which are for GPUs, tested on a CPU."""
 
+import dataclasses
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from vergence.engine.protocol import (
     NewRow,
     Plan,
     Sampling,
+    Vocabulary,
 )
 from vergence.engine.specs import read_spec
 from vergence.kernels.formats import CPU_INT8
@@ -28,6 +31,7 @@ from vergence.workers.hardware.peak_memory import run_largest_encode, run_larges
 from vergence.workers.models import load_network
 from vergence.workers.ranks import Ranks
 from vergence.workers.runner import Runner
+from vergence.workers.sampling.grammar import Grammars
 
 LIMITS = Limits(
     max_model_len=64,
@@ -47,11 +51,11 @@ SAMPLINGS = [
 ]
 
 
-def runner_factory(folder, ops, sizes):
+def runner_factory(folder, ops, sizes, grammars=None, recordable=True):
     checkpoint = Checkpoint.open(folder)
     spec = read_spec(checkpoint)
-    network = load_network(checkpoint, spec, ops)
-    return lambda limits=LIMITS: Runner(network, spec, ops, Ranks(), limits, None, sizes)
+    network = dataclasses.replace(load_network(checkpoint, spec, ops), recordable=recordable)
+    return lambda limits=LIMITS: Runner(network, spec, ops, Ranks(), limits, grammars, sizes)
 
 
 def plans():
@@ -76,7 +80,21 @@ def test_padded_recordings_with_two_steps_in_flight_equal_eager_steps(tiny_vlm):
     assert [*results, newer.result().samples] == expected
 
 
-def test_logprobs_are_the_model_s_own_and_as_many_as_asked_for(tiny_vlm):
+@pytest.mark.parametrize(("recordable", "recordings"), [(True, 2), (False, 0)])
+def test_only_a_recordable_network_is_recorded(tiny_vlm, recordable, recordings):
+    recorded = []
+
+    class Counting(ReferenceOps):
+        def record(self, forward):
+            recorded.append(forward)
+            return forward
+
+    runner = runner_factory(tiny_vlm, Counting(), [2, 8], recordable=recordable)()
+    assert runner.warm_up(record_all=True)
+    assert len(recorded) == recordings
+
+
+def test_logprobs_are_raw_and_as_many_as_asked_for(tiny_vlm):
     runner = runner_factory(tiny_vlm, ReferenceOps(), [])()
     plain = Sampling(max_tokens=1, logprobs=400)
     samplings = [plain, replace(plain, logprobs=2, logit_bias={4: 100}, temperature=0.5)]
@@ -107,6 +125,16 @@ def test_launching_a_step_never_waits_for_the_device(tiny_vlm):
     steps = [runner.launch(plan) for plan in [*plans(), drafted]]
     with pytest.raises(NotImplementedError, match="meta"):
         steps[-1].result()
+
+
+def test_applying_grammar_masks_never_waits_for_the_device(tiny_vlm):
+    vocabulary = Vocabulary(Path(tiny_vlm, "tokenizer.json").read_text(), [0])
+    grammars = Grammars(vocabulary, read_spec(Checkpoint.open(tiny_vlm)).decoder.vocab_size)
+    row = NewRow(0, [7], 1, [], Sampling(max_tokens=9, grammar="start: /[a-z]+/"))
+    runner = runner_factory(tiny_vlm, ValuelessOps(), [], grammars)()
+    step = runner.launch(Plan(new_rows=[row], chunks=[Chunk(0, 0, 1, [0], draft=[70, 71])]))
+    with pytest.raises(NotImplementedError, match="meta"):
+        step.result()
 
 
 def test_the_profiled_step_is_a_full_one(tiny_vlm):

@@ -1,1 +1,1 @@
-"""From a step's logits to its tokens."""
+"""Turns a step's logits into tokens: the sampler, grammar masks and draft verification."""

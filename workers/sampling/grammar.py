@@ -1,10 +1,16 @@
-"""Which tokens a request's grammar allows next."""
+"""Structured output: the token bitmasks that llguidance computes for each request's grammar."""
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import (
+    fill_next_token_bitmask,
+    fill_next_token_bitmask_par_with_draft_tokens,
+)
 
 from ...engine.protocol import Vocabulary
 
@@ -12,42 +18,28 @@ COMPILED_GRAMMARS = 16  # most take kilobytes, and the largest some tens of mega
 
 
 class Grammar:
-    """One answer's place in its grammar. Never raises: a failure shows in `forbidden`."""
+    """One answer's state in its grammar. It never raises: a failure shows in `Masks.failed`."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
-        self._matcher = matcher
-        self._vocab_size = vocab_size
+    def __init__(self, matcher: LLMatcher) -> None:
+        self.matcher = matcher
 
     def accept(self, tokens: Sequence[int]) -> None:
-        for token in tokens:
-            self._matcher.consume_token(token)
+        # A complete grammar goes on allowing end tokens, but `consume_tokens` would fail on them.
+        if tokens and not self.matcher.is_stopped():
+            self.matcher.consume_tokens(list(tokens))
 
-    def forbidden_along(self, draft: Sequence[int]) -> list[np.ndarray | None]:
-        """The mask for the next token, and those that would follow each token of a draft."""
-        masks = [self.forbidden()]
-        if draft:
-            ahead = Grammar(self._matcher.deep_copy(), self._vocab_size)
-            for token in draft:
-                ahead.accept([token])
-                masks.append(ahead.forbidden())
-        return masks
 
-    def forbidden(self) -> np.ndarray | None:
-        """A bool mask [vocab_size] of what may not come next; None if the grammar cannot go on.
-
-        Once the grammar is complete, only the end tokens are allowed.
-        """
-        # The model may have more tokens than its tokenizer, or fewer, so the bits are refitted.
-        size = -(-self._vocab_size // 8)
-        bits = bytearray(self._matcher.compute_bitmask()[:size].ljust(size, b"\0"))
-        bits[-1] &= 0xFF >> (-self._vocab_size % 8)
-        if self._matcher.is_error() or bits == bytes(size):
-            return None
-        flipped = ~np.frombuffer(bits, np.uint8)
-        return np.unpackbits(flipped, count=self._vocab_size, bitorder="little").view(np.bool_)
+class Masks(NamedTuple):
+    # int32 [masks, words]: bit t % 32 of word t // 32 allows token t. It covers the tokenizer's
+    # vocabulary, which may be larger or smaller than the model's.
+    bitmask: np.ndarray
+    # bool [masks]: no token may be accepted here. The mask then allows all, to keep sampling safe.
+    failed: np.ndarray
 
 
 class Grammars:
+    """Compiles grammars, keeps the most recently used, and computes each step's masks."""
+
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         self._vocabulary = vocabulary
         self._vocab_size = vocab_size
@@ -55,9 +47,39 @@ class Grammars:
 
     def start(self, grammar: str, output: Sequence[int]) -> Grammar:
         """The state after `output`, so that a resumed request goes on as if never interrupted."""
-        state = Grammar(self._compiled(grammar).deep_copy(), self._vocab_size)
+        state = Grammar(self._compiled(grammar).deep_copy())
         state.accept(output)
         return state
+
+    def masks(self, drafts: Sequence[tuple[Grammar, Sequence[int]]]) -> Masks:
+        """For each grammar, the mask of the next token and then one after each draft token.
+
+        A complete grammar allows only the end tokens. Masks after a forbidden draft token fail.
+        """
+        count = sum(1 + len(draft) for _, draft in drafts)
+        bitmask, index = np.zeros((count, len(self._model_tokens)), np.int32), 0
+        for grammar, draft in drafts:
+            self._fill(grammar.matcher, draft, bitmask[index : index + 1 + len(draft)])
+            index += 1 + len(draft)
+        failed = np.bitwise_or.reduce(bitmask & self._model_tokens, axis=1) == 0
+        bitmask[failed] = self._model_tokens
+        return Masks(bitmask, failed)
+
+    def _fill(self, matcher: LLMatcher, draft: Sequence[int], bitmask: np.ndarray) -> None:
+        """Fills one grammar's rows of a zeroed bitmask. Those that fail stay zero."""
+        # An id that the tokenizer lacks is an error to llguidance, not just a forbidden token.
+        if known := list(takewhile(lambda token: token < self._tokenizer.vocab_size, draft)):
+            # llguidance consumes the draft and rolls it back. A matcher never recovers from an
+            # error, such as a rollback in a grammar with `stop=`, so it works on a copy.
+            copy = matcher.deep_copy()
+            work = [(copy, 0, known)]
+            fill_next_token_bitmask_par_with_draft_tokens(self._executor, work, bitmask)
+            if not copy.is_error():
+                return
+            bitmask.fill(0)
+        fill_next_token_bitmask(matcher, bitmask)
+        if matcher.is_error():  # llguidance then allows the end tokens, as if it were complete
+            bitmask.fill(0)
 
     def _compile(self, grammar: str) -> LLMatcher:
         return LLMatcher(self._tokenizer, grammar, log_level=0)
@@ -65,3 +87,17 @@ class Grammars:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         return LLTokenizer(self._vocabulary.tokenizer_json, eos_token=self._vocabulary.end_tokens)
+
+    @cached_property
+    def _executor(self) -> LLExecutor:
+        """It gets one matcher at a time, which it runs on the calling thread.
+
+        Its own threads have less stack than the frontend's grammar check assumes.
+        """
+        return LLExecutor(num_threads=1)
+
+    @cached_property
+    def _model_tokens(self) -> np.ndarray:
+        """The mask that allows every token for which the model has a logit."""
+        ids = np.arange(-(-self._tokenizer.vocab_size // 32) * 32)
+        return np.packbits(ids < self._vocab_size, bitorder="little").view(np.int32)

@@ -1,8 +1,9 @@
-"""Chooses the next token of every row in a batch. On a GPU it never waits for the device."""
+"""Samples the next token of every row in a batch. On a GPU it never waits for the device."""
 
 import struct
 from typing import Any
 
+import numpy as np
 import torch
 from blake3 import blake3
 from torch import Tensor
@@ -10,35 +11,35 @@ from torch import Tensor
 from ...engine.protocol import Sampling
 from ..hardware.transfer import upload
 from ..rows import Row
+from .bitmask import apply_bitmask
 
 GREEDY_BELOW = 1e-5  # temperatures under this would overflow the logits
-BANNED = torch.finfo(torch.float32).min
+# For min_tokens. It is finite, so that a grammar that allows only stop tokens still gets one.
+SUPPRESSED = torch.finfo(torch.float32).min
 # Enough for nearly every top-k or top-p cut, and far cheaper than sorting a vocabulary.
 LIKELY_CANDIDATES = 256
 
 
-def sample(logits: Tensor, rows: list[Row], forbidden: dict[int, Any] | None = None) -> Tensor:
-    """Takes finite float32 logits [rows, vocabulary], which it overwrites, and gives the tokens.
+def sample(logits: Tensor, rows: list[Row], bitmask: np.ndarray | None = None) -> Tensor:
+    """Takes finite float32 logits [rows, vocabulary], which it overwrites, and returns the tokens.
 
-    `forbidden` holds a grammar's mask for some of the rows, and overrules min_tokens.
+    `bitmask` has a mask for each row that has a grammar, in order. It overrides min_tokens.
     """
     for index, row in enumerate(rows):
-        _adjust(logits, index, row)
-    for index, mask in (forbidden or {}).items():
-        # Sinks these below all that is allowed. A CPU adds twice as fast as it fills by a mask.
-        flags = upload(mask.view("uint8"), logits.device, torch.uint8)
-        logits[index].clamp_(min=BANNED / 4).add_(flags, alpha=BANNED / 2)
+        _apply_penalties(logits, index, row)
+    if bitmask is not None:
+        apply_bitmask(logits, [index for index, row in enumerate(rows) if row.grammar], bitmask)
 
     tokens = _argmax(logits)
-    drawing = [index for index, row in enumerate(rows) if row.sampling.temperature >= GREEDY_BELOW]
-    if drawing:
-        at = upload(drawing, logits.device)
-        tokens[at] = _draw(logits[at], [rows[index] for index in drawing])
+    random = [index for index, row in enumerate(rows) if row.sampling.temperature >= GREEDY_BELOW]
+    if random:
+        at = upload(random, logits.device)
+        tokens[at] = _sample_randomly(logits[at], [rows[index] for index in random])
     return tokens
 
 
 def uniform(sampling: Sampling, output_index: int) -> float:
-    """A number in [0, 1) that depends on nothing else, so any rerun draws the same."""
+    """A number in [0, 1) from the seed, choice and index alone, so a rerun samples the same."""
     key = struct.pack("<QQQ", sampling.seed % 2**64, sampling.choice, output_index)
     return (int.from_bytes(blake3(key).digest(8)) >> 11) / 2**53
 
@@ -49,8 +50,8 @@ def _argmax(logits: Tensor) -> Tensor:
     return logits.argmax(-1)
 
 
-def _adjust(logits: Tensor, index: int, row: Row) -> None:
-    """Penalties, bias and min_tokens. Each touches few entries, so they go row by row."""
+def _apply_penalties(logits: Tensor, index: int, row: Row) -> None:
+    """Penalties, logit_bias and min_tokens, for one row. Each that is set costs a few launches."""
     sampling, device = row.sampling, logits.device
     if (penalty := sampling.repetition_penalty) != 1:
         seen = row.tokens[: row.length]
@@ -64,23 +65,23 @@ def _adjust(logits: Tensor, index: int, row: Row) -> None:
         amounts = upload([*bias.values()], device, logits.dtype)
         logits[index].index_add_(0, upload([*bias], device), amounts)
     if row.output_length < sampling.min_tokens and sampling.stop_token_ids:
-        logits[index].index_fill_(0, upload([*sampling.stop_token_ids], device), BANNED)
+        logits[index].index_fill_(0, upload([*sampling.stop_token_ids], device), SUPPRESSED)
 
 
 def _column(values: list[Any], like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return upload(values, like.device, dtype)[:, None]
 
 
-def _draw(logits: Tensor, rows: list[Row]) -> Tensor:
+def _sample_randomly(logits: Tensor, rows: list[Row]) -> Tensor:
     samplings = [row.sampling for row in rows]
     temperatures = _column([sampling.temperature for sampling in samplings], logits)
-    weights = logits.sub_(logits.amax(-1, keepdim=True)).div_(temperatures).exp_()  # the best is 1
+    weights = logits.sub_(logits.amax(-1, keepdim=True)).div_(temperatures).exp_()  # at most 1
     floors = _column([sampling.min_p for sampling in samplings], logits)
     if cut := [index for index, each in enumerate(samplings) if each.top_k or each.top_p < 1]:
         at = upload(cut, logits.device)
-        lightest = _lightest_kept(weights[at], [samplings[index] for index in cut])
-        floors[at] = floors[at].maximum(lightest)
-    # In vocabulary order, so that rounding which swaps two tokens' ranks changes no draw.
+        cutoffs = _top_k_top_p_cutoffs(weights[at], [samplings[index] for index in cut])
+        floors[at] = floors[at].maximum(cutoffs)
+    # The CDF is in vocabulary order, so rounding that swaps two tokens' ranks changes no sample.
     totals = weights.masked_fill_(weights < floors, 0).cumsum(-1, dtype=torch.float64)
     points = _column(
         [uniform(row.sampling, row.output_length) for row in rows], logits, totals.dtype
@@ -88,15 +89,15 @@ def _draw(logits: Tensor, rows: list[Row]) -> Tensor:
     return torch.searchsorted(totals, points * totals[:, -1:], right=True)[:, 0]
 
 
-def _lightest_kept(weights: Tensor, samplings: list[Sampling]) -> Tensor:
-    """The least weight [rows, 1] that survives top-k, and then top-p of what top-k leaves."""
+def _top_k_top_p_cutoffs(weights: Tensor, samplings: list[Sampling]) -> Tensor:
+    """The smallest weight [rows, 1] that is kept by top-k followed by top-p."""
     vocabulary = weights.shape[1]
     top_k = [min(sampling.top_k or vocabulary, vocabulary) for sampling in samplings]
     last = _column(top_k, weights, torch.int64) - 1
     top_p = _column([sampling.top_p for sampling in samplings], weights, torch.float64)
     whole = weights.sum(-1, keepdim=True, dtype=torch.float64)
     count = max(top_k)
-    if weights.is_cpu:  # only there can a guess be checked without a wait
+    if weights.is_cpu:  # try few candidates first; on a GPU, checking them would need a host sync
         count = min(count, max([LIKELY_CANDIDATES, *(k for k in top_k if k < vocabulary)]))
     while True:
         best = weights.topk(count).values

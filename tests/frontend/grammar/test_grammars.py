@@ -3,6 +3,7 @@
 import json
 from string import ascii_lowercase
 
+import numpy as np
 import pytest
 
 from support.tiny import tiny_tokenizer
@@ -47,9 +48,15 @@ class Model:
 
         def allows(text):
             state = self.grammars.start(grammar, self.tokenizer.encode(text))
-            return (mask := state.forbidden()) is not None and not mask[self.end]
+            return self.end in (self.next_tokens(state) or ())
 
         return list(filter(allows, texts))
+
+    def next_tokens(self, state):
+        """The token ids that may come next, or None if the grammar has failed."""
+        (mask,), (failed,) = self.grammars.masks([(state, ())])
+        bits = np.unpackbits(mask.view(np.uint8), bitorder="little")
+        return None if failed else np.flatnonzero(bits).tolist()
 
 
 @pytest.fixture(scope="module")
@@ -90,10 +97,10 @@ async def test_a_complete_grammar_allows_only_eos(plain):
     grammar = await plain.grammar(guided_choice=["a"])
     state = plain.grammars.start(grammar, plain.tokenizer.encode("a"))
     for _ in range(2):
-        assert [i for i in range(VOCAB_SIZE) if not state.forbidden()[i]] == [plain.end]
+        assert plain.next_tokens(state) == [plain.end]
         state.accept([plain.end])
-    assert plain.grammars.start(grammar, plain.tokenizer.encode("b")).forbidden() is None
-    assert plain.grammars.start("not a grammar(", []).forbidden() is None
+    assert plain.next_tokens(plain.grammars.start(grammar, plain.tokenizer.encode("b"))) is None
+    assert plain.next_tokens(plain.grammars.start("not a grammar(", [])) is None
 
 
 async def test_a_format_constrains_only_what_follows_the_reasoning(model):

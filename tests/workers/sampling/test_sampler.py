@@ -2,20 +2,20 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from llguidance.numpy import apply_token_bitmask_inplace
 
 from vergence.engine.protocol import Sampling
 from vergence.workers.rows import Row
-from vergence.workers.sampling import sampler
+from vergence.workers.sampling import bitmask, sampler
 from vergence.workers.sampling.sampler import sample
 
 PROMPT = [3, 3, 9]
 
 
-def row(output=(), **fields):
+def row(output=(), grammar=None, **fields):
     tokens = torch.tensor([*PROMPT, *output], dtype=torch.int32)
-    return Row(
-        tokens, len(tokens), len(PROMPT), [], Sampling(max_tokens=99, **fields), positions=None
-    )
+    sampling = Sampling(max_tokens=99, **fields)
+    return Row(tokens, len(tokens), len(PROMPT), [], sampling, positions=None, grammar=grammar)
 
 
 def logits_of(size, spread=2.0):
@@ -38,8 +38,8 @@ def tokens_of(logits, rows):
     ],
     ids=str,
 )
-def test_draws_follow_the_distribution_of_transformers(monkeypatch, fields):
-    logits, draws = logits_of(600), 4000
+def test_samples_follow_the_distribution_of_transformers(monkeypatch, fields):
+    logits, count = logits_of(600), 4000
     logits[0, 3], logits[0, 9] = 6.0, -1.0
     steps = {
         "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
@@ -52,10 +52,10 @@ def test_draws_follow_the_distribution_of_transformers(monkeypatch, fields):
     expected = warp(torch.tensor([PROMPT]), logits.clone()).softmax(-1)[0]
 
     # Evenly spaced points in place of random ones make the counts exact to within one.
-    monkeypatch.setattr(sampler, "uniform", lambda sampling, _: (sampling.seed + 0.5) / draws)
-    tokens = tokens_of(logits, [row(seed=seed, **fields) for seed in range(draws)])
+    monkeypatch.setattr(sampler, "uniform", lambda sampling, _: (sampling.seed + 0.5) / count)
+    tokens = tokens_of(logits, [row(seed=seed, **fields) for seed in range(count)])
     counts = torch.tensor(tokens).bincount(minlength=600)
-    assert (counts - expected * draws).abs().max() <= 1.01
+    assert (counts - expected * count).abs().max() <= 1.01
     assert counts[expected == 0].sum() == 0
 
 
@@ -70,7 +70,7 @@ def test_the_uniform_numbers_are_uniform_and_depend_on_all_three_inputs():
     assert np.abs(np.histogram(points, 10, (0, 1))[0] - 1000).max() < 120
 
 
-def test_a_row_draws_the_same_in_any_batch():
+def test_a_row_samples_the_same_in_any_batch():
     logits = logits_of(2000)
     settings = [{}, {"top_k": 7}, {"top_p": 0.99}, {"top_p": 0.0}, {"min_p": 0.2}, {"top_k": 900}]
     rows = [row(seed=seed, temperature=1.5, **each) for seed in range(8) for each in settings]
@@ -85,9 +85,27 @@ def test_presence_and_frequency_penalties_count_only_the_output():
     assert logits[0].tolist() == [0, -1.25, -0.75, 0, 0, 0, 0, 0, 0, 0]
 
 
-def test_a_grammar_overrules_bias_and_min_tokens():
+def test_a_grammar_overrides_bias_and_min_tokens():
     fields = {"logit_bias": {4: 100}, "min_tokens": 9, "stop_token_ids": frozenset([7])}
-    rows = [row(**fields), row(temperature=2.0, **fields), row(**fields)]
-    only_the_end = np.arange(12) != 7
-    tokens = sample(logits_of(12).repeat(3, 1), rows, {0: only_the_end, 1: only_the_end})
+    rows = [
+        row(grammar=True, **fields),
+        row(grammar=True, temperature=2.0, **fields),
+        row(**fields),
+    ]
+    only_the_stop_token = np.full((2, 1), 1 << 7, np.int32)
+    tokens = sample(logits_of(12).repeat(3, 1), rows, only_the_stop_token)
     assert tokens.tolist() == [7, 7, 4]
+
+
+@pytest.mark.parametrize("vocab_size", [61, 96, 130])
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_bitmask_is_applied_as_llguidance_applies_it(monkeypatch, vocab_size, as_on_a_gpu):
+    if as_on_a_gpu:
+        monkeypatch.setattr(bitmask, "_apply_on_host", bitmask._apply_on_device)
+    masks = np.random.default_rng(0).integers(-(2**31), 2**31, (2, 3)).astype(np.int32)
+    logits = logits_of(4 * vocab_size).view(4, -1)
+    expected = logits.clone()
+    for index, mask in zip((1, 3), masks, strict=True):
+        apply_token_bitmask_inplace(expected[index].numpy(), mask)
+    sample(logits, [row(), row(grammar=True), row(), row(grammar=True)], masks)
+    assert torch.equal(logits, expected)

@@ -1,0 +1,157 @@
+"""Samples a step's tokens, verifies its draft tokens, and reads the result back from the device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ...engine.protocol import Chunk, Fault, Sample, StepResult
+from ..hardware.stopwatch import Stopwatch
+from ..hardware.transfer import Download, upload
+from ..ranks import Ranks
+from ..rows import Row, RowTable
+from .grammar import Grammars, Masks
+from .sampler import sample
+
+Outcome = Sample | Fault | None  # of one row of logits; None if nothing is sampled from it
+
+
+class PendingStep:
+    """A launched step, which the device may still be running. This base class samples nothing."""
+
+    encoding: Stopwatch | None = None
+
+    def __init__(self, download: Download) -> None:
+        self._download = download
+        self._result: StepResult | None = None
+
+    def done(self) -> bool:
+        return self._download.done()
+
+    def result(self) -> StepResult:
+        """Waits for the device. Safe to call again."""
+        if self._result is None:
+            self._result = StepResult(self._read(), self.encoding.seconds() if self.encoding else 0)
+        return self._result
+
+    def _read(self) -> list[list[Sample] | Fault]:
+        return []
+
+
+class Target(NamedTuple):
+    """One token to sample."""
+
+    logits_index: int
+    row: Row  # as it will be if the draft tokens before this one are accepted
+
+
+class SamplingStep(PendingStep):
+    """Samples a token for each chunk that reaches its row's end, and one after each draft token.
+
+    A chunk's first token is appended to its row at once, even after a fault, because the next plan
+    may already count on it. Later ones are appended when the result is read: the core waits for
+    that before it plans a step that follows draft tokens.
+    """
+
+    def __init__(
+        self, logits: Tensor, chunks: list[Chunk], table: RowTable, grammars: Grammars, ranks: Ranks
+    ) -> None:
+        """`logits` has a row for each chunk, followed by one for each of its draft tokens."""
+        self._chunks = [(chunk, table[chunk.row]) for chunk in chunks]
+        self._targets = list(_targets(self._chunks))
+        sampling = [(chunk, row) for chunk, row in self._chunks if row.ends_with(chunk)]
+        drafts = [(row.grammar, chunk.draft) for chunk, row in sampling if row.grammar]
+        self._masks = grammars.masks(drafts) if drafts else None
+        finite, sampled = logits.sum(-1).isfinite(), []
+        if self._targets:
+            if not (logits.is_cpu and finite.all()):  # on a GPU, looking would wait for the device
+                logits.masked_fill_(~finite[:, None], 0)
+            sampled = _sample_with_logprobs(logits, self._targets, self._masks, ranks)
+            table.append([chunk for chunk, _ in sampling], sampled[0])
+        super().__init__(Download(logits.device, finite, *sampled))
+
+    def _read(self) -> list[list[Sample] | Fault]:
+        outcomes, results, start = self._outcomes(), [], 0
+        for chunk, row in self._chunks:
+            stop = start + 1 + len(chunk.draft)
+            results.append(_verify_draft(row, chunk.draft, *outcomes[start:stop]))
+            start = stop
+        return results
+
+    def _outcomes(self) -> list[Outcome]:
+        finite, *sampled = self._download.lists()
+        outcomes: list[Outcome] = [None if is_finite else "corrupt" for is_finite in finite]
+        samples = _to_samples(self._targets, *sampled) if sampled else []
+        mask_failed = iter(self._masks.failed if self._masks else ())
+        for (index, row), each in zip(self._targets, samples, strict=True):
+            failed = row.grammar and next(mask_failed)
+            if finite[index]:
+                outcomes[index] = "grammar" if failed else each
+        return outcomes
+
+
+def _targets(chunks: list[tuple[Chunk, Row]]) -> Iterator[Target]:
+    start = 0
+    for chunk, row in chunks:
+        count = 1 + len(chunk.draft)
+        if row.ends_with(chunk):
+            yield Target(start, row)
+            for ahead in range(1, count):
+                yield Target(start + ahead, replace(row, length=row.length + ahead))
+        start += count
+
+
+def _sample_with_logprobs(
+    logits: Tensor, targets: list[Target], masks: Masks | None, ranks: Ranks
+) -> list[Tensor]:
+    """[tokens], or if any target wants logprobs [tokens, logprobs, top ids, top logprobs]."""
+    if len(targets) < len(logits):
+        logits = logits[upload([target.logits_index for target in targets], logits.device)]
+
+    def sample_tokens() -> Tensor:
+        tokens = sample(logits, [each.row for each in targets], masks.bitmask if masks else None)
+        # A GPU's cumulative sums are not bitwise reproducible, so ranks could sample differently.
+        return ranks.broadcast(tokens, source=0)
+
+    if not (counts := _top_logprob_counts(targets)):
+        return [sample_tokens()]
+    reporting = upload([*counts], logits.device)
+    logprobs = logits[reporting].log_softmax(-1)  # raw: before penalties, masks and temperature
+    top = logprobs.topk(min(max(counts.values()), logprobs.shape[1]))
+    tokens = sample_tokens()
+    return [tokens, logprobs.gather(1, tokens[reporting, None])[:, 0], top.indices, top.values]
+
+
+def _top_logprob_counts(targets: list[Target]) -> dict[int, int]:
+    """For the index of each target that wants logprobs, how many alternatives it wants."""
+    counts = (target.row.sampling.logprobs for target in targets)
+    return {index: count for index, count in enumerate(counts) if count is not None}
+
+
+def _to_samples(targets: list[Target], tokens: list[int], *logprobs: list) -> list[Sample]:
+    """From the result of `_sample_with_logprobs`, once it is on the host."""
+    samples, counts = list(map(Sample, tokens)), _top_logprob_counts(targets)
+    for (index, count), logprob, ids, values in zip(counts.items(), *logprobs, strict=True):
+        samples[index] = Sample(tokens[index], logprob, [*zip(ids, values, strict=True)][:count])
+    return samples
+
+
+def _verify_draft(
+    row: Row, draft: Sequence[int], first: Outcome, *later: Outcome
+) -> list[Sample] | Fault:
+    """Accepts samples for as long as the draft tokens equal them, and updates the row.
+
+    A fault after the first sample is left for the next step to find: the answer may end before it.
+    """
+    if not isinstance(first, Sample):
+        return first or []
+    accepted = [first]
+    for draft_token, outcome in zip(draft, later, strict=True):
+        if draft_token != accepted[-1].token or not isinstance(outcome, Sample):
+            break
+        accepted.append(outcome)
+    row.length += len(accepted) - 1
+    if row.grammar:
+        row.grammar.accept([each.token for each in accepted])
+    return accepted
