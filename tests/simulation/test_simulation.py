@@ -1,241 +1,100 @@
-"""The real journal, core and scheduler over a fake worker, under seeded chaos.
+"""Whatever happens to the engine, every stream equals its undisturbed run.
 
-VERGENCE_SIMULATION_SEEDS sets how many seeds run. A failure names its seed.
+VERGENCE_SIMULATION_SEEDS sets how many seeds run over the fake worker. A failure names its seed.
 """
 
 import os
-import random
-from collections import Counter, deque
 
-from support.choices import make_choice
-from support.fake_worker import (
-    CORRUPTS,
-    CRASHES,
-    VOCABULARY,
-    FakeWorker,
-    WorkerCrash,
-    item,
-    undisturbed,
-)
-from vergence.engine.config import EngineConfig
-from vergence.engine.core import Core
-from vergence.engine.protocol import Limits, MediaSpan, Outputs, Ping, Sampling, Submit
+import numpy as np
+
+from support import fake_worker
+from support.world import CONTEXT, simulate
+from vergence.engine.checkpoint import Checkpoint
+from vergence.engine.protocol import Chunk, Encode, EncoderItem, Limits, NewRow, Plan
 from vergence.engine.scheduler.blocks import blocks_for
-from vergence.frontend.errors import EngineCrashed
-from vergence.frontend.requests.journal import Journal
+from vergence.engine.specs import read_spec
+from vergence.kernels.formats import CPU_FLOAT32
+from vergence.kernels.select import select_ops
+from vergence.workers.models import load_network
+from vergence.workers.ranks import Ranks
+from vergence.workers.runner import Runner
 
 SEEDS = int(os.environ.get("VERGENCE_SIMULATION_SEEDS", "400"))
-CONTEXT = 160
-MOST_EVENTS = 200_000
+EVENTS = ["kills", "cancels", "preemptions", "evictions", "split items", "prefix hits"]
+EVENTS += ["accepted drafts", "rejected drafts"]
 
 
-class World:
-    """Three actors and the queues between them. Chance picks who moves next."""
+class HashModel:
+    """Fast, and any wrong block, span or position changes its tokens."""
 
-    def __init__(self, seed, seen):
-        self.rng = rng = random.Random(seed)
-        self.seen = seen
-        self.items = [item(n, rng.randint(1, 40), rng.choice([1, 4, 4, 30])) for n in range(8)]
-        sequences, patches = rng.randint(1, 6), rng.choice([2, 8, 40])
-        self.limits = Limits(
+    patch_budgets = (2, 8, 40)
+    vision_layers = range(1, 6)
+    fault_tokens = (fake_worker.CRASHES, fake_worker.CORRUPTS)
+    samplings = ({"seed": 0}, {"seed": 1}, {"seed": fake_worker.REPEATS})
+    worker = fake_worker.FakeWorker
+    undisturbed = staticmethod(fake_worker.undisturbed)
+
+    def item(self, number, rng):
+        return fake_worker.item(number, rng.randint(1, 40), rng.choice([1, 4, 4, 30]))
+
+
+class TinyModel:
+    """The real runner, row table and sampler. The C kernels give the same bits in any batch."""
+
+    patch_budgets = (16, 64, 640)
+    vision_layers = (3,)
+    fault_tokens = ()
+    samplings = (
+        {},
+        {"seed": 1, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2},
+        {"seed": 2, "temperature": 0.5, "logit_bias": {4: 30, 5: 30}},  # repeats, so it is drafted
+        {"frequency_penalty": 0.02, "logit_bias": {6: 30, 7: 30}},
+    )
+
+    def __init__(self, folder):
+        checkpoint = Checkpoint.open(folder)
+        self.spec, self.ops = read_spec(checkpoint), select_ops(CPU_FLOAT32, 1)
+        # A network holds its KV cache, so the reference needs one of its own.
+        self.network, other = (load_network(checkpoint, self.spec, self.ops) for _ in range(2))
+        limits = Limits(
             max_model_len=CONTEXT,
-            kv_blocks=blocks_for(CONTEXT) + rng.choice([0, 2, 10, 60]),
-            step_sequences=sequences,
-            step_tokens=sequences + rng.choice([0, 5, 30, 200]),
-            draft_tokens=rng.choice([0, 2, 15, 15]),
-            step_cost_tokens=rng.choice([12, 1000]),
-            step_items=rng.randint(1, 4),
-            step_patches=patches * 4,
-            step_patches_while_streaming=patches,
-            steps_between_encodes=rng.choice([0, 3]),
-            vision_layers=rng.randint(1, 5),
-            encoder_cache_tokens=max(each.tokens for each in self.items) + rng.choice([0, 20, 400]),
+            kv_blocks=blocks_for(CONTEXT),
+            step_sequences=1,
+            step_tokens=CONTEXT,
         )
-        self.config = EngineConfig(
-            enable_prefix_caching=rng.random() < 0.8, async_scheduling=rng.random() < 0.7
-        )
-        self.journal = Journal()
-        self.expected = {}  # by choice
-        self.cancelled = set()
-        self.crashes_seen, self.killed_alone = Counter(), set()
-        self.arrivals, self.kills = rng.randint(5, 25), rng.choice([0, 0, 2, 6])
-        self.kill_rate = rng.choice([0.01, 0.01, 0.2])  # the last often hits a suspect
-        self.stems = [self.parts(rng.randint(1, 3)) for _ in range(3)]
-        self.conversations = []
-        self.core = self.stats = None
+        self.reference = Runner(other, self.spec, self.ops, Ranks(), limits, None, [])
 
-    def parts(self, count):
-        def part():
-            if self.rng.random() < 0.5:
-                return self.rng.choice(self.items)
-            return [self.rng.randrange(VOCABULARY) for _ in range(self.rng.randint(1, 30))]
+    def item(self, number, rng):
+        pixels = np.frombuffer(rng.randbytes(32 * 32 * 3), np.uint8).reshape(1, 32, 32, 3)
+        return EncoderItem(b"item %d" % number, pixels, patches=64, tokens=16)
 
-        return [part() for _ in range(count)]
+    def worker(self, limits):
+        sizes = sorted({1, limits.step_sequences})  # so that most decode steps are padded
+        runner = Runner(self.network, self.spec, self.ops, Ranks(), limits, None, sizes)
+        runner.step = lambda plan: runner.launch(plan).result()
+        return runner
 
-    def arrive(self):
-        rng = self.rng
-        self.arrivals -= 1
-        parts = rng.choice(self.stems) + self.parts(rng.randint(0, 3))
-        if self.conversations and rng.random() < 0.3:  # reads the blocks that an answer filled
-            parts = rng.choice(self.conversations) + self.parts(1)
-        if rng.random() < 0.04:
-            parts.insert(rng.randint(0, len(parts)), [rng.choice([CRASHES, CORRUPTS])])
-        prompt, spans, items = [], [], {}
-        for part in parts:
-            tokens = part if isinstance(part, list) else [0] * part.tokens
-            if len(prompt) + len(tokens) >= CONTEXT:
-                break
-            if not isinstance(part, list):
-                spans.append(MediaSpan(part.digest, len(prompt), part.tokens))
-                items[part.digest] = part
-            prompt += tokens
-        sampling = Sampling(
-            max_tokens=min(rng.choice([1, 5, 40, CONTEXT]), CONTEXT - len(prompt)),
-            stop_token_ids=frozenset(rng.choice([[], [], [3]])),
-            seed=rng.randrange(3),
-        )
-        choice = make_choice(prompt, sampling, spans, items.values())
-        choice.background = rng.random() < 0.2
-        self.expected[choice] = undisturbed(prompt, spans, choice.items, sampling)
-        self.conversations.append([*parts, self.expected[choice]])
-        self.journal.add(choice)
-
-    def cancel(self):
-        choice = self.rng.choice([*self.expected])
-        if not choice.ended:
-            self.cancelled.add(choice)
-            self.journal.end(choice)
-
-    def start(self):
-        self.to_core, self.to_worker = deque(), deque()
-        self.from_worker, self.from_core = deque(), deque()
-        self.core = Core(self.config, self.limits, self.from_core.append, self.to_worker.append)
-        self.worker = FakeWorker(self.limits)
-        self.submissions = 0
-        self.journal.connect(self.send_to_core)
-
-    def send_to_core(self, message):
-        self.submissions += isinstance(message, Submit)
-        self.to_core.append(message)
-
-    def crash(self):
-        """Some of what the core had sent still arrives."""
-        for _ in range(self.rng.randint(0, len(self.from_core))):
-            self.run_frontend()
-        self.core = None
-        open_choices = [choice for choice in self.expected if not choice.ended]
-        self.crashes_seen.update(open_choices)
-        self.seen["culprits"] += self.journal.disconnect("killed")
-        return [choice for choice in open_choices if choice.ended]
-
-    def kill(self):
-        """A kill while a suspect runs alone looks like its own crash. Only then is it failed."""
-        self.kills -= 1
-        self.seen["kills"] += 1
-        for choice in self.crash():
-            assert self.submissions == 1 and self.crashes_seen[choice] >= 3
-            self.killed_alone.add(choice)
-            self.seen["kills blamed on a suspect"] += 1
-
-    def run_core(self):
-        self.core.handle(self.to_core.popleft())
-        if not self.to_core:
-            self.core.advance()
-
-    def run_worker(self):
-        plan = self.to_worker.popleft()
-        self.seen["evictions"] += len(plan.evicted)
-        self.seen["split items"] += bool(plan.encode and plan.encode.start_layer)
-        try:
-            self.from_worker.append(self.worker.step(plan))
-        except WorkerCrash:
-            self.crash()
-
-    def return_result(self):
-        self.core.complete(self.from_worker.popleft())
-        self.core.advance()
-
-    def run_frontend(self):
-        message = self.from_core.popleft()
-        if isinstance(message, Outputs):
-            self.stats = message.stats
-        self.journal.apply(message)
-
-    def deliveries(self):
-        if self.core is None:
-            return [self.start]
-        queues = [
-            (self.to_core, self.run_core),
-            (self.to_worker, self.run_worker),
-            (self.from_worker, self.return_result),
-            (self.from_core, self.run_frontend),
-        ]
-        return [action for queue, action in queues if queue]
-
-    def run(self):
-        rng = self.rng
-        arrival_rate = rng.choice([0.01, 0.1, 0.9])
-        for _ in range(MOST_EVENTS):
-            deliveries = self.deliveries()
-            if self.arrivals and (not deliveries or rng.random() < arrival_rate):
-                self.arrive()
-            elif not deliveries:
-                return
-            elif self.expected and rng.random() < 0.005:
-                self.cancel()
-            elif self.core and self.kills and rng.random() < self.kill_rate:
-                self.kill()
-            else:
-                rng.choice(deliveries)()
-        raise AssertionError("the engine never came to rest")
-
-    def check(self):
-        for choice, expected in self.expected.items():
-            tokens = [sample.token for sample in choice.samples]
-            assert choice.ended, "a request hung"
-            if choice in self.cancelled:
-                assert tokens == expected[: len(tokens)]
-            elif choice in self.killed_alone:
-                assert isinstance(choice.error, EngineCrashed)
-                assert tokens == expected[: len(tokens)]
-            elif CRASHES in choice.prompt or CORRUPTS in choice.prompt:
-                assert isinstance(choice.error, EngineCrashed)
-                assert tokens == []
-            else:
-                assert choice.error is None
-                assert tokens == expected
-                stopped = tokens[-1] in choice.sampling.stop_token_ids
-                assert choice.finish_reason == ("stop" if stopped else "length")
-            self.seen["prefix hits"] += bool(choice.trace.cached_tokens)
-
-        self.kills, self.stats = 0, None
-        self.to_core.append(Ping())
-        self.run()
-        stats = self.stats
-        assert (stats.running, stats.waiting, stats.used_blocks, stats.pinned_items) == (0, 0, 0, 0)
-        scheduler = self.core._scheduler
-        assert scheduler._pool.available == self.limits.kv_blocks
-        assert len(scheduler._free_rows) == self.limits.step_sequences
-        assert not scheduler._prefix_cache._in_progress
-        assert len(self.journal) == 0
-        self.seen["preemptions"] += stats.preemptions
-        self.seen["accepted drafts"] += stats.accepted_tokens
-        self.seen["rejected drafts"] += stats.drafted_tokens - stats.accepted_tokens
-        self.seen["cancels"] += len(self.cancelled)
+    def undisturbed(self, prompt, spans, items, sampling):
+        """Alone, in one chunk and then a token at a time, with no drafts or recordings."""
+        row = NewRow(0, list(prompt), len(prompt), spans, sampling)
+        prefill = Chunk(0, 0, len(prompt), range(blocks_for(CONTEXT)))
+        plan = Plan([], Encode(items, 0, 3) if items else None, [row], [prefill])
+        output = []
+        while True:
+            ((sample,),) = self.reference.launch(plan).result().samples
+            output.append(sample.token)
+            if sample.token in sampling.stop_token_ids or len(output) == sampling.max_tokens:
+                return output
+            length = len(prompt) + len(output)
+            plan = Plan(chunks=[Chunk(0, length - 1, length)])
 
 
-def test_every_stream_equals_its_undisturbed_run():
-    seen = Counter()
-    for seed in range(SEEDS):
-        world = World(seed, seen)
-        try:
-            world.run()
-            world.check()
-        except Exception as error:
-            error.add_note(f"seed {seed}")
-            raise
-    print(dict(seen))
-    disturbances = ["kills", "culprits", "cancels", "preemptions", "evictions", "split items"]
-    disturbances += ["kills blamed on a suspect"]
-    shortcuts = ["prefix hits", "accepted drafts", "rejected drafts"]
-    assert all(seen[name] >= SEEDS / 20 for name in disturbances + shortcuts), seen
+def test_over_a_fake_worker():
+    seen = simulate(HashModel(), SEEDS)
+    events = [*EVENTS, "culprits", "kills blamed on a suspect"]
+    assert all(seen[name] >= SEEDS / 20 for name in events), seen
+
+
+def test_over_the_real_runner(tiny_vlm):
+    seen = simulate(TinyModel(tiny_vlm), seeds=12)
+    assert all(seen[name] for name in EVENTS), seen

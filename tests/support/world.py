@@ -1,0 +1,234 @@
+"""The real journal, core and scheduler over a worker, under seeded chaos."""
+
+import random
+from collections import Counter, deque
+
+from vergence.engine.config import EngineConfig
+from vergence.engine.core import Core
+from vergence.engine.protocol import Limits, MediaSpan, Outputs, Ping, Sampling, Submit
+from vergence.engine.scheduler.blocks import blocks_for
+from vergence.frontend.errors import EngineCrashed
+from vergence.frontend.requests.journal import Journal
+
+from .choices import make_choice
+from .fake_worker import (
+    VOCABULARY,
+    WorkerCrash,
+)
+
+CONTEXT = 160
+MOST_EVENTS = 200_000
+
+
+class World:
+    """Three actors and the queues between them. Chance picks who moves next.
+
+    `model` makes the encoder items, the workers and the right answers. See test_simulation.py.
+    """
+
+    def __init__(self, model, seed, seen):
+        self.model = model
+        self.rng = rng = random.Random(seed)
+        self.seen = seen
+        self.items = [model.item(number, rng) for number in range(8)]
+        sequences, patches = rng.randint(1, 6), rng.choice(model.patch_budgets)
+        self.limits = Limits(
+            max_model_len=CONTEXT,
+            kv_blocks=blocks_for(CONTEXT) + rng.choice([0, 2, 10, 60]),
+            step_sequences=sequences,
+            step_tokens=sequences + rng.choice([0, 5, 30, 200]),
+            draft_tokens=rng.choice([0, 2, 15, 15]),
+            step_cost_tokens=rng.choice([12, 1000]),
+            step_items=rng.randint(1, 4),
+            step_patches=patches * 4,
+            step_patches_while_streaming=patches,
+            steps_between_encodes=rng.choice([0, 3]),
+            vision_layers=rng.choice(model.vision_layers),
+            encoder_cache_tokens=max(each.tokens for each in self.items) + rng.choice([0, 20, 400]),
+        )
+        self.config = EngineConfig(
+            enable_prefix_caching=rng.random() < 0.8, async_scheduling=rng.random() < 0.7
+        )
+        self.journal = Journal()
+        self.expected = {}  # by choice
+        self.cancelled = set()
+        self.crashes_seen, self.killed_alone = Counter(), set()
+        self.arrivals, self.kills = rng.randint(5, 25), rng.choice([0, 0, 2, 6])
+        self.kill_rate = rng.choice([0.01, 0.01, 0.2])  # the last often hits a suspect
+        self.stems = [self.parts(rng.randint(1, 3)) for _ in range(3)]
+        self.conversations = []
+        self.core = self.stats = None
+
+    def parts(self, count):
+        def part():
+            if self.rng.random() < 0.5:
+                return self.rng.choice(self.items)
+            return [self.rng.randrange(VOCABULARY) for _ in range(self.rng.randint(1, 30))]
+
+        return [part() for _ in range(count)]
+
+    def arrive(self):
+        rng = self.rng
+        self.arrivals -= 1
+        parts = rng.choice(self.stems) + self.parts(rng.randint(0, 3))
+        if self.conversations and rng.random() < 0.3:  # reads the blocks that an answer filled
+            parts = rng.choice(self.conversations) + self.parts(1)
+        if self.model.fault_tokens and rng.random() < 0.04:
+            parts.insert(rng.randint(0, len(parts)), [rng.choice(self.model.fault_tokens)])
+        prompt, spans, items = [], [], {}
+        for part in parts:
+            tokens = part if isinstance(part, list) else [0] * part.tokens
+            if len(prompt) + len(tokens) >= CONTEXT:
+                break
+            if not isinstance(part, list):
+                spans.append(MediaSpan(part.digest, len(prompt), part.tokens))
+                items[part.digest] = part
+            prompt += tokens
+        sampling = Sampling(
+            max_tokens=min(rng.choice([1, 5, 40, CONTEXT]), CONTEXT - len(prompt)),
+            stop_token_ids=frozenset(rng.choice([[], [], [3]])),
+            **rng.choice(self.model.samplings),
+        )
+        choice = make_choice(prompt, sampling, spans, items.values())
+        choice.background = rng.random() < 0.2
+        self.expected[choice] = self.model.undisturbed(prompt, spans, choice.items, sampling)
+        self.conversations.append([*parts, self.expected[choice]])
+        self.journal.add(choice)
+
+    def cancel(self):
+        choice = self.rng.choice([*self.expected])
+        if not choice.ended:
+            self.cancelled.add(choice)
+            self.journal.end(choice)
+
+    def start(self):
+        self.to_core, self.to_worker = deque(), deque()
+        self.from_worker, self.from_core = deque(), deque()
+        self.core = Core(self.config, self.limits, self.from_core.append, self.to_worker.append)
+        self.worker = self.model.worker(self.limits)
+        self.submissions = 0
+        self.journal.connect(self.send_to_core)
+
+    def send_to_core(self, message):
+        self.submissions += isinstance(message, Submit)
+        self.to_core.append(message)
+
+    def crash(self):
+        """Some of what the core had sent still arrives."""
+        for _ in range(self.rng.randint(0, len(self.from_core))):
+            self.run_frontend()
+        self.core = None
+        open_choices = [choice for choice in self.expected if not choice.ended]
+        self.crashes_seen.update(open_choices)
+        self.seen["culprits"] += self.journal.disconnect("killed")
+        return [choice for choice in open_choices if choice.ended]
+
+    def kill(self):
+        """A kill while a suspect runs alone looks like its own crash. Only then is it failed."""
+        self.kills -= 1
+        self.seen["kills"] += 1
+        for choice in self.crash():
+            assert self.submissions == 1 and self.crashes_seen[choice] >= 3
+            self.killed_alone.add(choice)
+            self.seen["kills blamed on a suspect"] += 1
+
+    def run_core(self):
+        self.core.handle(self.to_core.popleft())
+        if not self.to_core:
+            self.core.advance()
+
+    def run_worker(self):
+        plan = self.to_worker.popleft()
+        self.seen["evictions"] += len(plan.evicted)
+        self.seen["split items"] += bool(plan.encode and plan.encode.start_layer)
+        try:
+            self.from_worker.append(self.worker.step(plan))
+        except WorkerCrash:
+            self.crash()
+
+    def return_result(self):
+        self.core.complete(self.from_worker.popleft())
+        self.core.advance()
+
+    def run_frontend(self):
+        message = self.from_core.popleft()
+        if isinstance(message, Outputs):
+            self.stats = message.stats
+        self.journal.apply(message)
+
+    def deliveries(self):
+        if self.core is None:
+            return [self.start]
+        queues = [
+            (self.to_core, self.run_core),
+            (self.to_worker, self.run_worker),
+            (self.from_worker, self.return_result),
+            (self.from_core, self.run_frontend),
+        ]
+        return [action for queue, action in queues if queue]
+
+    def run(self):
+        rng = self.rng
+        arrival_rate = rng.choice([0.01, 0.1, 0.9])
+        for _ in range(MOST_EVENTS):
+            deliveries = self.deliveries()
+            if self.arrivals and (not deliveries or rng.random() < arrival_rate):
+                self.arrive()
+            elif not deliveries:
+                return
+            elif self.expected and rng.random() < 0.005:
+                self.cancel()
+            elif self.core and self.kills and rng.random() < self.kill_rate:
+                self.kill()
+            else:
+                rng.choice(deliveries)()
+        raise AssertionError("the engine never came to rest")
+
+    def check(self):
+        for choice, expected in self.expected.items():
+            tokens = [sample.token for sample in choice.samples]
+            assert choice.ended, "a request hung"
+            if choice in self.cancelled:
+                assert tokens == expected[: len(tokens)]
+            elif choice in self.killed_alone:
+                assert isinstance(choice.error, EngineCrashed)
+                assert tokens == expected[: len(tokens)]
+            elif any(token in choice.prompt for token in self.model.fault_tokens):
+                assert isinstance(choice.error, EngineCrashed)
+                assert tokens == []
+            else:
+                assert choice.error is None
+                assert tokens == expected
+                stopped = tokens[-1] in choice.sampling.stop_token_ids
+                assert choice.finish_reason == ("stop" if stopped else "length")
+            self.seen["prefix hits"] += bool(choice.trace.cached_tokens)
+
+        self.kills, self.stats = 0, None
+        self.to_core.append(Ping())
+        self.run()
+        stats = self.stats
+        assert (stats.running, stats.waiting, stats.used_blocks, stats.pinned_items) == (0, 0, 0, 0)
+        scheduler = self.core._scheduler
+        assert scheduler._pool.available == self.limits.kv_blocks
+        assert len(scheduler._free_rows) == self.limits.step_sequences
+        assert not scheduler._prefix_cache._in_progress
+        assert len(self.journal) == 0
+        self.seen["preemptions"] += stats.preemptions
+        self.seen["accepted drafts"] += stats.accepted_tokens
+        self.seen["rejected drafts"] += stats.drafted_tokens - stats.accepted_tokens
+        self.seen["cancels"] += len(self.cancelled)
+
+
+def simulate(model, seeds):
+    """Checks each seed's world, and returns how often each kind of event happened in all."""
+    seen = Counter()
+    for seed in range(seeds):
+        world = World(model, seed, seen)
+        try:
+            world.run()
+            world.check()
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    print(dict(seen))
+    return seen
