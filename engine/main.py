@@ -8,7 +8,7 @@ import zmq
 from .core import Core
 from .errors import StartupError
 from .ipc.executor import Executor, Worker, start_local_workers
-from .ipc.heap import settle_heap
+from .ipc.heap import freeze_gc_heap
 from .ipc.transport import Channel
 from .protocol import Allocate, Device, Load, Loaded, Progress, Ready, Start, StepResult, ToCore
 from .sizing.memory import plan_memory
@@ -20,7 +20,7 @@ async def main(socket: zmq.Socket) -> None:
     assert isinstance(start, Start)
     executor = Executor(await _start_workers(start), on_progress=lambda: frontend.send(Progress()))
     ready = await _load(start, executor)
-    settle_heap()
+    freeze_gc_heap()
     frontend.send(ready)
 
     core = Core(start.config, ready.limits, frontend.send, executor.broadcast)

@@ -12,7 +12,7 @@ from rich.table import Table
 
 from ...engine.config import DEFAULT_MODEL
 from ...engine.ipc.executor import WORKER_MODULE
-from ...engine.ipc.heap import settle_heap
+from ...engine.ipc.heap import freeze_gc_heap
 from ...engine.protocol import Limits, Sampling, Submit
 from ...engine.scheduler.blocks import blocks_for
 from ...engine.scheduler.request import Request
@@ -47,7 +47,7 @@ def run() -> bool:
     """Whether every target is met."""
     tokens_per_s, _ = _streamed_rates(step_s=0)
     _, chunks_per_s = _streamed_rates(PACED_STEP_S)
-    settle_heap()  # as the core does
+    freeze_gc_heap()  # as the core does
     steps = [(_step_s(STREAMS), _step_s(MANY_STREAMS)) for _ in range(ROUNDS)]
     few, many = map(median, zip(*steps, strict=True))
     growth, batch_growth = many / few, MANY_STREAMS // STREAMS

@@ -8,9 +8,7 @@ from .qwen2_vl import Qwen2VL
 from .qwen3_vl import Qwen3VL
 from .smolvlm import SmolVLM
 
-__all__ = ["FAMILIES", "Clip", "ItemShape", "Layout", "Preprocessor", "Size", "VideoHeader"]
-
-Clip = VideoHeader
+__all__ = ["FAMILIES", "ItemShape", "Layout", "Preprocessor", "Size", "VideoHeader"]
 
 # By ModelSpec.family, for every model that has a vision tower.
 FAMILIES: dict[str, type[Preprocessor]] = {

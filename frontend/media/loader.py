@@ -21,7 +21,7 @@ from ...engine.errors import StartupError
 from ...engine.protocol import EncoderItem
 from ...engine.sizing.host import usable_cores
 from ..errors import RequestError
-from ..families import FAMILIES, Clip, Layout, Preprocessor, Size
+from ..families import FAMILIES, Layout, Preprocessor, Size, VideoHeader
 from ..telemetry.trace import RequestTrace
 from ..threads import Threads
 from . import limits, sources
@@ -54,7 +54,7 @@ class OpenMedia:
     request: MediaRequest
     file: np.ndarray
     file_digest: bytes
-    header: Size | Clip
+    header: Size | VideoHeader
     layout: Layout
 
     @property
@@ -85,7 +85,7 @@ class MediaLoader:
         self.fetched = FetchBudget(limits.MAX_TOTAL_FETCHED_BYTES, limits.MAX_REQUEST_FETCHED_BYTES)
         cache_gb = 0 if config.disable_mm_preprocessor_cache else config.mm_processor_cache_gb
         self._items = SharedCache[list[EncoderItem]](int(cache_gb * GIB))
-        self._headers = SharedCache[Size | Clip](HEADER_CACHE_BYTES)
+        self._headers = SharedCache[Size | VideoHeader](HEADER_CACHE_BYTES)
         self._threads = Threads("media")
         self._started = AsyncExitStack()
 
@@ -161,7 +161,7 @@ class MediaLoader:
         header = await self._headers.get(key, HEADER_BYTES, partial(self._read_header, job))
         return OpenMedia(request, job.file, digest, header, request.preprocessor.layout_of(header))
 
-    async def _read_header(self, job: ReadHeader) -> Size | Clip:
+    async def _read_header(self, job: ReadHeader) -> Size | VideoHeader:
         # Counting a video's frames takes a pass over the file, for which no image should wait.
         reply = await (self._header_pool if job.kind == "image" else self._decode_pool).run(job)
         assert isinstance(reply, Header)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .messages import ROLES
+from .message_reader import ROLES
 
 PROBE = "A probe"
 

@@ -13,13 +13,13 @@ from contextlib import asynccontextmanager
 from msgspec.structs import replace
 
 from ...engine.config import EngineConfig
+from ..chat_messages import MediaPart
 from ..families import Preprocessor
 from ..media.loader import MediaLoader, MediaRequest
 from ..params.options import Options
 from ..telemetry.trace import RequestTrace
 from ..threads import Threads
 from .fitting import Fitted, Fitter, MediaByPart
-from .messages import MediaPart
 from .prompt import Prompt, PromptInput, TokenLimits
 from .prompt_format import PromptFormat
 from .reading import InputReader

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..chat_messages import MediaPart, Message, Part, media_in
 from ..media.loader import OpenMedia
 from ..params.options import Options
-from .messages import MediaPart, Message, Part, media_in
 from .overflow import overflow_error
 from .prompt import Dropped, TokenLimits
 from .reading import Chat, RawPrompt

@@ -4,10 +4,10 @@ from importlib.util import find_spec
 from typing import get_args
 
 from ...engine.config import EngineConfig
+from ..chat_messages import MediaPart, Message, media_in
 from ..errors import TooManyImages, UnsupportedParameter
 from ..families import Preprocessor
 from ..media.limits import Kind
-from .messages import MediaPart, Message, media_in
 from .placeholders import counted
 from .truncation import shorten
 

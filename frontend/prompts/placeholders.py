@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from ..chat_messages import Message, Part, media_in
 from ..errors import ImagePlaceholderMismatch
 from ..families import Preprocessor
 from ..text.tokenizer import any_of
-from .messages import Message, Part, media_in
 
 COMMON_PLACEHOLDERS = ("<image>", "<IMAGE_TOKEN>")
 

@@ -8,7 +8,8 @@ from ...engine.errors import StartupError
 from ...engine.specs import ModelSpec, read_config
 from ..errors import InvalidValue
 from ..families import FAMILIES, Preprocessor
-from ..text.tokenizer import END_THINK, THINK, Tokenizer
+from ..text.tags import END_THINK, THINK
+from ..text.tokenizer import Tokenizer
 from .template import ChatTemplate
 from .template_files import TemplateFile, find_template
 from .tokenizing import PromptTokenizer

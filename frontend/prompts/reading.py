@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...engine.config import EngineConfig
+from ..chat_messages import MediaPart, Message, media_in
 from ..errors import InvalidValue
 from ..params.options import Options
 from .media_quota import MediaQuota
-from .messages import MediaPart, Message, MessageReader, check_text, media_in, read_media
+from .message_reader import MessageReader, check_text, read_media
 from .overflow import overflow_error
 from .prompt import ChatInput, PromptInput, RawInput, TokenLimits
 from .prompt_format import PromptFormat

@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from ...engine.errors import StartupError
+from ..chat_messages import Message, Part
 from ..errors import InvalidValue
 from ..text.tokenizer import Tokenizer
 from ..tool_formats.hermes import with_calls_written, with_results_from_user, with_tools_described
 from .abilities import Turn, probe
-from .messages import Message, Part
 from .template_files import TemplateFile
 
 RESERVED_VARIABLES = {

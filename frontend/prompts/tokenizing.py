@@ -7,10 +7,11 @@ from typing import Any
 
 from ...engine.errors import StartupError
 from ...engine.protocol import MediaSpan
+from ..chat_messages import MediaPart, Message, media_in, strings_in
 from ..errors import ImagePlaceholderMismatch, InvalidValue, RequestError
 from ..families import Layout, Preprocessor
-from ..text.tokenizer import END_THINK, THINK, Tokenizer, any_of
-from .messages import MediaPart, Message, media_in, strings_in
+from ..text.tags import END_THINK, THINK
+from ..text.tokenizer import Tokenizer, any_of
 from .placeholders import Placeholders, counted
 from .template import ChatTemplate
 

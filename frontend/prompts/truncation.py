@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from .messages import MediaPart, Message, Part, media_in
+from ..chat_messages import MediaPart, Message, Part, media_in
 
 Place = TypeVar("Place")
 

@@ -51,6 +51,3 @@ class BackgroundLogHandler(logging.Handler):
                         data = data[os.write(self._descriptor, data) :]
                     except BlockingIOError:  # another process can make a shared pipe non-blocking
                         select.select([], [self._descriptor], [])
-
-
-Outlet = BackgroundLogHandler

@@ -10,10 +10,11 @@ import secrets
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
+from ..chat_messages import Message, Part
 from ..grammar.rules import (
     ANY_TEXT,
     ROOT,
@@ -26,9 +27,6 @@ from ..grammar.rules import (
 from ..outputs import ToolCall
 from ..params.tool_choice import ToolUse
 from ..text.tags import hold_back_partial_tag
-
-if TYPE_CHECKING:  # importing the prompts package imports this module
-    from ..prompts.messages import Message, Part
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 RESULT, END_RESULT = "<tool_response>", "</tool_response>"
@@ -61,11 +59,9 @@ _to_json = partial(json.dumps, ensure_ascii=False)
 
 
 def with_tools_described(
-    messages: list["Message"], tools: list[dict[str, Any]], default_system: str
-) -> list["Message"]:
+    messages: list[Message], tools: list[dict[str, Any]], default_system: str
+) -> list[Message]:
     """Appends the tools and the instructions to the system message."""
-    from ..prompts.messages import Message
-
     if not messages or messages[0].role != "system":
         messages = [Message("system", (default_system,), "tools"), *messages]
     system, *others = messages
@@ -73,7 +69,7 @@ def with_tools_described(
     return [replace(system, parts=_joined([system.parts, [instructions]], "\n\n")), *others]
 
 
-def with_calls_written(message: "Message") -> "Message":
+def with_calls_written(message: Message) -> Message:
     """Moves an assistant message's `tool_calls` into its text."""
     fields = dict(message.fields)
     blocks = []
@@ -84,10 +80,8 @@ def with_calls_written(message: "Message") -> "Message":
     return replace(message, parts=_joined([message.parts, *blocks], "\n"), fields=fields)
 
 
-def with_results_from_user(messages: list["Message"]) -> list["Message"]:
+def with_results_from_user(messages: list[Message]) -> list[Message]:
     """Turns each series of consecutive tool results into one user message."""
-    from ..prompts.messages import Message
-
     rewritten = []
     for role, group in itertools.groupby(messages, lambda message: message.role):
         if role != "tool":
@@ -101,11 +95,11 @@ def with_results_from_user(messages: list["Message"]) -> list["Message"]:
     return rewritten
 
 
-def _joined(blocks: Iterable[Iterable["Part"]], separator: str) -> tuple["Part", ...]:
+def _joined(blocks: Iterable[Iterable[Part]], separator: str) -> tuple[Part, ...]:
     """Joins lists of parts. Texts that meet are merged, or a template might add a separator."""
     groups: list[list[Part]] = []  # each is one image, or texts to merge
 
-    def append(part: "Part") -> None:
+    def append(part: Part) -> None:
         if groups and isinstance(part, str) and isinstance(groups[-1][0], str):
             groups[-1].append(part)
         elif part != "":

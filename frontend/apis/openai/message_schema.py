@@ -1,4 +1,4 @@
-"""A message in OpenAI's own form, for /openapi.json only. `prompts/messages.py` accepts more."""
+"""A message in OpenAI's own form, for /openapi.json only. The prompt builder accepts more."""
 
 from typing import Literal
 

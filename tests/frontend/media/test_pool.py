@@ -115,7 +115,7 @@ async def test_a_decoder_keeps_no_pixels(pool):
 
 async def test_refusals_do_not_queue_behind_decoding(loader):
     await loader.load(noise(20))
-    children = [await process._started_child() for process in loader._decoders._processes]
+    children = [await process._started_child() for process in loader._decode_pool._processes]
     decoders = [psutil.Process(child.pid) for child in children]
     for process in decoders:
         process.suspend()

@@ -16,7 +16,7 @@ from vergence.frontend.errors import (
     TooManyImages,
     UnsupportedParameter,
 )
-from vergence.frontend.families import Clip, ItemShape, SmolVLM
+from vergence.frontend.families import ItemShape, SmolVLM, VideoHeader
 from vergence.frontend.prompts import media_quota
 
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -57,7 +57,9 @@ def test_frames_and_their_introduction_are_transformers(processor):
         tile=tile, resample=1, longest_edge=512, do_image_splitting=True, fps=1.0, max_frames=64
     )
     for most in range(1, 769, 3):
-        video = Clip((64, 48), int(200_000 ** random.random()), float(random.choice([1, 29.97])))
+        video = VideoHeader(
+            (64, 48), int(200_000 ** random.random()), float(random.choice([1, 29.97]))
+        )
         layout = family.configure({"num_frames": most}).video_layout(video)
         metadata = VideoMetadata(video.frames, video.fps, duration=video.duration_s)
         metadata.frames_indices = processor.video_processor.sample_frames(metadata, most)

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from vergence.frontend.chat_messages import MediaPart
 from vergence.frontend.errors import RequestError
-from vergence.frontend.prompts.messages import MediaPart, MessageReader
+from vergence.frontend.prompts.message_reader import MessageReader
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 KEYS = ["role", "content", "type", "text", "image_url", "url", "detail", "tool_calls", "name"]

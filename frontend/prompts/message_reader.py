@@ -1,9 +1,8 @@
 """Validates OpenAI-style messages, and normalizes their many variants to typed ones."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
+from ..chat_messages import MediaPart, Message, Part
 from ..errors import InvalidValue, RequestTooLarge, UnsupportedParameter
 from ..media import ImageSource
 from ..media.limits import Kind
@@ -31,46 +30,6 @@ DETAILS = ("auto", "low", "high", "original")
 MAX_PIECES = 200_000  # messages, parts and the values in tool calls together
 MAX_NESTING = 128
 CHECKED_CHARACTERS = 1 << 20  # at a time, so that other threads get the GIL in between
-
-
-@dataclass(frozen=True, eq=False)
-class MediaPart:
-    source: ImageSource
-    param: str
-    low_detail: bool = False
-    kind: Kind = "image"
-
-
-Part = str | MediaPart
-
-
-@dataclass(frozen=True)
-class Message:
-    role: str
-    parts: tuple[Part, ...]
-    param: str
-    fields: dict[str, Any] = field(default_factory=dict)  # passed on to the template
-    typed_placeholders: bool = False  # whether its text said where its images go
-
-    @property
-    def media(self) -> list[MediaPart]:
-        return [part for part in self.parts if isinstance(part, MediaPart)]
-
-    def texts(self) -> Iterator[str]:
-        yield from (part for part in self.parts if isinstance(part, str))
-        yield from strings_in(self.fields)
-
-
-def media_in(messages: list[Message], kind: Kind | None = None) -> list[MediaPart]:
-    return [part for message in messages for part in message.media if kind in (None, part.kind)]
-
-
-def strings_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from strings_in(item)
 
 
 def check_text(text: Any, param: str) -> str:
