@@ -1,4 +1,4 @@
-"""Writes a float checkpoint in each quantized format, and says what weights that stands for."""
+"""Writes a float checkpoint in each quantized format, and returns its dequantized weights."""
 
 import json
 import shutil
@@ -58,7 +58,7 @@ class Scheme:
         }
 
     def quantize(self, weight):
-        """The tensors that replace a weight, and the float32 matrix that they stand for."""
+        """The tensors that replace a weight, and the float32 matrix that they dequantize to."""
         inputs, top = weight.shape[1], (1 << self.bits) - 1
         size, middle = self.group or inputs, (top + 1) // 2
         grouped = weight.float().unflatten(1, (-1, size))
@@ -73,7 +73,9 @@ class Scheme:
         codes = (grouped / steps).round_().add_(zeros[..., None]).clamp_(0, top)
         matrix = (codes - zeros[..., None]).mul_(steps).flatten(1)
         codes, index = codes.flatten(1).byte(), torch.arange(inputs, dtype=torch.int32) // size
-        if self.act_order:  # this shuffles the layer's inputs, which only a random model can bear
+        if (
+            self.act_order
+        ):  # this shuffles the layer's inputs, which is harmless only in a random model
             places = torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))
             codes, matrix, index = codes[:, places], matrix[:, places], index[places]
         return self._tensors(codes, scales, zeros.byte(), index), matrix
@@ -116,7 +118,7 @@ SCHEMES = {
 
 
 def save_quantized(tensors, config, scheme, folder):
-    """Quantizes the blocks of a text model. Returns all its weights, dequantized."""
+    """Quantizes a text model's decoder layers. Returns all its weights, dequantized."""
     stored, dequantized = {}, dict(tensors)
     for name, tensor in tensors.items():
         if name.endswith("_proj.weight"):

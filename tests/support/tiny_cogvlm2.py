@@ -14,10 +14,10 @@ from .tiny import tiny_tokenizer
 
 BOS, PADDING = "<|begin_of_text|>", "<|reserved_special_token_0|>"
 WIDTH, MLP_WIDTH, LAYERS, HEADS, KV_HEADS, HEAD_DIM = 256, 160, 2, 16, 8, 16
-EYE_WIDTH, EYE_MLP_WIDTH, EYE_LAYERS, EYE_HEADS = 48, 80, 3, 3
+VISION_WIDTH, VISION_MLP_WIDTH, VISION_LAYERS, VISION_HEADS = 48, 80, 3, 3
 PATCH, SIDE = 4, 12
 IMAGE_TOKENS = (SIDE // 2) ** 2 + 2
-MEAN, DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 def save_tiny_cogvlm2(folder):
@@ -29,10 +29,10 @@ def save_tiny_cogvlm2(folder):
         "architectures": ["CogVLMForCausalLM"],
         "vision_config": {
             "hidden_act": "gelu",
-            "hidden_size": EYE_WIDTH,
-            "intermediate_size": EYE_MLP_WIDTH,
-            "num_hidden_layers": EYE_LAYERS,
-            "num_heads": EYE_HEADS,
+            "hidden_size": VISION_WIDTH,
+            "intermediate_size": VISION_MLP_WIDTH,
+            "num_hidden_layers": VISION_LAYERS,
+            "num_heads": VISION_HEADS,
             "layer_norm_eps": 1e-6,
             "patch_size": PATCH,
             "image_size": PATCH * SIDE,
@@ -77,20 +77,22 @@ def _shapes(vocabulary):
             yield from layer(f"{at}.mlp.{kind}_mlp.gate_proj", MLP_WIDTH, WIDTH)
             yield from layer(f"{at}.mlp.{kind}_mlp.up_proj", MLP_WIDTH, WIDTH)
             yield from layer(f"{at}.mlp.{kind}_mlp.down_proj", WIDTH, MLP_WIDTH)
-    for at in (f"model.vision.transformer.layers.{index}" for index in range(EYE_LAYERS)):
-        yield from layer(f"{at}.attention.query_key_value", 3 * EYE_WIDTH, EYE_WIDTH, bias=True)
-        yield from layer(f"{at}.attention.dense", EYE_WIDTH, EYE_WIDTH, bias=True)
-        yield from layer(f"{at}.mlp.fc1", EYE_MLP_WIDTH, EYE_WIDTH, bias=True)
-        yield from layer(f"{at}.mlp.fc2", EYE_WIDTH, EYE_MLP_WIDTH, bias=True)
-        yield from layer(f"{at}.input_layernorm", EYE_WIDTH, bias=True)
-        yield from layer(f"{at}.post_attention_layernorm", EYE_WIDTH, bias=True)
+    for at in (f"model.vision.transformer.layers.{index}" for index in range(VISION_LAYERS)):
+        yield from layer(
+            f"{at}.attention.query_key_value", 3 * VISION_WIDTH, VISION_WIDTH, bias=True
+        )
+        yield from layer(f"{at}.attention.dense", VISION_WIDTH, VISION_WIDTH, bias=True)
+        yield from layer(f"{at}.mlp.fc1", VISION_MLP_WIDTH, VISION_WIDTH, bias=True)
+        yield from layer(f"{at}.mlp.fc2", VISION_WIDTH, VISION_MLP_WIDTH, bias=True)
+        yield from layer(f"{at}.input_layernorm", VISION_WIDTH, bias=True)
+        yield from layer(f"{at}.post_attention_layernorm", VISION_WIDTH, bias=True)
     at = "model.vision"
     yield from ((f"{at}.{marker}", (1, 1, WIDTH)) for marker in ("boi", "eoi"))
-    yield f"{at}.patch_embedding.cls_embedding", (1, EYE_WIDTH)
-    yield from layer(f"{at}.patch_embedding.position_embedding", SIDE**2 + 1, EYE_WIDTH)
-    yield from layer(f"{at}.patch_embedding.proj", EYE_WIDTH, 3, PATCH, PATCH, bias=True)
-    yield from layer(f"{at}.conv", EYE_WIDTH, EYE_WIDTH, 2, 2, bias=True)
-    yield from layer(f"{at}.linear_proj.linear_proj", WIDTH, EYE_WIDTH)
+    yield f"{at}.patch_embedding.cls_embedding", (1, VISION_WIDTH)
+    yield from layer(f"{at}.patch_embedding.position_embedding", SIDE**2 + 1, VISION_WIDTH)
+    yield from layer(f"{at}.patch_embedding.proj", VISION_WIDTH, 3, PATCH, PATCH, bias=True)
+    yield from layer(f"{at}.conv", VISION_WIDTH, VISION_WIDTH, 2, 2, bias=True)
+    yield from layer(f"{at}.linear_proj.linear_proj", WIDTH, VISION_WIDTH)
     yield from layer(f"{at}.linear_proj.norm1", WIDTH, bias=True)
     yield from layer(f"{at}.linear_proj.gate_proj", MLP_WIDTH, WIDTH)
     yield from layer(f"{at}.linear_proj.dense_h_to_4h", MLP_WIDTH, WIDTH)
@@ -98,7 +100,7 @@ def _shapes(vocabulary):
 
 
 class CogVLM2Reference:
-    """Has the methods of `Reference`. It runs a whole sequence at once, with no cache."""
+    """A stand-in for `Reference`. It runs a whole sequence at once, with no cache."""
 
     def __init__(self, folder):
         self._tensors = load_file(Path(folder, "model.safetensors"))
@@ -116,37 +118,37 @@ class CogVLM2Reference:
         x = self._tensors["model.embed_tokens.weight"][ids]
         positions, is_vision = torch.arange(len(ids)), torch.zeros(len(ids), 1, dtype=torch.bool)
         for image in inputs["images"]:
-            x[1 : 1 + IMAGE_TOKENS] = self._see(image)
+            x[1 : 1 + IMAGE_TOKENS] = self._encode(image)
             is_vision[1:IMAGE_TOKENS] = True
             patches, rest = IMAGE_TOKENS - 2, len(ids) - IMAGE_TOKENS
             positions = torch.tensor([0, 1, *[2] * patches, *range(3, 3 + rest)])
 
         for at in (f"model.layers.{index}" for index in range(LAYERS)):
 
-            def by_expert(function, name, x, at=at):
+            def by_modality(function, name, x, at=at):
                 vision, language = (function(f"{at}.{name % k}", x) for k in ("vision", "language"))
                 return torch.where(is_vision, vision, language)
 
             normed = self._rms_norm(f"{at}.input_layernorm", x)
-            qkv = by_expert(self._linear, "self_attn.%s_expert_query_key_value", normed)
+            qkv = by_modality(self._linear, "self_attn.%s_expert_query_key_value", normed)
             q, k, v = qkv.view(len(x), -1, HEAD_DIM).split([HEADS, KV_HEADS, KV_HEADS], dim=1)
             attended = _attend(_rotate(q, positions), _rotate(k, positions), v, causal=True)
-            x = x + by_expert(self._linear, "self_attn.%s_expert_dense", attended)
+            x = x + by_modality(self._linear, "self_attn.%s_expert_dense", attended)
             normed = self._rms_norm(f"{at}.post_attention_layernorm", x)
-            x = x + by_expert(self._gated_mlp, "mlp.%s_mlp", normed)
+            x = x + by_modality(self._gated_mlp, "mlp.%s_mlp", normed)
         logits = self._linear("lm_head", self._rms_norm("model.norm", x))
         return logits[-len(answer) :].log_softmax(-1)
 
-    def _see(self, image):
+    def _encode(self, image):
         resized = image.resize((PATCH * SIDE, PATCH * SIDE), Image.Resampling.BICUBIC)
-        pixels = torch.tensor((np.asarray(resized) / 255 - MEAN) / DEVIATION).float()
+        pixels = torch.tensor((np.asarray(resized) / 255 - MEAN) / STD).float()
         at = "model.vision.patch_embedding"
         x = self._convolve(f"{at}.proj", pixels)
         x = torch.cat([self._tensors[f"{at}.cls_embedding"], x])
         x = x + self._tensors[f"{at}.position_embedding.weight"]
-        for at in (f"model.vision.transformer.layers.{index}" for index in range(EYE_LAYERS)):
+        for at in (f"model.vision.transformer.layers.{index}" for index in range(VISION_LAYERS)):
             qkv = self._linear(f"{at}.attention.query_key_value", x)
-            attended = _attend(*qkv.view(len(x), 3, EYE_HEADS, -1).unbind(1), causal=False)
+            attended = _attend(*qkv.view(len(x), 3, VISION_HEADS, -1).unbind(1), causal=False)
             branch = self._linear(f"{at}.attention.dense", attended)
             x = x + self._layer_norm(f"{at}.input_layernorm", branch, 1e-6)
             branch = self._linear(f"{at}.mlp.fc2", F.gelu(self._linear(f"{at}.mlp.fc1", x)))
@@ -181,8 +183,8 @@ class CogVLM2Reference:
 
 def _rotate(x, positions):
     angles = positions[:, None, None] * 500_000 ** (-torch.arange(0, HEAD_DIM, 2) / HEAD_DIM)
-    turned = torch.complex(*x.chunk(2, dim=-1)) * torch.polar(torch.ones_like(angles), angles)
-    return torch.cat([turned.real, turned.imag], dim=-1)
+    rotated = torch.complex(*x.chunk(2, dim=-1)) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat([rotated.real, rotated.imag], dim=-1)
 
 
 def _attend(q, k, v, causal):

@@ -93,7 +93,7 @@ def save_tiny_internvl_hf(folder, decoder="qwen2", encoder="300M", resaved=False
 
 
 def save_tiny_internvl(folder, decoder="InternLM2", encoder="300M"):
-    """The original layout, with the same model in a folder within it for transformers to run."""
+    """The original layout. A subfolder holds the same model in the layout of transformers."""
     folder, kind = Path(folder), "qwen2" if decoder == "Qwen2" else "llama"
     save_tiny_internvl_hf(folder / TWIN, kind, encoder, system=SYSTEM)
     tensors = _renamed(load_file(folder / TWIN / "model.safetensors"), ORIGINAL_NAMES)
@@ -144,7 +144,7 @@ def _renamed(tensors, replacements):
 
 
 def _fuse_qkv(tensors, prefix, groups):
-    """Into one layer that holds each group's queries, keys and values in turn."""
+    """Fuses q, k and v into one tensor that holds each group's q, k and v in turn."""
     for name in [name for name in tensors if re.match(rf"{prefix}.*q_proj", name)]:
         parts = [tensors.pop(name.replace("q_proj", f"{kind}_proj")) for kind in "qkv"]
         fused = torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1)

@@ -20,7 +20,7 @@ TEMPLATE = (
     "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}"
     "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# A small base, so that every frequency turns noticeably within a short prompt.
+# A small base, so that every frequency rotates noticeably within a short prompt.
 TEXT = DECODER_SIZES | {"rope_theta": 50.0, "rms_norm_eps": 1e-6}
 SECTIONED = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
 INTERLEAVED = {"rope_type": "default", "mrope_section": [6, 3, 3], "mrope_interleaved": True}
@@ -52,14 +52,14 @@ CONFIGS = {
 
 def save_tiny_qwen(folder, family, resaved=False):
     """With `resaved`, the config and the tensors' names are those of a recent transformers."""
-    folder, is_third = Path(folder), family == "qwen3_vl"
+    folder, is_qwen3 = Path(folder), family == "qwen3_vl"
     tokenizer = tiny_tokenizer(["<|endoftext|>", *TOKENS.values()], "<|im_end|>")
     tokenizer.save_pretrained(folder)
     ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in TOKENS.items()}
     text = {"vocab_size": len(tokenizer), "bos_token_id": None}
     text["eos_token_id"] = tokenizer.eos_token_id
     config = CONFIGS[family] | ids | {"model_type": family, "torch_dtype": "float32"}
-    config |= {"text_config": config["text_config"] | text} if is_third else text
+    config |= {"text_config": config["text_config"] | text} if is_qwen3 else text
     write_json(folder / "config.json", config)
 
     loaded = transformers.AutoConfig.from_pretrained(folder)
@@ -70,9 +70,9 @@ def save_tiny_qwen(folder, family, resaved=False):
     else:
         write_json(folder / "config.json", config)
 
-    pixels = {"patch_size": 16 if is_third else 14, "merge_size": 2, "temporal_patch_size": 2}
+    pixels = {"patch_size": 16 if is_qwen3 else 14, "merge_size": 2, "temporal_patch_size": 2}
     pixels |= {"image_mean": [0.48, 0.45, 0.41], "image_std": [0.27, 0.26, 0.28]}
-    if is_third:
+    if is_qwen3:
         pixels["size"] = {"shortest_edge": 4096, "longest_edge": 204_800}
         video = {"video_processor_type": "Qwen3VLVideoProcessor"}
         write_json(folder / "video_preprocessor_config.json", pixels | video)

@@ -8,7 +8,7 @@ from support.tiny_families import PUBLISHED
 
 @pytest.fixture(autouse=True)
 def one_thread():
-    """Tiny references gain nothing from more, and on a busy machine spend their time waiting."""
+    """Tiny models gain nothing from more threads, which on a busy machine only add waiting."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     yield

@@ -89,3 +89,13 @@ async def test_chunked_cached_and_preempted(tiny, name):
     assert prompt[cached - 1] == prompt[cached] == reference.image_token_id
     assert stats.preemptions > 0
     assert limits.step_patches < MIN_PATCHES  # so the encoder ran a layer or two at a time
+
+
+async def test_cogvlm2_on_two_ranks(tiny):
+    """Its layers update slices of the hidden states, and only rank 0 does that in place."""
+    reference = CogVLM2Reference(folder := tiny("cogvlm2"))
+    case = cases_for("cogvlm2", reference)[0]
+    options = {"dtype": "float32", "max_num_batched_tokens": 19, "tensor_parallel_size": 2}
+    async with AsyncEngine(folder, **options) as engine:
+        answer = await case.run(engine)
+    assert_greedy_equal(answer, reference.logprobs(case.inputs, answer.token_ids), TINY_TOLERANCE)

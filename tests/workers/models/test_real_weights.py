@@ -1,4 +1,6 @@
-"""Published weights against transformers. A model that cannot be downloaded is skipped."""
+"""Published weights against transformers."""
+
+import os
 
 import pytest
 from PIL import Image
@@ -12,6 +14,12 @@ GREEDY = SamplingParams(temperature=0, max_tokens=10, logprobs=5)
 QUESTION = "What animal is this?"
 FRAME_RATE = 4
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_process")]
+large_download = pytest.mark.skipif(
+    os.environ.get("VERGENCE_LARGE_DOWNLOADS") != "1",
+    reason="downloads gigabytes of weights; set VERGENCE_LARGE_DOWNLOADS=1 to run it",
+)
+
 
 def on_a_photo(reference, settings):
     image = photo("chelsea.png")
@@ -21,7 +29,7 @@ def on_a_photo(reference, settings):
 def on_a_clip(reference, settings):
     video = clip(panning(3 * FRAME_RATE, (192, 128), "chelsea.png"), FRAME_RATE)
     inputs = reference.video_inputs(QUESTION, video, FRAME_RATE, **settings)
-    # Its video processor resizes with torchvision, so Pillow resizes the frames that it chose.
+    # transformers resizes video with torchvision, so redo its chosen frames with Pillow.
     frames, metadata = decoded(video, FRAME_RATE)
     chosen = frames[reference.processor.video_processor.sample_frames(metadata)]
     resize, images = reference.processor.image_processor, [*map(Image.fromarray, chosen)]
@@ -35,12 +43,15 @@ def on_a_clip(reference, settings):
     [
         ("HuggingFaceTB/SmolVLM-500M-Instruct", on_a_photo, {"size": {"longest_edge": 512}}),
         ("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", on_a_clip, {}),
-        (
+        pytest.param(
             "Qwen/Qwen2-VL-2B-Instruct",
             on_a_photo,
             {"size": {"shortest_edge": 3136, "longest_edge": 64 * 28**2}},
+            marks=large_download,
         ),
-        ("OpenGVLab/InternVL3-1B-hf", on_a_photo, {"max_patches": 1}),
+        pytest.param(
+            "OpenGVLab/InternVL3-1B-hf", on_a_photo, {"max_patches": 1}, marks=large_download
+        ),
     ],
 )
 async def test_equal_to_transformers(name, case, settings):
