@@ -1,4 +1,4 @@
-"""The accuracy bound on real weights: a short form of `vergence bench accuracy`."""
+"""int8 against float32 on real weights: a shorter form of `vergence bench accuracy`."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from vergence.bench.quality.accuracy import (
     Comparison,
     Reading,
     Score,
+    page_cases,
     photo_case,
     text_case,
 )
@@ -17,21 +18,25 @@ from vergence.kernels.cpu import CpuOps
 from vergence.kernels.formats import CPU_FLOAT32, CPU_INT8
 
 
+def score_modes(cases, *modes):
+    """One score over all the cases for each mode."""
+    backends = (CpuOps(numerics, usable_cores()) for numerics in (CPU_FLOAT32, *modes))
+    comparison = Comparison(SMOLVLM, *backends)
+    return [Score.joined(mode) for mode in zip(*map(comparison.score, cases), strict=True)]
+
+
 @pytest.fixture(scope="module")
 def scores():
     """Of the default, and of the default with the int8 KV cache."""
-    exact, default = (CpuOps(each, usable_cores()) for each in (CPU_FLOAT32, CPU_INT8))
-    comparison = Comparison(
-        SMOLVLM, exact, default, CpuOps(CPU_INT8.with_int8_kv(), usable_cores())
-    )
     cases = [
         photo_case("chelsea.png", 512),
         text_case(PASSAGES[0], 20, 512),
         text_case(PASSAGES[1], 13, 512),
     ]
-    return [Score.joined(mode) for mode in zip(*map(comparison.score, cases), strict=True)]
+    return score_modes(cases, CPU_INT8, CPU_INT8.with_int8_kv())
 
 
+@pytest.mark.slow
 def test_int8_stays_near_the_exact_mode(scores):
     for score in scores:
         assert len(score.divergences) >= 200
@@ -40,19 +45,29 @@ def test_int8_stays_near_the_exact_mode(scores):
         assert all(fast.forced >= 0.9 * exact.forced for exact, fast in score.readings)
 
 
-KNOWN_SHORTFALL = pytest.mark.xfail(
-    reason="Both modes invent text for this page, and int8's invention is further from it"
-)
-
-
-@pytest.mark.parametrize("page", [0, pytest.param(1, marks=KNOWN_SHORTFALL)])
-def test_int8_reads_each_page_as_well_when_left_to_itself(scores, page):
+@pytest.mark.slow
+def test_int8_transcribes_a_clear_page_as_well_when_free_running(scores):
     for score in scores:
-        exact, fast = score.readings[page]
+        exact, fast = score.readings[0]
         assert fast.free >= 0.9 * exact.free
 
 
-def test_worse_free_reading_fails_whatever_the_other_figures():
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_default_passes_the_benchmark_s_gates_on_all_its_pages():
+    """Only the mean can be gated: one changed token may move a hard page's score by 50 points."""
+    (score,) = score_modes(page_cases(), CPU_INT8)
+    print(
+        score.mean_readings,
+        score.kl,
+        score.agreement,
+        [(round(a.free, 2), round(b.free, 2)) for a, b in score.readings],
+    )
+    assert len(score.readings) == 32
+    assert [gate for gate, held in score.gates.items() if not held] == [], score.mean_readings
+
+
+def test_worse_free_running_transcription_fails_whatever_the_other_figures():
     pages = [(Reading(forced=0.9, free=0.74), Reading(forced=0.9, free=0.71))]
     gates = Score(torch.zeros(1000), torch.ones(1000), pages).gates
     assert [gate for gate, held in gates.items() if not held] == ["reads as well, free-running"]
