@@ -18,7 +18,7 @@ FLAGS = [
 ]
 
 setup(
-    include_package_data=False,  # the C sources belong in the sdist only
+    include_package_data=False,  # a wheel needs only api.h, which pyproject.toml lists
     ext_modules=[
         Extension(
             "vergence.kernels.cpu._library",

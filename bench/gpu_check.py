@@ -30,23 +30,23 @@ def main() -> int:
     if not (arguments.interpret or torch.cuda.is_available()):
         print(NO_GPU, file=sys.stderr)
         return 2
-    sound, gpu = True, None
+    passed, gpu = True, None
     if not arguments.interpret:
         gpu = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
     if arguments.only != "engine":
         from .gpu.kernel_check import check_kernels
 
-        sound = check_kernels(arguments.interpret)
+        passed = check_kernels(arguments.interpret)
         torch.cuda.empty_cache()
     if arguments.only != "kernels":
         if all(map(find_spec, ["llguidance", "msgspec", "tokenizers", "zmq"])):
             from .gpu.engine_check import check_engine
 
-            sound &= check_engine(gpu)
+            passed &= check_engine(gpu)
         else:
             print("\nThe engine was not run, since it is not installed: pip install .")
-    print("\nEvery check that ran has passed." if sound else "\nSOME CHECKS FAILED.")
-    return 0 if sound else 1
+    print("\nEvery check that ran has passed." if passed else "\nSOME CHECKS FAILED.")
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""The op interface: all that a model may ask of a device.
+"""The op interface: every operation that a model runs on a device.
 
-Tensors hold one token (or image patch) a row. Their last dimension is contiguous; the others may be
-strided, since q, k and v are views of one projection.
+Tensors have one row for each token or image patch. Their last dimension is contiguous; the others
+may be strided, since q, k and v are views of one projection.
 """
 
 from abc import ABC, abstractmethod
@@ -46,10 +46,10 @@ class LinearSpec:
 class PagedBatch:
     """Where the tokens of one step sit in their sequences and in the KV cache. All int32."""
 
-    query_starts: Tensor  # [sequences + 1]: sequence s owns tokens query_starts[s : s + 2]
+    query_starts: Tensor  # [sequences + 1]: cumulative token counts (cu_seqlens_q)
     context_lengths: Tensor  # [sequences], counting this step's tokens
-    table_rows: Tensor  # [sequences]: each one's row of block_tables
-    block_tables: Tensor  # [rows, most blocks]
+    table_rows: Tensor  # [sequences]: each sequence's row of block_tables
+    block_tables: Tensor  # [rows, max blocks]
     slots: Tensor  # [tokens]: block * block size + offset
 
 
@@ -60,6 +60,9 @@ class Ops(ABC, Generic[Packed, Cache]):
     slots past a sequence's length may hold anything, NaN included.
     """
 
+    # Row counts that between them reach every kernel that a quantized linear layer may run.
+    quantized_batch_sizes: tuple[int, ...] = (19,)
+
     def __init__(self, description: str, device: torch.device, numerics: Numerics) -> None:
         self.description = description  # for the start-up log
         self.device = device
@@ -69,7 +72,7 @@ class Ops(ABC, Generic[Packed, Cache]):
 
     @abstractmethod
     def pack_linear(self, spec: LinearSpec) -> Packed:
-        """Copies a layer into the form that `linear` runs. Quantized weights stay so."""
+        """Copies a layer into the layout that `linear` needs. Quantized weights stay quantized."""
 
     @abstractmethod
     def linear(
@@ -83,15 +86,16 @@ class Ops(ABC, Generic[Packed, Cache]):
 
     @abstractmethod
     def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        """Rotates x [tokens, heads, dim] in place, pairing j with j + dim/2.
+        """Applies RoPE to x [tokens, heads, dim] in place, pairing j with j + dim/2 (NeoX style).
 
         cos and sin are float32 [tokens, dim/2].
         """
 
     @abstractmethod
     def attention(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
-        """Unmasked attention within each run of tokens bounds[i : i + 2] (int32).
+        """Non-causal attention within each run of tokens: an image, a tile or a window.
 
+        `bounds` is int32 [runs + 1], the runs' cumulative lengths (cu_seqlens).
         Takes [tokens, heads, dim] and returns [tokens, heads * dim].
         """
 
@@ -103,16 +107,16 @@ class Ops(ABC, Generic[Packed, Cache]):
     def rope_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, cache: Cache, slots: Tensor
     ) -> None:
-        """Rotates q in place, and writes rotated k and plain v to their slots. May clobber k."""
+        """Applies RoPE to q in place and to k, and writes k and v to their slots. May clobber k."""
 
     @abstractmethod
     def paged_attention(self, q: Tensor, cache: Cache, batch: PagedBatch) -> Tensor:
         """Causal attention of q [tokens, heads, dim] over the cache: [tokens, heads * dim]."""
 
     def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A faster way to call `forward` again, in the manner of a CUDA graph.
+        """Returns a function that replays `forward` faster: a CUDA graph, or its like on a CPU.
 
-        `forward` may only call ops and take views. Its input tensors must stay where they are;
+        `forward` may only call ops and take views. Its input tensors must keep their addresses;
         their contents may change between calls. Recording may or may not run it. A result is valid
         until the next op or replay.
         """

@@ -23,14 +23,14 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True, slots=True)
 class StoredLayer:
-    weight: Tensor | QuantizedWeight  # of 4 bits, with two codes in a byte
+    weight: Tensor | QuantizedWeight  # 4-bit codes are packed two to a byte
     bias: Tensor | None
     activation: Activation | None
     gated: bool
 
 
 class ReferenceOps(Ops[StoredLayer, Tensor]):
-    """Quantized weights are expanded for each call, and their inputs are never rounded."""
+    """Quantized weights are dequantized for each call. Activations are never quantized."""
 
     def __init__(self, numerics: Numerics = FLOAT32, device: torch.device | str = "cpu") -> None:
         """It follows only the dtype of `numerics`, and whether its KV cache is int8."""
@@ -39,7 +39,7 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
 
     def pack_linear(self, spec: LinearSpec) -> StoredLayer:
         if isinstance(spec.weight, QuantizedWeight):
-            weight = _compact(spec.weight, self.device)
+            weight = _pack_codes(spec.weight, self.device)
         else:
             weight = spec.weight.to(self.device, self.dtype, copy=True)
         bias = None if spec.bias is None else spec.bias.to(self.device, self.dtype, copy=True)
@@ -54,7 +54,7 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
     ) -> Tensor:
         weight = layer.weight
         if isinstance(weight, QuantizedWeight):
-            weight = _expand(weight, inputs=x.shape[-1]).to(self.dtype)
+            weight = _dequantize(weight, inputs=x.shape[-1]).to(self.dtype)
         y = F.linear(x if norm is None else self.normalize(x, norm), weight, layer.bias)
         if layer.activation is not None:
             activate = ACTIVATIONS[layer.activation]
@@ -93,7 +93,7 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
         self.apply_rope(q, cos, sin)
         self.apply_rope(k, cos, sin)
         heads = torch.stack([k, v])
-        cache.flatten(1, 2)[:, slots] = _encode(heads) if cache.dtype == torch.int8 else heads
+        cache.flatten(1, 2)[:, slots] = _quantize_kv(heads) if cache.dtype == torch.int8 else heads
 
     def paged_attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
         block_size = cache.shape[2]
@@ -106,14 +106,14 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
         ):
             blocks = batch.block_tables[row, : -(-length // block_size)]
             heads = cache[:, blocks].flatten(1, 2)[:, :length]
-            k, v = _decode(heads).to(q.dtype) if cache.dtype == torch.int8 else heads
+            k, v = _dequantize_kv(heads).to(q.dtype) if cache.dtype == torch.int8 else heads
             positions = torch.arange(length, device=q.device)
             visible = positions <= positions[length - (stop - start) :, None]
             outputs.append(_attend(q[start:stop], k, v, visible))
         return torch.cat(outputs)
 
 
-def _compact(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
+def _pack_codes(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
     codes = weight.codes
     if weight.bits == 4:
         codes = F.pad(codes, (0, codes.shape[1] % 2))
@@ -123,21 +123,21 @@ def _compact(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
     return replace(weight, **copies)
 
 
-def _expand(weight: QuantizedWeight, inputs: int) -> Tensor:
+def _dequantize(weight: QuantizedWeight, inputs: int) -> Tensor:
     if weight.bits == 4:
         pairs = torch.stack([weight.codes << 4, weight.codes], dim=-1) >> 4
         weight = replace(weight, codes=pairs.flatten(1)[:, :inputs])
     return weight.dequantize()
 
 
-def _encode(heads: Tensor) -> Tensor:
+def _quantize_kv(heads: Tensor) -> Tensor:
     """Each head as int8, then the bytes of its scale, which is NaN if any value is not finite."""
     scales = heads.float().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     codes = (heads / scales).nan_to_num().round().to(torch.int8)
     return torch.cat([codes, scales.where(scales.isfinite(), torch.nan).view(torch.int8)], dim=-1)
 
 
-def _decode(heads: Tensor) -> Tensor:
+def _dequantize_kv(heads: Tensor) -> Tensor:
     scales = heads[..., -KV_SCALE_BYTES:].clone(memory_format=torch.contiguous_format)
     return heads[..., :-KV_SCALE_BYTES] * scales.view(torch.float32)
 

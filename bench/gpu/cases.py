@@ -1,4 +1,4 @@
-"""The workloads on which the GPU kernels are timed, each with PyTorch's ways to do the same."""
+"""The workloads on which the GPU kernels are timed, each with its PyTorch baselines."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ...kernels.checks.random_inputs import RandomInputs, Scheme
 from ...kernels.cuda import CudaOps
 from ...kernels.cuda.activation import activate
-from ...kernels.cuda.samples import Samples, Scheme
 from ...kernels.formats import BLOCK_SIZE
 from ...kernels.ops import LinearSpec
 from ...kernels.reference import ReferenceOps
@@ -28,10 +28,10 @@ class Sizes(NamedTuple):
     mlp_width: int
     heads: tuple[int, int, int]  # query heads, KV heads, and their size
     vision_heads: tuple[int, int, int]
-    tokens: int  # of a prefill, and patches of an image
-    crowds: tuple[tuple[int, int], ...]  # decoding sequences, and their length
-    batches: tuple[int, ...]
-    cold_bytes: int
+    tokens: int  # in a prefill, and patches in an image
+    decode_batches: tuple[tuple[int, int], ...]  # (sequences, context length)
+    batches: tuple[int, ...]  # rows in a matmul
+    cold_bytes: int  # the memory to cycle through, to defeat the L2 cache
 
 
 QWEN_7B = Sizes(
@@ -40,7 +40,7 @@ QWEN_7B = Sizes(
     heads=(28, 4, 128),
     vision_heads=(16, 16, 80),
     tokens=4096,
-    crowds=((4, 16384), (64, 2048), (256, 1024)),
+    decode_batches=((4, 16384), (64, 2048), (256, 1024)),
     batches=(1, 16, 64, 4096),
     cold_bytes=256 << 20,
 )
@@ -50,24 +50,24 @@ TINY = Sizes(128, 128, (2, 1, 16), (1, 1, 16), 128, ((2, 32),), (1, 17), cold_by
 class Case(NamedTuple):
     name: str
     ours: Calls
-    rivals: list[Calls]
-    bytes_moved: int = 0  # for work that memory limits
-    flops: int = 0  # for work that arithmetic limits
+    baselines: list[Calls]
+    bytes_moved: int = 0  # for memory-bound work
+    flops: int = 0  # for compute-bound work
     bandwidth_target: float | None = None  # on an H100, as a share of the measured ceiling
     speed_target: float | None = None  # and as a multiple of PyTorch's speed
 
 
 def cases(ops: CudaOps, int8_kv_ops: CudaOps, sizes: Sizes) -> Iterator[Case]:
-    for sequences, length in sizes.crowds:
+    for sequences, length in sizes.decode_batches:
         yield _decode(ops, sizes, sequences, length)
-    yield _decode(int8_kv_ops, sizes, *sizes.crowds[-1])
+    yield _decode(int8_kv_ops, sizes, *sizes.decode_batches[-1])
     yield _prefill(ops, sizes)
     yield _vision(ops, sizes, sizes.tokens)
     yield _vision(ops, sizes, WINDOW)
     for outputs, inputs in ((2 * sizes.mlp_width, sizes.width), (sizes.width, sizes.mlp_width)):
-        yield from _products(ops, sizes, outputs, inputs, AWQ)
+        yield from _matmuls(ops, sizes, outputs, inputs, AWQ)
     w8a8 = Scheme(8, sizes.width, int8_activations=True)
-    yield from _products(ops, sizes, 2 * sizes.mlp_width, sizes.width, w8a8)
+    yield from _matmuls(ops, sizes, 2 * sizes.mlp_width, sizes.width, w8a8)
     yield from _elementwise(ops, sizes)
 
 
@@ -85,78 +85,78 @@ def _pytorch_attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False)
 
 
 def _filled_cache(ops: CudaOps, sizes: Sizes, sequences: int, length: int) -> tuple[Tensor, Tensor]:
-    samples, (_, kv_heads, dim) = Samples(ops), sizes.heads
-    tables = samples.block_tables(sequences, length)
+    random, (_, kv_heads, dim) = RandomInputs(ops), sizes.heads
+    tables = random.block_tables(sequences, length)
     cache = ops.allocate_cache(tables.numel(), BLOCK_SIZE, kv_heads, dim)
     slots = torch.arange(tables.numel() * BLOCK_SIZE, dtype=torch.int32, device=ops.device)
-    q, k, v = samples.heads(len(slots), kv_heads, kv_heads, dim)
-    ops.rope_and_cache(q, k, v, *samples.angles(len(slots), dim), cache, slots)
+    q, k, v = random.heads(len(slots), kv_heads, kv_heads, dim)
+    ops.rope_and_cache(q, k, v, *random.angles(len(slots), dim), cache, slots)
     return cache, tables
 
 
 def _decode(ops: CudaOps, sizes: Sizes, sequences: int, length: int) -> Case:
-    samples, (heads, kv_heads, dim) = Samples(ops), sizes.heads
+    random, (heads, kv_heads, dim) = RandomInputs(ops), sizes.heads
     cache, tables = _filled_cache(ops, sizes, sequences, length)
-    batch = samples.batch(tables, [range(length - 1, length)] * sequences)
-    q = samples.heads(sequences, *sizes.heads)[0]
-    k, v = samples.normal(2, sequences, kv_heads, length, dim)
+    batch = random.batch(tables, [range(length - 1, length)] * sequences)
+    q = random.heads(sequences, *sizes.heads)[0]
+    k, v = random.normal(2, sequences, kv_heads, length, dim)
     return Case(
         f"decode attention, {sequences} x {length}{', int8' * (cache.dtype == torch.int8)}",
         [
             partial(ops.paged_attention, q, cache.clone(), batch)
             for _ in _copies(sizes, cache.nbytes)
         ],
-        # A group's heads pose as tokens, so PyTorch too reads each key once.
-        _pytorch_attention(samples.normal(sequences, kv_heads, heads // kv_heads, dim), k, v),
+        # A GQA group's heads are passed as tokens, so that PyTorch too reads each key once.
+        _pytorch_attention(random.normal(sequences, kv_heads, heads // kv_heads, dim), k, v),
         bytes_moved=cache.nbytes,
         bandwidth_target=0.8,
     )
 
 
 def _prefill(ops: CudaOps, sizes: Sizes) -> Case:
-    samples, tokens, (heads, _, dim) = Samples(ops), sizes.tokens, sizes.heads
+    random, tokens, (heads, _, dim) = RandomInputs(ops), sizes.tokens, sizes.heads
     cache, tables = _filled_cache(ops, sizes, 1, tokens)
-    q, batch = samples.heads(tokens, *sizes.heads)[0], samples.batch(tables, [range(tokens)])
+    q, batch = random.heads(tokens, *sizes.heads)[0], random.batch(tables, [range(tokens)])
     return Case(
         f"prefill attention, {tokens}",
         [partial(ops.paged_attention, q, cache, batch)],
-        _pytorch_attention(*samples.normal(3, 1, heads, tokens, dim), causal=True),
+        _pytorch_attention(*random.normal(3, 1, heads, tokens, dim), causal=True),
         flops=2 * tokens**2 * heads * dim,
         speed_target=0.9,
     )
 
 
 def _vision(ops: CudaOps, sizes: Sizes, run: int) -> Case:
-    samples, runs, (heads, _, dim) = Samples(ops), sizes.tokens // run, sizes.vision_heads
-    q, k, v = samples.heads(sizes.tokens, *sizes.vision_heads)
+    random, runs, (heads, _, dim) = RandomInputs(ops), sizes.tokens // run, sizes.vision_heads
+    q, k, v = random.heads(sizes.tokens, *sizes.vision_heads)
     return Case(
         f"vision attention, {runs} x {run}",
-        [partial(ops.attention, q, k, v, samples.bounds([run] * runs))],
-        _pytorch_attention(*samples.normal(3, runs, heads, run, dim)),
+        [partial(ops.attention, q, k, v, random.bounds([run] * runs))],
+        _pytorch_attention(*random.normal(3, runs, heads, run, dim)),
         flops=4 * sizes.tokens * run * heads * dim,
     )
 
 
-def _products(
+def _matmuls(
     ops: CudaOps, sizes: Sizes, outputs: int, inputs: int, scheme: Scheme
 ) -> Iterator[Case]:
-    samples, stored_bytes = Samples(ops), outputs * inputs * scheme.bits // 8
-    spec = LinearSpec(samples.matrix(outputs, inputs, scheme), None, "decoder")
+    random, stored_bytes = RandomInputs(ops), outputs * inputs * scheme.bits // 8
+    spec = LinearSpec(random.matrix(outputs, inputs, scheme), None, "decoder")
     layers = [ops.pack_linear(spec) for _ in _copies(sizes, stored_bytes)]
-    floats = [samples.normal(outputs, inputs) for _ in _copies(sizes, 2 * outputs * inputs)]
+    floats = [random.normal(outputs, inputs) for _ in _copies(sizes, 2 * outputs * inputs)]
     name = "W8A8" if scheme.int8_activations else "W4A16"
     for rows in sizes.batches:
-        x, decodes = samples.normal(rows, inputs), rows <= 16
-        rivals: list[Calls] = [[partial(F.linear, x, weight) for weight in floats]]
+        x, decodes = random.normal(rows, inputs), rows <= 16
+        baselines: list[Calls] = [[partial(F.linear, x, weight) for weight in floats]]
         if scheme.int8_activations:
             codes = [weight.to(torch.int8).T for weight in floats]
-            rivals.append(
+            baselines.append(
                 [partial(torch.ops.aten._int_mm, x.to(torch.int8), each) for each in codes]
             )
         yield Case(
             f"{name}, {rows} x {inputs} x {outputs}",
             [partial(ops.linear, x, layer) for layer in layers],
-            rivals,
+            baselines,
             bytes_moved=stored_bytes if decodes else 0,
             flops=0 if decodes else 2 * rows * inputs * outputs,
             bandwidth_target=0.8 if decodes and scheme == AWQ else None,
@@ -164,24 +164,24 @@ def _products(
 
 
 def _elementwise(ops: CudaOps, sizes: Sizes) -> Iterator[Case]:
-    samples, tokens = Samples(ops), sizes.tokens
-    norm = samples.norm("rms", sizes.width)
-    xs = [samples.normal(tokens, sizes.width) for _ in _copies(sizes, 2 * tokens * sizes.width)]
+    random, tokens = RandomInputs(ops), sizes.tokens
+    norm = random.norm("rms", sizes.width)
+    xs = [random.normal(tokens, sizes.width) for _ in _copies(sizes, 2 * tokens * sizes.width)]
     yield Case(
         f"RMS norm, {tokens}",
         [partial(ops.normalize, x, norm) for x in xs],
         [[partial(F.rms_norm, x, x.shape[1:], norm.weight, norm.eps) for x in xs]],
         bytes_moved=2 * xs[0].nbytes,
     )
-    y = samples.normal(tokens, 2 * sizes.mlp_width)
+    y = random.normal(tokens, 2 * sizes.mlp_width)
     gate, up = y.chunk(2, dim=1)
     ours, theirs = partial(activate, y, "silu", True), lambda: F.silu(gate).mul_(up)
     yield Case(f"gated activation, {tokens}", [ours], [[theirs]], bytes_moved=y.nbytes * 3 // 2)
 
     cache, tables = _filled_cache(ops, sizes, 1, tokens)
-    q, k, v = samples.heads(tokens, *sizes.heads)
-    slots = samples.batch(tables, [range(tokens)]).slots
-    inputs = (q, k, v, *samples.angles(tokens, sizes.heads[2]), cache, slots)
+    q, k, v = random.heads(tokens, *sizes.heads)
+    slots = random.batch(tables, [range(tokens)]).slots
+    inputs = (q, k, v, *random.angles(tokens, sizes.heads[2]), cache, slots)
     yield Case(
         f"rotary and KV write, {tokens}",
         [partial(ops.rope_and_cache, *inputs)],

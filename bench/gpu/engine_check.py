@@ -17,7 +17,7 @@ from .kernel_check import verdict
 
 DEADLINE_S = 270
 IDLE_TARGET = 0.05
-UTILIZATION_WINDOW_S = 1  # the longest that the driver averages over
+UTILIZATION_WINDOW_S = 1  # the driver's longest averaging window
 
 QWEN_7B = {
     "hidden_size": 3584,
@@ -66,7 +66,7 @@ def check_engine(gpu: str | None) -> bool:
 
 
 def write_model(folder: Path, sizes: dict[str, Any]) -> None:
-    """A checkpoint of no tensors. Its tokens are bytes, and as many pairs of them as will fit."""
+    """A checkpoint without weights. Its tokens are bytes, and as many byte pairs as fit."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     words = [*alphabet, *(first + second for first in alphabet for second in alphabet)]
     vocabulary = {word: at for at, word in enumerate(words[: sizes["vocab_size"] - len(TOKENS)])}
@@ -93,7 +93,7 @@ def write_model(folder: Path, sizes: dict[str, Any]) -> None:
 
 
 async def _measure(folder: str, gpu: str | None) -> None:
-    side, tokens, crowds = (896, 1024, (1, 64)) if gpu else (56, 64, (2,))
+    side, tokens, batch_sizes = (896, 1024, (1, 64)) if gpu else (56, 64, (2,))
     print(f"\nThe engine, on {'Qwen2.5-VL-7B' if gpu else 'a tiny model'} with random weights")
     start = time.perf_counter()
     async with AsyncEngine(folder, device="cuda" if gpu else "cpu", load_format="dummy") as engine:
@@ -103,18 +103,18 @@ async def _measure(folder: str, gpu: str | None) -> None:
             start = time.perf_counter()
             async for _ in engine.chat([_turn([image])], SamplingParams(max_tokens=1)):
                 pass
-        first_token_ms = 1e3 * (time.perf_counter() - start)
-        print(f"First token after a {side} x {side} image: {first_token_ms:.0f} ms")
-        for sequences in crowds:
+        ttft_ms = 1e3 * (time.perf_counter() - start)
+        print(f"First token after a {side} x {side} image: {ttft_ms:.0f} ms")
+        for sequences in batch_sizes:
             print(await _decode(engine, sequences, tokens, gpu), flush=True)
         if engine.restarts:
             raise VergenceError(f"The engine was restarted {engine.restarts} times.")
 
 
 async def _decode(engine: AsyncEngine, sequences: int, tokens: int, gpu: str | None) -> str:
-    """Measures from when the last stream has begun."""
+    """Measures decode throughput from when every stream has its first token."""
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
-    counts, busy_shares = [0] * sequences, []
+    counts, utilizations = [0] * sequences, []
     all_begun = asyncio.get_running_loop().create_future()
 
     async def stream(index: int) -> None:
@@ -126,8 +126,8 @@ async def _decode(engine: AsyncEngine, sequences: int, tokens: int, gpu: str | N
     async def watch(gpu: str) -> None:
         await all_begun
         await asyncio.sleep(UTILIZATION_WINDOW_S)
-        while (share := await _busy_share(gpu)) is not None and max(counts) < tokens:
-            busy_shares.append(share)
+        while (share := await _utilization(gpu)) is not None and max(counts) < tokens:
+            utilizations.append(share)
             await asyncio.sleep(UTILIZATION_WINDOW_S / 4)
 
     watcher = asyncio.create_task(watch(gpu)) if gpu else None
@@ -137,14 +137,14 @@ async def _decode(engine: AsyncEngine, sequences: int, tokens: int, gpu: str | N
     if watcher:
         await watcher
     idle = "not measured"
-    if busy_shares:
-        share = 1 - statistics.median(busy_shares)
+    if utilizations:
+        share = 1 - statistics.median(utilizations)
         idle = f"{share:.0%} (H100 target under {IDLE_TARGET:.0%}: {verdict(share < IDLE_TARGET)})"
     return f"Decoding {sequences} at once: {rate:.0f} tokens/s; GPU idle {idle}"
 
 
-async def _busy_share(gpu: str) -> float | None:
-    """The share of the recent past in which a kernel was running, if the driver will say."""
+async def _utilization(gpu: str) -> float | None:
+    """The GPU's utilization from 0 to 1, or None if nvidia-smi does not report it."""
     if not shutil.which("nvidia-smi"):
         return None
     query = [f"--id={gpu}", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]

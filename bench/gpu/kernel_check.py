@@ -13,24 +13,23 @@ import torch
 import triton
 from torch import Tensor
 
-from ...kernels.cuda import Chip, CudaOps
-from ...kernels.cuda.samples import Samples, Scheme
-from ...kernels.cuda.trials import (
+from ...kernels.checks.random_inputs import RandomInputs, Scheme
+from ...kernels.checks.trials import (
     AttentionTrial,
     CacheTrial,
     LinearTrial,
     NormTrial,
     RotaryTrial,
     Trial,
-    batches_for,
 )
+from ...kernels.cuda import CudaOps, GpuInfo
 from ...kernels.formats import BLOCK_SIZE, Numerics
 from ...kernels.ops import Ops
 from ...kernels.reference import ReferenceOps
 from .cases import AWQ, QWEN_7B, TINY, Calls, Case, Sizes, cases
 
-INTERPRETED_CHIP = Chip(90, 2, 227 * 1024)
-LEAST_CALLS_PER_GRAPH = 10
+INTERPRETED_GPU = GpuInfo(90, 2, 227 * 1024)
+MIN_CALLS_PER_GRAPH = 10
 REPLAYS = 7
 
 
@@ -41,20 +40,20 @@ class Ceilings(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplayTrial(Trial):
-    """A decode step that is recorded at length 1, as the runner's are, and replayed when longer."""
+    """A decode step that is captured at length 1, as the runner's are, and replayed when longer."""
 
     heads: int
     kv_heads: int
     dim: int
 
     def run(self, ops: Ops[Any, Any]) -> Iterator[Tensor]:
-        samples, longest = Samples(ops), 300
-        tables = samples.block_tables(1, longest)
+        random, longest = RandomInputs(ops), 300
+        tables = random.block_tables(1, longest)
         cache = ops.allocate_cache(tables.numel(), BLOCK_SIZE, self.kv_heads, self.dim)
-        q, k, v = samples.heads(longest, self.heads, self.kv_heads, self.dim)
-        slots = samples.batch(tables, [range(longest)]).slots
-        ops.rope_and_cache(q, k, v, *samples.angles(longest, self.dim), cache, slots)
-        batch = samples.batch(tables, [range(1)])
+        q, k, v = random.heads(longest, self.heads, self.kv_heads, self.dim)
+        slots = random.batch(tables, [range(longest)]).slots
+        ops.rope_and_cache(q, k, v, *random.angles(longest, self.dim), cache, slots)
+        batch = random.batch(tables, [range(1)])
         replay = ops.record(partial(ops.paged_attention, q[:1], cache, batch))
         for length in (17, longest):
             batch.context_lengths.fill_(length)
@@ -64,20 +63,20 @@ class ReplayTrial(Trial):
 def check_kernels(interpreted: bool) -> bool:
     """Says whether every kernel was right. A missed speed target is reported, but is no failure."""
     if interpreted:
-        device, name, chip, sizes = torch.device("cpu"), "The interpreter", INTERPRETED_CHIP, TINY
+        device, name, gpu, sizes = torch.device("cpu"), "The interpreter", INTERPRETED_GPU, TINY
     else:
         device = torch.device("cuda", 0)
-        name, chip, sizes = torch.cuda.get_device_name(device), Chip.of(device), QWEN_7B
-    dtype = "float16" if interpreted or chip.capability < 80 else "bfloat16"
-    ops = CudaOps(Numerics.unquantized(dtype), device, chip)
-    int8_kv_ops = CudaOps(ops.numerics.with_int8_kv(), device, chip)
-    print(f"{name}: sm_{chip.capability}, {ops.dtype}")
+        name, gpu, sizes = torch.cuda.get_device_name(device), GpuInfo.of(device), QWEN_7B
+    dtype = "float16" if interpreted or gpu.capability < 80 else "bfloat16"
+    ops = CudaOps(Numerics.unquantized(dtype), device, gpu)
+    int8_kv_ops = CudaOps(ops.numerics.with_int8_kv(), device, gpu)
+    print(f"{name}: sm_{gpu.capability}, {ops.dtype}")
     print(f"torch {torch.__version__}, triton {triton.__version__}\n")
 
     checks = [(ops, trial) for trial in _trials(ops, sizes, interpreted)]
     checks.append((int8_kv_ops, CacheTrial(*sizes.heads)))
-    if dtype != "float16":  # AWQ checkpoints mostly run in that, and it unpacks differently
-        half = CudaOps(Numerics.unquantized("float16"), device, chip)
+    if dtype != "float16":  # AWQ mostly runs in float16, which dequantizes differently
+        half = CudaOps(Numerics.unquantized("float16"), device, gpu)
         checks.append((half, LinearTrial(sizes.width, sizes.width, AWQ)))
     if failures := sum(not _agrees(*check) for check in checks):
         print(f"\n{failures} of {len(checks)} failed, so nothing was timed.")
@@ -94,7 +93,7 @@ def check_kernels(interpreted: bool) -> bool:
 
 def _trials(ops: CudaOps, sizes: Sizes, interpreted: bool) -> Iterator[Trial]:
     width, mlp_width = sizes.width, sizes.mlp_width
-    batches = (3,) if interpreted else batches_for(ops.family)
+    batches = (3,) if interpreted else ops.quantized_batch_sizes
     yield NormTrial("rms", (width,))
     yield RotaryTrial(*sizes.vision_heads[1:])
     for dim in (sizes.vision_heads[2],) if interpreted else (64, 72, 80, 112, 128):
@@ -112,29 +111,29 @@ def _agrees(ops: CudaOps, trial: Trial) -> bool:
     reference = ReferenceOps(ops.numerics, ops.device)
     try:
         error = trial.error(ops, reference)
-        sound, detail = error <= trial.tolerance(ops), f"{error:.1e}"
-    except Exception as failure:  # the other kernels are still worth hearing about
-        sound, detail = False, repr(failure)
+        passed, detail = error <= trial.tolerance(ops), f"{error:.1e}"
+    except Exception as failure:  # the other kernels should still be checked
+        passed, detail = False, repr(failure)
     kinds = "/".join(str(dtype).removeprefix("torch.") for dtype in (ops.dtype, ops.kv_dtype))
-    print(f"{'ok' if sound else 'FAILED':7}{detail}  {kinds}  {trial}", flush=True)
-    return sound
+    print(f"{'ok' if passed else 'FAILED':7}{detail}  {kinds}  {trial}", flush=True)
+    return passed
 
 
 def _ceilings(ops: CudaOps, sizes: Sizes, seconds: Callable[[Calls], float]) -> Ceilings:
-    samples, side = Samples(ops), 2 * sizes.tokens
-    source, target = samples.normal(2, side + 2 * sizes.cold_bytes)
+    random, side = RandomInputs(ops), 2 * sizes.tokens
+    source, target = random.normal(2, side + 2 * sizes.cold_bytes)
     reading = source.nbytes / seconds([source.sum])
     copying = 2 * source.nbytes / seconds([partial(target.copy_, source)])
-    a, b = samples.normal(2, side, side)
+    a, b = random.normal(2, side, side)
     return Ceilings(max(reading, copying), 2 * side**3 / seconds([partial(torch.mm, a, b.T)]))
 
 
 def _row(case: Case, ceilings: Ceilings, seconds: Callable[[Calls], float]) -> str:
-    ours, rivals = seconds(case.ours), []
-    for rival in case.rivals:
+    ours, baselines = seconds(case.ours), []
+    for baseline in case.baselines:
         with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
-            rivals.append(seconds(rival))  # not every op of PyTorch's takes every shape and card
-    theirs = min(rivals, default=float("nan"))
+            baselines.append(seconds(baseline))  # some PyTorch ops refuse some shapes or GPUs
+    theirs = min(baselines, default=float("nan"))
     if case.bytes_moved:
         share, ceiling = case.bytes_moved / ours / ceilings.bytes_per_s, "bandwidth"
     else:
@@ -153,8 +152,8 @@ def verdict(met: bool) -> str:
 
 
 def _gpu_seconds(calls: Calls) -> float:
-    """The time of one call. They are replayed from a graph, so that the host's speed is no part."""
-    calls = [*calls] * -(-LEAST_CALLS_PER_GRAPH // len(calls))
+    """The time of one call. Calls are replayed from a CUDA graph, to exclude launch time."""
+    calls = [*calls] * -(-MIN_CALLS_PER_GRAPH // len(calls))
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

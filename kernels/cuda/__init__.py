@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 
+from ..checks.checked import with_fallback
 from ..formats import Numerics
 from ..ops import Ops
-from .checked import CheckedOps
-from .chip import Chip
 from .ops import CudaOps
+from .tiling import GpuInfo
 
-__all__ = ["CheckedOps", "Chip", "CudaOps", "select_cuda_ops"]
+__all__ = ["CudaOps", "GpuInfo", "select_cuda_ops"]
 
 
 def select_cuda_ops(
     numerics: Numerics, device: torch.device, report_progress: Callable[[], None]
 ) -> Ops[Any, Any]:
-    """The kernels, each of which gives way to the reference if it fails its check."""
-    return CheckedOps(CudaOps(numerics, device, Chip.of(device)), report_progress)
+    """The Triton kernels, each of which falls back to the reference if it fails its trial."""
+    kernels = CudaOps(numerics, device, GpuInfo.of(device))
+    return with_fallback(kernels, report_progress, kernels.graphs)

@@ -1,10 +1,10 @@
-"""What follows a product: the bias, the activation, the gate and the residual."""
+"""A matmul's epilogue: the activation, the gate and the residual."""
 
 from torch import Tensor
 
 from ..ops import Activation
-from .chip import Tiles, ceil_div
-from .dialect import tl, triton
+from .tiling import Tiles, ceil_div
+from .untyped_triton import tl, triton
 
 TILES = Tiles(rows=4, columns=512, warps=4, stages=1)
 
@@ -12,7 +12,7 @@ TILES = Tiles(rows=4, columns=512, warps=4, stages=1)
 def activate(
     y: Tensor, activation: Activation, gated: bool, residual: Tensor | None = None
 ) -> Tensor:
-    """For a product that cuBLAS made. Gated columns alternate: gate, up, gate, up."""
+    """For the output of a cuBLAS matmul. Gated columns alternate: gate, up, gate, up."""
     count, width = y.shape
     out = y.new_empty(count, width // (1 + gated)) if residual is None else residual
     _activate[ceil_div(count, TILES.rows), ceil_div(width, TILES.columns)](
@@ -46,14 +46,14 @@ def _activate(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     y = tl.load(source + rows * WIDTH + columns, (rows < count) & (columns < WIDTH), 0)
     out_rows = out + rows * out_stride
-    finish(y.to(tl.float32), out_rows, rows < count, accumulates, WIDTH, ACTIVATION, GATED)
+    epilogue(y.to(tl.float32), out_rows, rows < count, accumulates, WIDTH, ACTIVATION, GATED)
 
 
 @triton.jit
-def finish(
+def epilogue(
     y: tl.tensor,
     out_rows: tl.tensor,
-    live_rows: tl.tensor,
+    valid_rows: tl.tensor,
     accumulates: tl.tensor,
     WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -66,7 +66,7 @@ def finish(
     else:
         result = _apply(y, ACTIVATION)
     columns = tl.program_id(1) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-    mask = live_rows & (columns < (WIDTH // 2 if GATED else WIDTH))
+    mask = valid_rows & (columns < (WIDTH // 2 if GATED else WIDTH))
     if accumulates:
         result += tl.load(out_rows + columns, mask, 0)
     tl.store(out_rows + columns, result, mask)

@@ -1,21 +1,21 @@
-"""Unmasked attention within runs of tokens: whole images, tiles or windows."""
+"""Non-causal flash attention for vision, within runs of tokens: images, tiles or windows."""
 
 from torch import Tensor
 
-from .chip import Family, Tiles
-from .dialect import tl, triton
 from .flash import (
     advance_softmax,
     find_tile,
     load_heads,
     padded_dim,
-    ragged_tiles,
     score_scale,
     start_softmax,
     store_heads,
+    varlen_tiles,
 )
+from .tiling import Arch, Tiles
+from .untyped_triton import tl, triton
 
-LONG_RUN_TILES: dict[Family, Tiles] = {
+LONG_RUN_TILES: dict[Arch, Tiles] = {
     "scalar": Tiles(32, 32, warps=8, stages=1),
     "ampere": Tiles(128, 64, warps=8, stages=2),
     "hopper": Tiles(128, 64, warps=8, stages=3),
@@ -23,13 +23,13 @@ LONG_RUN_TILES: dict[Family, Tiles] = {
 WINDOW_TILES = Tiles(64, 64, warps=4, stages=1)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, family: Family) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, arch: Arch) -> Tensor:
     (tokens, heads, dim), runs = q.shape, len(bounds) - 1
-    windowed = family != "scalar" and tokens <= runs * WINDOW_TILES.rows
-    tiles = WINDOW_TILES if windowed else LONG_RUN_TILES[family]
+    windowed = arch != "scalar" and tokens <= runs * WINDOW_TILES.rows
+    tiles = WINDOW_TILES if windowed else LONG_RUN_TILES[arch]
     body, tail = _split_dim(dim)
     out = q.new_empty(tokens, heads * dim)
-    _attention[ragged_tiles(tokens, runs, tiles.rows), heads](
+    _attention[varlen_tiles(tokens, runs, tiles.rows), heads](
         q,
         k,
         v,
@@ -54,7 +54,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, family: Family) -
 
 
 def _split_dim(dim: int) -> tuple[int, int]:
-    """Tiles are powers of two, so heads of 72 or 80 are taken as 64 + 16 rather than as 128."""
+    """Tiles are powers of two, so heads of 72 or 80 are split as 64 + 16, not padded to 128."""
     whole = padded_dim(dim)
     body = whole // 2
     tail = padded_dim(max(dim - body, 1))
@@ -95,29 +95,29 @@ def _attention(
     keys += start * k_stride + head // GROUP * K_HEAD_STRIDE
     values += start * v_stride + head // GROUP * V_HEAD_STRIDE
 
-    top, total = start_softmax(ROWS)
+    row_max, row_sum = start_softmax(ROWS)
     q, sums = load_heads(queries, rows < length, 0, BODY, DIM), tl.zeros((ROWS, BODY), tl.float32)
     q_tail = load_heads(queries, rows < length, BODY, TAIL, DIM) if TAIL else q
     tail_sums = tl.zeros((ROWS, TAIL), tl.float32) if TAIL else sums
-    tl.assume(length > 0)  # or Hopper's assembler makes each product wait for the one before
+    tl.assume(length > 0)  # or ptxas serializes Hopper's wgmma instructions
     for at in tl.range(0, length, COLUMNS):
-        live = columns < length - at
+        valid = columns < length - at
         k_heads = keys + tl.cast(at, tl.int64) * k_stride + columns * k_stride
         v_heads = values + tl.cast(at, tl.int64) * v_stride + columns * v_stride
-        scores = tl.dot(q, load_heads(k_heads, live, 0, BODY, DIM).T, input_precision="ieee")
+        scores = tl.dot(q, load_heads(k_heads, valid, 0, BODY, DIM).T, input_precision="ieee")
         if TAIL:
-            k_tail = load_heads(k_heads, live, BODY, TAIL, DIM)
+            k_tail = load_heads(k_heads, valid, BODY, TAIL, DIM)
             scores = tl.dot(q_tail, k_tail.T, scores, input_precision="ieee")
-        scores = tl.where(live[None, :], scores, float("-inf"))
-        weights, shrink, top, total = advance_softmax(scores, top, total, SCALE)
+        scores = tl.where(valid[None, :], scores, float("-inf"))
+        weights, rescale, row_max, row_sum = advance_softmax(scores, row_max, row_sum, SCALE)
         weights = weights.to(q.dtype)
-        v = load_heads(v_heads, live, 0, BODY, DIM)
-        sums = tl.dot(weights, v, sums * shrink, input_precision="ieee")
+        v = load_heads(v_heads, valid, 0, BODY, DIM)
+        sums = tl.dot(weights, v, sums * rescale, input_precision="ieee")
         if TAIL:
-            v_tail = load_heads(v_heads, live, BODY, TAIL, DIM)
-            tail_sums = tl.dot(weights, v_tail, tail_sums * shrink, input_precision="ieee")
+            v_tail = load_heads(v_heads, valid, BODY, TAIL, DIM)
+            tail_sums = tl.dot(weights, v_tail, tail_sums * rescale, input_precision="ieee")
 
     out += ((start + rows) * HEADS + head) * DIM
-    store_heads(out, sums / total[:, None], rows < length, 0, DIM)
+    store_heads(out, sums / row_sum[:, None], rows < length, 0, DIM)
     if TAIL:
-        store_heads(out, tail_sums / total[:, None], rows < length, BODY, DIM)
+        store_heads(out, tail_sums / row_sum[:, None], rows < length, BODY, DIM)

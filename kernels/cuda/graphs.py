@@ -1,4 +1,4 @@
-"""Records steps as CUDA graphs, which all share one pool of memory."""
+"""Captures steps as CUDA graphs, which all share one memory pool."""
 
 import weakref
 from collections.abc import Callable
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._live: weakref.WeakSet[Replay] = weakref.WeakSet()
@@ -22,12 +22,12 @@ class Graphs:
 
     def capture(self, forward: Callable[[], Tensor], like: Tensor) -> Callable[[], Tensor]:
         """`like` is what `warm_up` returned for the same `forward`."""
-        # A pool dies with its last graph, so it is found through a live one, which is held here.
+        # A pool is freed with its last graph, so this list keeps one alive during the capture.
         siblings = list(self._live)
         pool = siblings[0].graph.pool() if siblings else None
-        # Logits for every batch size would add up to many times the largest, so they share it.
-        roomy = (each.result for each in siblings if _holds(each.result, like))
-        result = next(roomy, like.new_empty(like.shape))[: len(like)]
+        # Smaller batch sizes write their logits into a larger one's buffer, to save memory.
+        buffers = (each.result for each in siblings if _can_hold(each.result, like))
+        result = next(buffers, like.new_empty(like.shape))[: len(like)]
         graph = torch.cuda.CUDAGraph()
         try:
             # NCCL's watchdog thread makes calls that the default mode counts as errors.
@@ -53,5 +53,5 @@ class Replay:
         return self.result
 
 
-def _holds(buffer: Tensor, x: Tensor) -> bool:
+def _can_hold(buffer: Tensor, x: Tensor) -> bool:
     return buffer.dtype == x.dtype and buffer.shape[1:] == x.shape[1:] and len(buffer) >= len(x)

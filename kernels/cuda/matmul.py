@@ -1,4 +1,4 @@
-"""Products with quantized matrices: W4A16, W8A16 and W8A8, each with its whole epilogue.
+"""Quantized matmuls: W4A16, W8A16 and W8A8, each with a fused epilogue.
 
 They compute weights @ x.T. The left operand is the one that tensor cores take from registers, where
 it is dequantized, and the right is the one that may be as narrow as a small batch.
@@ -7,14 +7,14 @@ it is dequantized, and the right is the one that may be as narrow as a small bat
 import torch
 from torch import Tensor
 
-from .activation import finish
-from .chip import Chip, Family, Tiles, ceil_div
-from .dialect import tl, triton
+from .activation import epilogue
 from .packing import DEPTH, GroupedMatrix, Int8Matrix, Layer
+from .tiling import Arch, GpuInfo, Tiles, ceil_div
 from .unpacking import load_slab, unpack_plane
+from .untyped_triton import tl, triton
 
 # A batch takes the first tiles that hold its rows, or the last.
-TILES: dict[Family, list[Tiles]] = {
+TILES: dict[Arch, list[Tiles]] = {
     "scalar": [Tiles(4, 64, warps=4, stages=2)],
     "ampere": [
         Tiles(16, 64, warps=4, stages=4),
@@ -28,24 +28,29 @@ TILES: dict[Family, list[Tiles]] = {
         Tiles(128, 128, warps=8, stages=4),
     ],
 }
-# Beyond these, writing the weights out as floats costs less than cuBLAS saves.
-MOST_GROUPED_ROWS: dict[Family, int] = {"scalar": 16, "ampere": 256, "hopper": 512}
-MOST_SPLITS = 8
-LEAST_SLABS_PER_SPLIT = 4
-# Small tiles need several programs on each processor, to keep enough loads in flight.
-SMALL_PROGRAMS_PER_PROCESSOR = 4
+# With more rows, it is faster to dequantize the whole matrix and call cuBLAS.
+MAX_FUSED_DEQUANT_ROWS: dict[Arch, int] = {"scalar": 16, "ampere": 256, "hopper": 512}
+MAX_SPLITS = 8
+MIN_SLABS_PER_SPLIT = 4
+# Small tiles need several programs on each SM, to keep enough loads in flight.
+SMALL_PROGRAMS_PER_SM = 4
 
 
-class Multiplier:
-    """When a product has too few tiles to fill the GPU, programs share each tile's inputs."""
+def batch_sizes_for(arch: Arch) -> tuple[int, ...]:
+    """A row count for each tile shape, and one that is dequantized for cuBLAS."""
+    return (*(tiles.rows - 1 for tiles in TILES[arch]), MAX_FUSED_DEQUANT_ROWS[arch] + 1)
 
-    def __init__(self, chip: Chip, dtype: torch.dtype, device: torch.device) -> None:
-        self._tiles = TILES[chip.family(dtype)]
-        self._processors = chip.processors
+
+class QuantizedMatmul:
+    """Uses split-K when a matmul has too few output tiles to fill the GPU."""
+
+    def __init__(self, gpu: GpuInfo, dtype: torch.dtype, device: torch.device) -> None:
+        self._tiles = TILES[gpu.arch(dtype)]
+        self._sm_count = gpu.sm_count
         self._dtype = dtype
-        # For each shared tile, the programs that have finished. A launch leaves them all zero.
-        most_tiles = chip.processors * SMALL_PROGRAMS_PER_PROCESSOR
-        self._arrivals = torch.zeros(most_tiles, dtype=torch.int32, device=device)
+        # For each split tile, how many programs have finished. A launch leaves them all zero.
+        max_tiles = gpu.sm_count * SMALL_PROGRAMS_PER_SM
+        self._arrivals = torch.zeros(max_tiles, dtype=torch.int32, device=device)
 
     def __call__(
         self, x: Tensor, x_scales: Tensor | None, layer: Layer, residual: Tensor | None
@@ -57,7 +62,7 @@ class Multiplier:
         if isinstance(matrix, GroupedMatrix):
             codes, scales = matrix.words, matrix.zeros_and_scales
             bits, group = matrix.bits, matrix.group
-            if group % codes.shape[2]:  # then each weight loads its own scale, which takes room
+            if group % codes.shape[2]:  # then each weight loads its own scale, so tiles shrink
                 tiles = self._tiles[0]._replace(stages=1)
         else:
             assert isinstance(matrix, Int8Matrix)
@@ -65,7 +70,7 @@ class Multiplier:
         grid = ceil_div(count, tiles.rows), ceil_div(layer.outputs, tiles.columns)
         splits = self._splits(tiles, grid[0] * grid[1], len(codes))
         partial_values = splits * count * layer.outputs if splits > 1 else 1
-        _multiply[*grid, splits](
+        _matmul[*grid, splits](
             x,
             x_scales,
             codes,
@@ -90,13 +95,13 @@ class Multiplier:
         return out
 
     def _splits(self, tiles: Tiles, tile_count: int, slabs: int) -> int:
-        programs = self._processors * (SMALL_PROGRAMS_PER_PROCESSOR if tiles.rows <= 32 else 2)
+        programs = self._sm_count * (SMALL_PROGRAMS_PER_SM if tiles.rows <= 32 else 2)
         wanted = programs // max(tile_count, 1)
-        return max(min(wanted, slabs // LEAST_SLABS_PER_SPLIT, MOST_SPLITS), 1)
+        return max(min(wanted, slabs // MIN_SLABS_PER_SPLIT, MAX_SPLITS), 1)
 
 
 @triton.jit(do_not_specialize=["count", "accumulates"])
-def _multiply(
+def _matmul(
     x: tl.tensor,
     x_scales: tl.tensor,
     matrix: tl.tensor,
@@ -124,7 +129,7 @@ def _multiply(
     outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     split, splits = tl.program_id(2), tl.num_programs(2)
     first, stop = SLABS * split // splits, SLABS * (split + 1) // splits
-    tl.assume(first < stop)  # or Hopper's assembler makes each product wait for the one before
+    tl.assume(first < stop)  # or ptxas serializes Hopper's wgmma instructions
     x += rows * x_stride
 
     if x_scales is None:
@@ -150,7 +155,7 @@ def _multiply(
         y *= tl.load(scales + outputs, outputs < OUTPUTS, 0)[None, :]
 
     if splits > 1:
-        # The last to arrive adds the parts up in a fixed order. None waits, so none can hang.
+        # The last program to finish sums the splits in a fixed order. None waits, so none can hang.
         mask = (rows < count) & (outputs < OUTPUTS)[None, :]
         places = rows.to(tl.int32) * OUTPUTS + outputs[None, :]
         tl.store(partials + split * count * OUTPUTS + places, y, mask)
@@ -164,12 +169,12 @@ def _multiply(
             y += tl.load(partials + part * count * OUTPUTS + places, mask, 0, cache_modifier=".cg")
     if bias is not None:
         y += tl.load(bias + outputs, outputs < OUTPUTS, 0)[None, :]
-    finish(y, out + rows * out_stride, rows < count, accumulates, OUTPUTS, ACTIVATION, GATED)
+    epilogue(y, out + rows * out_stride, rows < count, accumulates, OUTPUTS, ACTIVATION, GATED)
 
 
 @triton.jit
 def _load_inputs(
-    rows: tl.tensor, live: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, INPUTS: tl.constexpr
+    rows: tl.tensor, valid: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, INPUTS: tl.constexpr
 ) -> tl.tensor:
     inputs = first + tl.arange(0, WIDTH)[None, :]
-    return tl.load(rows + inputs, live & (inputs < INPUTS), 0)
+    return tl.load(rows + inputs, valid & (inputs < INPUTS), 0)

@@ -1,14 +1,14 @@
-"""One pass over each row before a product: normalising, reordering and quantizing it."""
+"""One pass over each row before a matmul: normalising, reordering and quantizing it."""
 
 import torch
 from torch import Tensor
 
 from ..ops import Norm
-from .chip import ceil_div, power_of_two
-from .dialect import tl, triton
-from .rounding import quantize_rows, row_peaks
+from .rounding import quantize_rows, row_amax
+from .tiling import ceil_div, next_power_of_two
+from .untyped_triton import tl, triton
 
-LEAST_VALUES_PER_PROGRAM = 2048
+MIN_VALUES_PER_PROGRAM = 2048
 VALUES_PER_WARP = 512
 
 
@@ -22,7 +22,7 @@ def prepare(x: Tensor, norm: Norm | None, order: Tensor | None = None) -> Tensor
 
 
 def prepare_int8(x: Tensor, norm: Norm | None, order: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The same as int8 codes, with a scale for each row."""
+    """Like `prepare`, but quantized to int8, with a scale for each row."""
     codes, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
     _launch(x, norm, order, codes, scales)
     return codes, scales
@@ -32,8 +32,8 @@ def _launch(
     x: Tensor, norm: Norm | None, order: Tensor | None, out: Tensor, scales: Tensor | None
 ) -> None:
     heads, head_stride = (x.shape[1], x.stride(1)) if x.ndim == 3 else (1, 0)
-    count, columns = len(x) * heads, power_of_two(x.shape[-1])
-    rows = max(LEAST_VALUES_PER_PROGRAM // columns, 1)
+    count, columns = len(x) * heads, next_power_of_two(x.shape[-1])
+    rows = max(MIN_VALUES_PER_PROGRAM // columns, 1)
     weight, bias, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
     _prepare[(ceil_div(count, rows),)](
         x,
@@ -88,6 +88,6 @@ def _prepare(
     if bias is not None:
         x += tl.load(bias + inputs, in_row, 0)
     if out_scales is not None:
-        x, scales = quantize_rows(x, row_peaks(x))
+        x, scales = quantize_rows(x, row_amax(x))
         tl.store(out_scales + rows, scales, rows < count)
     tl.store(out + rows[:, None] * WIDTH + columns, x, mask)

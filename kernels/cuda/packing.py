@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..ops import Activation, LinearSpec
 from ..quantized import QuantizedWeight
-from .chip import Family
+from .tiling import Arch
 
-DEPTH = 128  # inputs in each slab of a packed matrix, which is one step of a product
+DEPTH = 128  # inputs in each slab of a packed matrix, which is one K step of a matmul
 CUBLAS_ALIGNMENT = 8  # its fastest kernels need rows of a multiple of 16 bytes
 
 
@@ -31,7 +31,7 @@ class GroupedMatrix:
 
 @dataclass(frozen=True, slots=True)
 class Int8Matrix:
-    """Codes that multiply int8 activations as they are."""
+    """W8A8 codes, which multiply int8 activations without being dequantized."""
 
     codes: Tensor  # int8 [slabs, outputs, DEPTH]
     scales: Tensor  # float32 [outputs]
@@ -49,7 +49,7 @@ class Layer:
     order: Tensor | None = None  # int32: the input that each of the matrix's columns takes
 
 
-def pack_layer(spec: LinearSpec, dtype: torch.dtype, device: torch.device, family: Family) -> Layer:
+def pack_layer(spec: LinearSpec, dtype: torch.dtype, device: torch.device, arch: Arch) -> Layer:
     def by_output(values: Tensor) -> Tensor:
         values = values.to(device, copy=True)
         return torch.stack(values.chunk(2), 1).flatten(0, 1) if spec.gated else values
@@ -59,7 +59,7 @@ def pack_layer(spec: LinearSpec, dtype: torch.dtype, device: torch.device, famil
         matrix = pad_inputs(by_output(weight).to(dtype), CUBLAS_ALIGNMENT).contiguous()
     else:
         codes, scales = pad_inputs(by_output(weight.codes), DEPTH), by_output(weight.scales)
-        if family != "scalar" and _multiplies_in_int8(weight):
+        if arch != "scalar" and _multiplies_in_int8(weight):
             matrix = Int8Matrix(_slabs(codes), scales.flatten())
         else:
             zeros = torch.zeros_like(scales) if weight.zeros is None else by_output(weight.zeros)
@@ -91,7 +91,7 @@ def _pack_grouped(
     words = planes[0].new_zeros(planes[0].shape, dtype=torch.int16)
     for index, plane in enumerate(planes):
         words |= (plane.to(torch.int16) + middle) << (index * bits)
-    # One load of at least 4 bytes, which is the least that the GPU will fetch ahead.
+    # One load of at least 4 bytes, which is the least that cp.async can copy.
     pairs = torch.stack([zeros.T.to(scales.dtype) + middle, scales.T], -1).contiguous()
     pair_dtype = torch.int64 if scales.dtype == torch.float32 else torch.int32
     return GroupedMatrix(words, pairs.view(pair_dtype)[..., 0], bits, group)

@@ -1,12 +1,12 @@
-"""Turns a `GroupedMatrix` back into floats: tile by tile inside a product, or whole for cuBLAS."""
+"""Dequantizes a `GroupedMatrix`: tile by tile inside a matmul, or whole for cuBLAS."""
 
 import torch
 from torch import Tensor
 
-from .chip import ceil_div
-from .dialect import tl, triton
 from .packing import DEPTH, GroupedMatrix
-from .rounding import centered
+from .rounding import subtract_zero_point
+from .tiling import ceil_div
+from .untyped_triton import tl, triton
 
 OUTPUTS_PER_PROGRAM = 64
 
@@ -64,12 +64,12 @@ def unpack_plane(
         group = (slab * DEPTH + PLANE * WIDTH) // GROUP
     else:
         group = (slab * DEPTH + PLANE * WIDTH + tl.arange(0, WIDTH)[None, :]) // GROUP
-    live = (outputs[:, None] < OUTPUTS) & (group * GROUP < INPUTS)
-    pairs = tl.load(table + group * OUTPUTS + outputs[:, None], live, 0)
+    valid = (outputs[:, None] < OUTPUTS) & (group * GROUP < INPUTS)
+    pairs = tl.load(table + group * OUTPUTS + outputs[:, None], valid, 0)
     HALF: tl.constexpr = tl.int32 if tl.float32 == DTYPE else tl.int16
     zero = pairs.to(HALF).to(DTYPE, bitcast=True)
     scale = (pairs >> HALF.primitive_bitwidth).to(HALF).to(DTYPE, bitcast=True)
-    return centered(words, zero, PLANE * BITS, BITS) * scale
+    return subtract_zero_point(words, zero, PLANE * BITS, BITS) * scale
 
 
 @triton.jit

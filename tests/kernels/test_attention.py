@@ -59,7 +59,7 @@ def test_a_tile_does_not_depend_on_its_batch(ops):
 
 @pytest.mark.parametrize("operand", range(3))
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_non_finite_patch_spoils_its_run_and_no_other(ops, operand, poison):
+def test_a_non_finite_patch_corrupts_its_run_and_no_other(ops, operand, poison):
     qkv = projections(60, 2, 2, 12)
     qkv[operand][25, 1, 11] = poison
     y = ops.attention(*qkv, ints([0, 21, 40, 60]))
@@ -73,7 +73,7 @@ def test_bad_bounds_are_refused(ops, bounds):
 
 
 @pytest.mark.parametrize("dim", DIMS)
-def test_rotate_matches_the_reference(ops, dim):
+def test_rope_matches_the_reference(ops, dim):
     x, angles = torch.randn(9, 5, dim), torch.randn(9, dim // 2)
     expected = x.clone()
     REFERENCE.apply_rope(expected[:, 1:4], angles.cos(), angles.sin())
@@ -95,11 +95,12 @@ class Sequences:
         cache, slots = ops.allocate_cache(BLOCKS, 16, *self.shape), BLOCKS * 16
         x = torch.full((slots, *self.shape), torch.nan)
         angles = torch.ones(slots, self.shape[1] // 2)
-        ops.rope_and_cache(x, x, x, angles, angles, cache, ints(range(slots)))
+        ops.rope_and_cache(x, x, x, angles, angles, cache, torch.arange(slots, dtype=torch.int32))
         return cache
 
     def batch(self, spans):
-        slots = [self.tables[s, p // 16] * 16 + p % 16 for s, a, b in spans for p in range(a, b)]
+        tables = self.tables.tolist()
+        slots = [tables[s][p // 16] * 16 + p % 16 for s, a, b in spans for p in range(a, b)]
         starts = ints([0, *accumulate(b - a for _, a, b in spans)])
         rows, _, lengths = zip(*spans, strict=True)
         return PagedBatch(starts, ints(lengths), ints(rows), self.tables, ints(slots))
@@ -128,7 +129,7 @@ def test_mixed_batches_match_the_reference(paged, dim, heads, kv_heads):
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 16, 67])
-def test_a_token_does_not_depend_on_chunks_or_company(paged, chunk):
+def test_a_token_does_not_depend_on_chunking_or_its_batch(paged, chunk):
     sequences = Sequences(6, 2, 80)
     whole = sequences.step(paged, sequences.stale_cache(paged), (0, 0, 150))
     cache, parts = sequences.stale_cache(paged), []
@@ -140,7 +141,7 @@ def test_a_token_does_not_depend_on_chunks_or_company(paged, chunk):
 
 @pytest.mark.parametrize("operand", range(3))
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-def test_a_non_finite_token_spoils_its_sequence_and_no_other(paged, operand, poison):
+def test_a_non_finite_token_corrupts_its_sequence_and_no_other(paged, operand, poison):
     sequences = Sequences(1, 1, 12)
     sequences.qkv[1][operand][19, 0, 3] = poison
     y = sequences.step(paged, sequences.stale_cache(paged), (0, 0, 20), (1, 0, 20), (2, 0, 20))
@@ -163,7 +164,7 @@ def test_a_large_key_channel_does_not_round_the_others_away(isa):
     sequences.angles.zero_()
     q, k, _ = sequences.qkv[0]
     q[..., 5], k[..., 5] = 0, 100
-    exact, plain, mixed = (
+    exact, plain, rotated = (
         sequences.step(ops, sequences.stale_cache(ops), (0, 0, 160))
         for ops in (
             REFERENCE,
@@ -171,11 +172,11 @@ def test_a_large_key_channel_does_not_round_the_others_away(isa):
             CpuOps(CPU_FLOAT32.with_int8_kv(), 1, isa),
         )
     )
-    assert (mixed - exact).std() < (plain - exact).std() / 3
+    assert (rotated - exact).std() < (plain - exact).std() / 3
 
 
 @pytest.mark.parametrize("operand", [1, 2])
-def test_what_float16_cannot_hold_is_loud(isa, operand):
+def test_a_value_too_large_for_float16_gives_nan(isa, operand):
     ops, sequences = CpuOps(CPU_INT8, 1, isa), Sequences(1, 1, 16)
     sequences.qkv[0][operand][2, 0, 3] = -1e6
     assert sequences.step(ops, sequences.stale_cache(ops), (0, 0, 9))[-1].isnan().any()

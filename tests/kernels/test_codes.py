@@ -13,12 +13,12 @@ pytestmark = pytest.mark.parametrize("bits", [4, 8])
 
 
 def weight_of(bits, outputs, inputs, group, symmetric=False, shuffled=False):
-    most, groups = 1 << bits - 1, (outputs, inputs // group)
+    half_range, groups = 1 << bits - 1, (outputs, inputs // group)
     return QuantizedWeight(
         bits,
-        torch.randint(-most, most, (outputs, inputs), dtype=torch.int8),
-        (torch.randn(groups) / most / inputs**0.5),
-        None if symmetric else torch.randint(-most, most, groups, dtype=torch.int8),
+        torch.randint(-half_range, half_range, (outputs, inputs), dtype=torch.int8),
+        (torch.randn(groups) / half_range / inputs**0.5),
+        None if symmetric else torch.randint(-half_range, half_range, groups, dtype=torch.int8),
         torch.randperm(inputs) if shuffled else None,
     )
 
@@ -52,7 +52,7 @@ def test_any_shape_matches_its_dequantized_form(ops, bits, rows, outputs, inputs
     assert_dequantized(ops, weight, torch.randn(rows, inputs + 3)[:, 2:-1])
 
 
-def test_the_norm_comes_before_the_order(ops, bits):
+def test_the_norm_comes_before_the_act_order_permutation(ops, bits):
     weight, norm = (
         weight_of(bits, 74, 256, 64, shuffled=True),
         Norm("rms", torch.rand(256), None, 0),
@@ -62,9 +62,9 @@ def test_the_norm_comes_before_the_order(ops, bits):
 
 @pytest.mark.parametrize("sign", [-1, 1])
 def test_full_range_operands_do_not_saturate(ops, bits, sign):
-    weight, most = weight_of(bits, 8, 256, 128), 1 << bits - 1
-    weight.codes.fill_(most - 1)
-    weight.zeros.fill_(-most)
+    weight, half_range = weight_of(bits, 8, 256, 128), 1 << bits - 1
+    weight.codes.fill_(half_range - 1)
+    weight.zeros.fill_(-half_range)
     assert_dequantized(ops, weight, torch.full((2, 256), float(sign)))
 
 
@@ -78,7 +78,7 @@ def test_a_row_does_not_depend_on_its_batch(ops, bits, group):
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-def test_what_is_not_finite_spoils_its_own_row_or_column(ops, bits, poison):
+def test_a_non_finite_value_corrupts_its_own_row_or_column(ops, bits, poison):
     weight, x = weight_of(bits, 5, 128, 64), torch.randn(3, 128)
     weight.scales[4, 1] = x[1, 127] = poison
     finite = [[row != 1 and column != 4 for column in range(5)] for row in range(3)]

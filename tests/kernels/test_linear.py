@@ -73,11 +73,11 @@ def test_an_outlier_does_not_round_its_neighbours_away(ops):
     assert error.std() < 0.17  # plain int8 rounds in steps of 100 / 127, and gives 0.23
 
 
-@pytest.mark.parametrize("mark", ["huge weight", "small column"])
-def test_a_massive_channel_is_found_and_kept_in_float(ops, mark):
+@pytest.mark.parametrize("clue", ["huge weight", "small column"])
+def test_a_massive_channel_is_found_and_kept_in_float(ops, clue):
     spec, x = layer(300, 256), torch.randn(50, 300)
     x[:, 299] = 1000
-    if mark == "huge weight":
+    if clue == "huge weight":
         spec.weight[7, 299] = 1
     else:
         spec.weight[:, 299] /= 10
@@ -87,7 +87,7 @@ def test_a_massive_channel_is_found_and_kept_in_float(ops, mark):
     assert torch.equal(x, kept)
 
 
-def test_a_non_finite_value_is_loud_in_every_input(ops):
+def test_a_non_finite_value_propagates_from_every_input(ops):
     spec, poison = layer(256, 256), torch.diag(torch.full((256,), torch.inf))
     assert not run(ops, spec, poison).isfinite().any()
     spec.weight.add_(poison)
@@ -97,7 +97,7 @@ def test_a_non_finite_value_is_loud_in_every_input(ops):
 @pytest.mark.parametrize("role", ["decoder", "vision"])
 def test_full_range_operands_do_not_saturate(ops, role):
     x = torch.cat([torch.eye(64), -torch.eye(64), torch.ones(1, 64), torch.zeros(1, 64)])
-    spec = LinearSpec(x, None, role)  # after mixing, every value is at its peak
+    spec = LinearSpec(x, None, role)  # once rotated, every value has the largest magnitude
     assert_near(ops, run(ops, spec, x[:128]), run(REFERENCE, spec, x[:128]))
     assert not run(ops, spec, x[-1:]).any()
 
@@ -114,7 +114,7 @@ def test_a_row_does_not_depend_on_its_batch(ops, role):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("kind", [None, "rms", "layer"])
 @pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh"])
-def test_a_non_finite_input_spoils_its_row_and_no_other(ops, poison, kind, activation):
+def test_a_non_finite_input_corrupts_its_row_and_no_other(ops, poison, kind, activation):
     x = torch.randn(5, 130)
     x[1, 0] = x[3, 129] = poison
     y = run(ops, layer(130, 21, activation=activation), x, kind and norm_of(kind, 130))
@@ -122,7 +122,7 @@ def test_a_non_finite_input_spoils_its_row_and_no_other(ops, poison, kind, activ
     assert not y[1::2].isfinite().any()
 
 
-def test_a_non_finite_weight_spoils_its_column(ops):
+def test_a_non_finite_weight_corrupts_its_column(ops):
     spec = layer(70, 9)
     spec.weight[4, 69] = torch.nan
     assert run(ops, spec, torch.randn(1, 70)).isnan()[0].tolist() == [i == 4 for i in range(9)]

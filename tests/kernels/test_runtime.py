@@ -29,7 +29,7 @@ class Step:
 
     def __init__(self, ops, rows):
         self.ops, self.x, self.angles = ops, torch.empty(rows, 32), torch.empty(2, rows, 8)
-        self.blocks = [
+        self.layers = [
             (
                 random_layer(ops, 32, 64),
                 random_layer(ops, 32, 32),
@@ -51,7 +51,7 @@ class Step:
 
     def forward(self):
         ops, x = self.ops, self.x
-        for qkv, output, cache in self.blocks:
+        for qkv, output, cache in self.layers:
             q, k, v = ops.linear(x, qkv).view(len(x), 4, 16).split([2, 1, 1], 1)
             ops.rope_and_cache(q, k, v, *self.angles, cache, self.batch.slots)
             ops.linear(ops.paged_attention(q, cache, self.batch), output, residual=x)
@@ -170,9 +170,9 @@ def test_a_large_output_is_reused_only_once_its_views_are_gone(isa):
 
 def test_more_threads_than_cores_give_the_same_result(isa):
     spec, x = LinearSpec(torch.randn(300, 64), None, "decoder"), torch.randn(20, 64)
-    alone, crowd = CpuOps(CPU_INT8, 1, isa), CpuOps(CPU_INT8, 17, isa)
-    expected, layer = alone.linear(x, alone.pack_linear(spec)), crowd.pack_linear(spec)
-    assert all(torch.equal(crowd.linear(x, layer), expected) for _ in range(200))
+    alone, oversubscribed = CpuOps(CPU_INT8, 1, isa), CpuOps(CPU_INT8, 17, isa)
+    expected, layer = alone.linear(x, alone.pack_linear(spec)), oversubscribed.pack_linear(spec)
+    assert all(torch.equal(oversubscribed.linear(x, layer), expected) for _ in range(200))
 
 
 def test_threads_end_with_their_back_end():
@@ -183,17 +183,10 @@ def test_threads_end_with_their_back_end():
     assert psutil.Process().num_threads() < running - 16  # a joined thread can linger in /proc
 
 
-@pytest.fixture
-def torch_threads():
-    before = torch.get_num_threads()
-    yield
-    torch.set_num_threads(before)
-
-
-@pytest.mark.usefixtures("torch_threads")
 class TestSelection:
     @pytest.mark.parametrize("numerics", [CPU_FLOAT32, CPU_INT8])
     def test_float32_runs_on_the_kernels(self, numerics):
+        torch.set_num_threads(2)
         ops = select_ops(numerics, 2)
         assert isinstance(ops, CpuOps)
         assert (ops.numerics, torch.get_num_threads()) == (numerics, 1)

@@ -1,4 +1,4 @@
-"""What differs between a worker on CPU cores and one on a GPU."""
+"""Sets up a worker's device, CPU cores or a GPU, and reports what it has to the core."""
 
 import math
 from abc import ABC, abstractmethod
@@ -25,12 +25,12 @@ class Hardware(ABC):
     records_at_start: bool
 
     @abstractmethod
-    def recorded_sizes(self, most: int) -> list[int]:
-        """The batch sizes at which decode steps are recorded, ascending."""
+    def recorded_sizes(self, max_batch: int) -> list[int]:
+        """The batch sizes at which decode steps are recorded (graph capture), ascending."""
 
     @abstractmethod
     def measure(self, worst_step: Callable[[], object]) -> int | None:
-        """The most bytes in use while that runs, weights included; None to trust the forecast."""
+        """Peak memory while the step runs, weights included. None means: use the estimate."""
 
 
 def open_hardware(join: Join, report_progress: Callable[[], None]) -> Hardware:
@@ -41,7 +41,7 @@ def open_hardware(join: Join, report_progress: Callable[[], None]) -> Hardware:
 
 
 class Cpu(Hardware):
-    records_at_start = False  # each takes milliseconds, when first needed
+    records_at_start = False  # a recording takes milliseconds, so it waits until first needed
 
     def __init__(self, config: EngineConfig, join: Join) -> None:
         precision = choose_precision(config, join.start.spec)
@@ -53,8 +53,8 @@ class Cpu(Hardware):
         # A recording holds only kernel calls, and Gloo's collectives are not among them.
         self._records = config.tensor_parallel_size == 1 and not config.enforce_eager
 
-    def recorded_sizes(self, most: int) -> list[int]:
-        return list(range(1, most + 1)) if self._records else []
+    def recorded_sizes(self, max_batch: int) -> list[int]:
+        return list(range(1, max_batch + 1)) if self._records else []
 
     def measure(self, worst_step: Callable[[], object]) -> None:
         return None
@@ -80,27 +80,27 @@ class Gpu(Hardware):
         self.description = describe_gpu(precision, name, allowed, self.ops.description)
         self._records = not config.enforce_eager
 
-    def recorded_sizes(self, most: int) -> list[int]:
-        return graph_buckets(min(most, MAX_GRAPH_SEQUENCES)) if self._records else []
+    def recorded_sizes(self, max_batch: int) -> list[int]:
+        return graph_buckets(min(max_batch, MAX_GRAPH_SEQUENCES)) if self._records else []
 
     def measure(self, worst_step: Callable[[], object]) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         runner = worst_step()
         torch.cuda.synchronize()
-        # NCCL's buffers, the graphs and the loaded kernels are outside PyTorch's books.
+        # NCCL's buffers, the graphs and the loaded kernels are not counted by PyTorch's allocator.
         outside = self._free_at_start - torch.cuda.mem_get_info()[0] - torch.cuda.memory_reserved()
         peak = torch.cuda.max_memory_reserved()
-        del runner  # only now, since its graphs count
+        del runner  # held until here, so that its graphs' memory is counted
         torch.cuda.empty_cache()
         return peak + max(outside, 0)
 
 
-def graph_buckets(most: int) -> list[int]:
-    """Four sizes to each doubling, so that padding adds at most a quarter."""
+def graph_buckets(max_batch: int) -> list[int]:
+    """CUDA graph batch sizes: four for each doubling, so that padding adds at most 25%."""
     sizes = [1]
-    while sizes[-1] < most:
-        sizes.append(min(most, sizes[-1] + 2 ** max(int(math.log2(sizes[-1])) - 2, 0)))
+    while sizes[-1] < max_batch:
+        sizes.append(min(max_batch, sizes[-1] + 2 ** max(int(math.log2(sizes[-1])) - 2, 0)))
     return sizes
 
 

@@ -1,4 +1,4 @@
-"""The step that needs the most memory, for a device to measure before the KV cache is sized."""
+"""The profiling run: the steps that need the most memory, run before the KV cache is sized."""
 
 import math
 from collections.abc import Callable
@@ -13,17 +13,17 @@ from ...engine.specs import VisionSpec
 from ..models.vision import VisionEncoder
 from ..runner import Runner
 
-COSTLIEST = Sampling(max_tokens=1, temperature=1.0, top_p=0.9, logprobs=20)
+WORST_CASE_SAMPLING = Sampling(max_tokens=1, temperature=1.0, top_p=0.9, logprobs=20)
 
 
 def run_largest_prefill(limits: Limits, make_runner: Callable[[Limits], Runner]) -> Runner:
-    """The runner holds its recordings' memory for as long as it is kept."""
+    """Returns the runner, whose captured graphs hold their memory for as long as it lives."""
     sequences = limits.step_sequences
     lengths = [len(even_share(limits.step_tokens, row, sequences)) for row in range(sequences)]
     lengths = [min(length, limits.max_model_len - 1) for length in lengths]
     # What is written does not matter, so all the rows share their blocks.
     runner = make_runner(replace(limits, kv_blocks=blocks_for(lengths[0])))
-    rows = [NewRow(row, [0] * n, n, [], COSTLIEST) for row, n in enumerate(lengths)]
+    rows = [NewRow(row, [0] * n, n, [], WORST_CASE_SAMPLING) for row, n in enumerate(lengths)]
     chunks = [Chunk(row, 0, n, [*range(blocks_for(n))]) for row, n in enumerate(lengths)]
     runner.warm_up(record_all=True)
     runner.launch(Plan(new_rows=rows, chunks=chunks)).result()

@@ -1,4 +1,4 @@
-"""Times work on a device without waiting for it."""
+"""Times work on a device without a sync, using CUDA events on a GPU."""
 
 import time
 from typing import Any

@@ -1,4 +1,4 @@
-"""Copies between host and device that do not wait for the device."""
+"""Asynchronous copies between host and device."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) 
 
 
 class Download:
-    """Tensors on their way to the host, behind the work that is queued on the device."""
+    """An asynchronous copy to the host, which runs after the work already queued on the device."""
 
     def __init__(self, device: torch.device, *tensors: Tensor) -> None:
         on_gpu = device.type == "cuda"

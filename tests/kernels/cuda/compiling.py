@@ -1,13 +1,15 @@
 """Compiles the kernels that trials launch, for a GPU that is not here, and describes each in JSON.
 
-Usage: compiling.py TARGET. It is a process of its own, since it replaces Triton's driver.
+Usage: compiling.py TARGET CACHE_FOLDER. It is its own process, as it replaces Triton's driver.
 """
 
 import io
 import json
 import re
+import shutil
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -15,29 +17,30 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from vergence.kernels.cuda import Chip, CudaOps
-from vergence.kernels.cuda.samples import Scheme
-from vergence.kernels.cuda.trials import (
+from vergence.kernels.checks.random_inputs import Scheme
+from vergence.kernels.checks.trials import (
     AttentionTrial,
     CacheTrial,
     LinearTrial,
     NormTrial,
     RotaryTrial,
-    batches_for,
 )
+from vergence.kernels.cuda import CudaOps, GpuInfo
+from vergence.kernels.cuda.matmul import batch_sizes_for
 from vergence.kernels.formats import Numerics
 
-CHIPS = {
-    "sm_75": Chip(75, 68, 64 * 1024),
-    "sm_80": Chip(80, 108, 99 * 1024),  # the least shared memory of any card that takes its tiles
-    "sm_90": Chip(90, 132, 227 * 1024),
+LOG_NAME = "ptxas.log"
+GPUS = {
+    "sm_75": GpuInfo(75, 68, 64 * 1024),
+    "sm_80": GpuInfo(80, 108, 99 * 1024),  # the least shared memory of any GPU with these tiles
+    "sm_90": GpuInfo(90, 132, 227 * 1024),
 }
 
 
-def trials(chip):
+def trials(gpu):
     """Sizes from published models, each with its dtype and whether its cache is int8."""
-    usual = torch.bfloat16 if chip.capability >= 80 else torch.float16
-    batches = batches_for(chip.family(usual))
+    usual = torch.bfloat16 if gpu.capability >= 80 else torch.float16
+    batches = batch_sizes_for(gpu.arch(usual))
     awq, w8a8 = Scheme(4, 128, zeros=True), Scheme(8, 3584, int8_activations=True)
     for trial in (
         NormTrial("rms", (28, 128)),
@@ -55,13 +58,14 @@ def trials(chip):
     yield LinearTrial(3584, 18944, Scheme(8, 128), batches=batches[-2:-1]), usual, False
     yield LinearTrial(3584, 18944, Scheme(4, 16), batches=batches[-2:]), usual, False
     yield LinearTrial(8192, 29568, Scheme(8, 29568, int8_activations=True)), usual, False
-    if chip.capability == 75:  # float32 has the same tiles everywhere, and here the least room
+    if gpu.capability == 75:  # float32 has the same tiles everywhere, and here the least room
         yield CacheTrial(28, 4, 128), torch.float32, False
 
 
-def compile_instead_of_launching(chip, compiled):
-    triton.knobs.compilation.always_compile = triton.knobs.nvidia.dump_ptxas_log = True
-    target = GPUTarget("cuda", chip.capability, 32)
+def compile_instead_of_launching(gpu, compiled):
+    triton.knobs.nvidia.dump_ptxas_log = True
+    seen = set()
+    target = GPUTarget("cuda", gpu.capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: target,
@@ -74,40 +78,49 @@ def compile_instead_of_launching(chip, compiled):
         def compile_only(*arguments, **options):
             with redirect_stdout(io.StringIO()) as log:
                 kernel = function.run(*arguments, grid=grid, warmup=True, **options)
-            if log.getvalue():  # only the first launch compiles
-                compiled.append(describe(kernel, log.getvalue()))
+            # ptxas does not run for a cached kernel, so its log is cached alongside.
+            saved = Path(kernel.metadata_group[f"{kernel.name}.json"]).with_name(LOG_NAME)
+            if log.getvalue():
+                saved.write_text(log.getvalue())
+            if kernel.hash not in seen:
+                seen.add(kernel.hash)
+                compiled.append(describe(kernel, saved.read_text()))
 
         return compile_only
 
     JITFunction.__getitem__ = launcher
 
 
-def describe(kernel, assembler_log):
-    registers = int(re.search(r"Used (\d+) registers", assembler_log)[1])
-    stack = int(re.search(r"(\d+) bytes spill stores", assembler_log)[1])
+def describe(kernel, ptxas_log):
+    registers = int(re.search(r"Used (\d+) registers", ptxas_log)[1])
+    stack = int(re.search(r"(\d+) bytes spill stores", ptxas_log)[1])
     return {
-        "serialized": "instructions are serialized" in assembler_log,
+        "serialized": "instructions are serialized" in ptxas_log,
         "name": kernel.name,
         "shared_bytes": kernel.metadata.shared,
         "stages": kernel.metadata.num_stages,
         "registers": registers,
         "spilled_bytes": stack,
         "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async", kernel.asm["ptx"])),
-        "fetches_ahead": "cp.async" in kernel.asm["ptx"],
+        "async_copies": "cp.async" in kernel.asm["ptx"],
     }
 
 
-def main(chip):
+def main(gpu, cache):
+    triton.knobs.cache.dir = cache
+    for entry in Path(cache).glob("*"):
+        if not (entry / LOG_NAME).exists():  # left by an interrupted run
+            shutil.rmtree(entry)
     compiled = []
-    compile_instead_of_launching(chip, compiled)
-    for trial, dtype, int8_kv in trials(chip):
+    compile_instead_of_launching(gpu, compiled)
+    for trial, dtype, int8_kv in trials(gpu):
         compiled.clear()
         numerics = Numerics.unquantized(str(dtype).removeprefix("torch.")).with_int8_kv(int8_kv)
         # These tensors have no values, so an op that read one on the host would raise.
-        list(trial.run(CudaOps(numerics, torch.device("meta"), chip)))
+        list(trial.run(CudaOps(numerics, torch.device("meta"), gpu)))
         for kernel in compiled:
             print(json.dumps(kernel | {"trial": f"{trial} in {dtype}"}), flush=True)
 
 
 if __name__ == "__main__":
-    main(CHIPS[sys.argv[1]])
+    main(GPUS[sys.argv[1]], sys.argv[2])

@@ -1,7 +1,6 @@
-"""What the compiler makes of the kernels, given the very arguments that they are launched with."""
+"""Compiles the kernels with their real launch arguments, and inspects the result."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -12,41 +11,43 @@ import torch
 
 pytest.importorskip("triton")
 
-from vergence.kernels.cuda.rounding import implant_ptx
+from vergence.kernels.cuda.rounding import magic_number_ptx
 
+CACHE = Path(__file__).parents[3] / "build" / "triton-cache"  # kept between runs
 SHARED_BYTES = {"sm_75": 64 * 1024, "sm_80": 99 * 1024, "sm_90": 227 * 1024}
-PRODUCTS = {"_attention", "_prefill", "_decode", "_multiply"}
-OTHERS = {"_prepare", "_rotate", "_rotate_and_store", "_merge", "_activate", "_dequantize"}
+MATMULS = {"_attention", "_prefill", "_decode", "_matmul"}
+OTHERS = {"_prepare", "_rope", "_rope_and_cache", "_merge", "_activate", "_dequantize"}
 
 
 @pytest.fixture(scope="module")
 def compilers(tmp_path_factory):
     """One process for each target, side by side, and the file that it writes."""
     folder, script = tmp_path_factory.mktemp("triton"), Path(__file__).with_name("compiling.py")
-    environment, started = os.environ | {"TRITON_CACHE_DIR": str(folder)}, {}
+    started = {}
     for target in SHARED_BYTES:
         with (folder / target).open("w") as report:
-            command = [sys.executable, script, target]
-            started[target] = subprocess.Popen(command, env=environment, stdout=report)
+            command = [sys.executable, script, target, CACHE / target]
+            started[target] = subprocess.Popen(command, stdout=report)
     yield {target: (process, folder / target) for target, process in started.items()}
     for process in started.values():
         process.kill()
         process.wait()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", SHARED_BYTES)
-def test_every_kernel_compiles_well(compilers, target):
+def test_every_kernel_compiles_without_spills_and_fits_shared_memory(compilers, target):
     process, report = compilers[target]
     assert process.wait() == 0
     kernels = [json.loads(line) for line in report.read_text().splitlines()]
-    assert {kernel["name"] for kernel in kernels} == PRODUCTS | OTHERS
+    assert {kernel["name"] for kernel in kernels} == MATMULS | OTHERS
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_BYTES[target], kernel
         assert kernel["spilled_bytes"] == 0, kernel
         assert not kernel["serialized"], kernel
-        if target != "sm_75" and kernel["name"] in PRODUCTS:
+        if target != "sm_75" and kernel["name"] in MATMULS:
             assert kernel["tensor_cores"], kernel
-            assert kernel["fetches_ahead"] or kernel["stages"] == 1, kernel
+            assert kernel["async_copies"] or kernel["stages"] == 1, kernel
 
 
 def run_ptx(text, words):
@@ -64,6 +65,8 @@ def run_ptx(text, words):
     ("shift", "mask", "base"),
     [(0, 15, 0x4300), (12, 15, 0x4500), (4, 15, 0x6400), (8, 255, 0x6400), (0, 255, 0x6480)],
 )
-def test_the_inline_assembly_does_what_the_interpreter_runs_in_its_place(shift, mask, base):
+def test_the_inline_assembly_equals_the_interpreter_s_version(shift, mask, base):
     words = torch.randperm(2**16).short()
-    assert torch.equal(run_ptx(implant_ptx(shift, mask, base), words), words >> shift & mask ^ base)
+    assert torch.equal(
+        run_ptx(magic_number_ptx(shift, mask, base), words), words >> shift & mask ^ base
+    )

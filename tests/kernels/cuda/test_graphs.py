@@ -4,32 +4,69 @@ from unittest.mock import MagicMock, create_autospec
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 pytest.importorskip("triton")
 
-from vergence.kernels.cuda.graphs import Graphs
+from vergence.kernels.cuda.graphs import CudaGraphs
+
+
+class FakeGraph(TorchDispatchMode):
+    """Like a CUDA graph, it notes the ops of a capture, and runs them only when replayed."""
+
+    def __init__(self):
+        super().__init__()
+        self._launches, self._pool = [], object()
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # which saves importing it
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func._schema.is_mutable:
+            self._launches.append(lambda: func(*args))
+            return args[0]
+        out = func(*args).fill_(torch.nan)
+        self._launches.append(lambda: out.copy_(func(*args)))
+        return out
+
+    def replay(self):
+        for launch in self._launches:
+            launch()
+
+    def pool(self):
+        return self._pool
 
 
 @pytest.fixture
 def graphs(monkeypatch):
-    graph_type, capture = torch.cuda.CUDAGraph, create_autospec(torch.cuda.graph)
-    capture.return_value.__exit__.return_value = False
+    assert all(hasattr(torch.cuda.CUDAGraph, name) for name in ("replay", "pool"))
+    capture = create_autospec(torch.cuda.graph, side_effect=lambda graph, *_, **__: graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: create_autospec(graph_type, instance=True))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", FakeGraph)
     for name in ("Stream", "stream", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
-    return Graphs(torch.device("cuda"))
+    return CudaGraphs(torch.device("cuda"))
 
 
-def record(graphs, rows):
+def record(graphs, rows, x=None):
+    x = torch.full((rows, 5), rows / 2) if x is None else x
+
     def forward():
-        return torch.full((rows, 5), float(rows))
+        return x + x
 
     return graphs.capture(forward, graphs.warm_up(forward))
 
 
 def last_pool():
     return torch.cuda.graph.call_args.args[1]
+
+
+def test_a_replay_computes_from_the_current_inputs(graphs):
+    replay = record(graphs, 1, x := torch.zeros(1, 5))
+    for value in (1, 2):
+        x.fill_(value)
+        assert replay().tolist() == [[2 * value] * 5]
 
 
 def test_graphs_share_a_pool_for_as_long_as_one_of_them_lives(graphs):
@@ -49,6 +86,6 @@ def test_smaller_graphs_write_into_the_result_of_a_larger(graphs):
     assert record(graphs, 6)().tolist() == [[6] * 5] * 6
 
 
-def test_a_failed_capture_names_the_way_around_it(graphs):
+def test_a_failed_capture_names_the_workaround(graphs):
     with pytest.raises(RuntimeError, match="--enforce-eager"):
         graphs.capture(MagicMock(side_effect=RuntimeError("not permitted")), torch.empty(1, 5))

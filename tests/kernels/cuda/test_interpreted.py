@@ -30,12 +30,14 @@ def interpreted(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_the_kernels_and_their_fallback():
     report = interpreted("-m", "pytest", "-q", *sorted(INTERPRETER.glob("check_*.py")))
     assert " passed" in report
     assert "skipped" not in report
 
 
+@pytest.mark.slow
 async def test_the_engine_on_the_kernels_equals_transformers(tiny_vlm, monkeypatch, capfd):
     monkeypatch.setenv("PYTHONPATH", str(INTERPRETER))
     params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=5)
@@ -53,7 +55,8 @@ async def test_the_engine_on_the_kernels_equals_transformers(tiny_vlm, monkeypat
         assert_greedy_equal(answer, expected, 1e-4)
 
 
-def test_gpu_check_in_miniature():
+@pytest.mark.slow
+def test_gpu_check_on_the_interpreter():
     report = interpreted(GPU_CHECK, "--interpret")
     for line in (
         "decode attention, 2 x 32, int8",

@@ -5,15 +5,16 @@ import torch
 import triton
 import triton.language as tl
 
-from vergence.kernels.cuda import CheckedOps, cache, norm, paged, unpacking
-from vergence.kernels.cuda.samples import Samples, Scheme
-from vergence.kernels.cuda.trials import (
+from vergence.kernels.checks.checked import with_fallback
+from vergence.kernels.checks.random_inputs import RandomInputs, Scheme
+from vergence.kernels.checks.trials import (
     AttentionTrial,
     CacheTrial,
     LinearTrial,
     NormTrial,
     RotaryTrial,
 )
+from vergence.kernels.cuda import kv_cache, norm, paged, unpacking
 
 CACHE = CacheTrial(1, 1, 16, steps=((5, 1), (1, 1)))
 QUANTIZED = LinearTrial(8, 32, Scheme(4, 32, zeros=True))
@@ -32,9 +33,9 @@ def forgets_the_zero(words, zero, SHIFT: tl.constexpr, BITS: tl.constexpr):
 
 
 @triton.jit
-def reads_stale_slots(q, state, cache, first, stop, last_seen, SCALE, LAYOUT, COLUMNS):
+def reads_stale_slots(q, state, cache, first, stop, last_visible, SCALE, LAYOUT, COLUMNS):
     whole_blocks = tl.cdiv(stop, 16) * 16
-    return SCAN_KEYS(q, state, cache, first, whole_blocks, last_seen, SCALE, LAYOUT, COLUMNS)
+    return SCAN_KEYS(q, state, cache, first, whole_blocks, last_visible, SCALE, LAYOUT, COLUMNS)
 
 
 SCAN_KEYS = paged.scan_keys
@@ -62,20 +63,24 @@ def checked(backends):
 
     def make(**options):
         kernels, reference = backends(**options)
-        kernels.graphs, progress = FakeGraphs(), []
-        return CheckedOps(kernels, lambda: progress.append(None)), reference, progress
+        progress = []
+        return (
+            with_fallback(kernels, lambda: progress.append(None), FakeGraphs()),
+            reference,
+            progress,
+        )
 
     return make
 
 
 def decode_step(ops, runs):
-    samples = Samples(ops)
-    batch = samples.batch(samples.block_tables(1, 1), [range(1)])
-    q, blocks = samples.normal(1, 1, 16), ops.allocate_cache(1, 16, 1, 16).zero_()
+    random = RandomInputs(ops)
+    batch = random.batch(random.block_tables(1, 1), [range(1)])
+    q, blocks = random.normal(1, 1, 16), ops.allocate_cache(1, 16, 1, 16).zero_()
     return lambda: runs.append(ops.paged_attention(q, blocks, batch))
 
 
-def test_sound_kernels_are_checked_once_and_then_serve(checked, caplog):
+def test_correct_kernels_are_checked_once_and_then_serve(checked, caplog):
     ops, reference, progress = checked()
     for trial in TRIALS * 2:
         assert trial.error(ops, reference) <= trial.tolerance(ops)
@@ -85,8 +90,8 @@ def test_sound_kernels_are_checked_once_and_then_serve(checked, caplog):
     assert len(runs) == 1
 
 
-def test_a_wrong_kernel_gives_way_and_the_others_stay(checked, monkeypatch, caplog):
-    monkeypatch.setattr(unpacking, "centered", forgets_the_zero)
+def test_a_wrong_kernel_falls_back_and_the_others_stay(checked, monkeypatch, caplog):
+    monkeypatch.setattr(unpacking, "subtract_zero_point", forgets_the_zero)
     ops, reference, _ = checked()
     assert QUANTIZED.error(ops, reference) == 0
     assert CACHE.error(ops, reference) <= CACHE.tolerance(ops)
@@ -101,11 +106,11 @@ def test_a_wrong_kernel_gives_way_and_the_others_stay(checked, monkeypatch, capl
     ("module", "name", "broken"),
     [
         (paged, "scan_keys", reads_stale_slots),
-        (cache, "_rotate_and_store", DoesNotCompile(RuntimeError("ptxas failed"))),
+        (kv_cache, "_rope_and_cache", DoesNotCompile(RuntimeError("ptxas failed"))),
     ],
     ids=["reader", "writer"],
 )
-def test_the_cache_changes_hands_whole_and_is_not_captured(
+def test_the_cache_s_read_and_write_fall_back_together_and_are_not_captured(
     checked, monkeypatch, caplog, module, name, broken, int8_kv
 ):
     monkeypatch.setattr(module, name, broken)
@@ -125,7 +130,7 @@ def test_the_warning_says_why_a_kernel_did_not_compile(checked, monkeypatch, cap
     assert "shared memory" in caplog.text
 
 
-def test_a_full_gpu_is_not_blamed_on_a_kernel(checked, monkeypatch):
+def test_out_of_memory_is_not_blamed_on_a_kernel(checked, monkeypatch):
     monkeypatch.setattr(norm, "_prepare", DoesNotCompile(torch.OutOfMemoryError()))
     ops, reference, _ = checked()
     with pytest.raises(torch.OutOfMemoryError):

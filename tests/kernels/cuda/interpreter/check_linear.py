@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from vergence.kernels.checks.random_inputs import RandomInputs, Scheme
+from vergence.kernels.checks.trials import LinearTrial, NormTrial
 from vergence.kernels.cuda.packing import Int8Matrix
-from vergence.kernels.cuda.samples import Samples, Scheme
-from vergence.kernels.cuda.trials import LinearTrial, NormTrial, batches_for
 from vergence.kernels.ops import LinearSpec
 from vergence.kernels.reference import ACTIVATIONS
 
@@ -12,7 +12,7 @@ AWQ, W8A8 = Scheme(4, 128, zeros=True), Scheme(8, 1152, int8_activations=True)
 
 
 def pack(ops, outputs, inputs, scheme):
-    weight = Samples(ops).matrix(outputs, inputs, scheme)
+    weight = RandomInputs(ops).matrix(outputs, inputs, scheme)
     return ops.pack_linear(LinearSpec(weight, None, "decoder"))
 
 
@@ -56,16 +56,19 @@ def test_quantization_schemes(assert_agrees, inputs, scheme, dtype):
     assert_agrees(LinearTrial(37, inputs, scheme, batches=(1, 513)), dtype=dtype)
 
 
-@pytest.mark.parametrize("chip", ["turing", "ampere", "hopper"])
+@pytest.mark.parametrize("gpu", ["turing", "ampere", "hopper"])
 @pytest.mark.parametrize("scheme", [AWQ, W8A8], ids=["W4A16", "W8A8"])
-def test_every_tile_with_split_inputs_and_a_gate(backends, assert_agrees, chip, scheme):
-    batches = batches_for(backends(chip)[0].family)[:-1]
-    assert_agrees(LinearTrial(138, 1152, scheme, True, "silu", True, batches), chip)
+def test_every_tile_with_split_k_and_a_gate(backends, assert_agrees, gpu, scheme):
+    batches = backends(gpu)[0].quantized_batch_sizes[:-1]
+    assert_agrees(LinearTrial(138, 1152, scheme, True, "silu", True, batches), gpu)
 
 
-def test_w8a8_is_the_exact_product_of_the_rounded_inputs(backends):
+def test_w8a8_is_the_exact_product_of_the_quantized_inputs(backends):
     kernels, _ = backends()
-    weight, x = Samples(kernels).matrix(70, 1152, W8A8), Samples(kernels).normal(150, 1152)
+    weight, x = (
+        RandomInputs(kernels).matrix(70, 1152, W8A8),
+        RandomInputs(kernels).normal(150, 1152),
+    )
     x[4] = 0
     layer = kernels.pack_linear(LinearSpec(weight, None, "decoder"))
     assert isinstance(layer.matrix, Int8Matrix)
@@ -78,9 +81,9 @@ def test_w8a8_is_the_exact_product_of_the_rounded_inputs(backends):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("normalized", [False, True])
 @pytest.mark.parametrize("scheme", [None, AWQ, W8A8], ids=["float", "W4A16", "W8A8"])
-def test_a_non_finite_input_spoils_its_row_and_no_other(backends, scheme, normalized, poison):
+def test_a_non_finite_input_corrupts_its_row_and_no_other(backends, scheme, normalized, poison):
     kernels, _ = backends()
-    x, norm = Samples(kernels).normal(3, 1152), Samples(kernels).norm("rms", 1152)
+    x, norm = RandomInputs(kernels).normal(3, 1152), RandomInputs(kernels).norm("rms", 1152)
     x[1, 1151] = poison
     with np.errstate(all="ignore"):
         y = kernels.linear(x, pack(kernels, 8, 1152, scheme), norm if normalized else None)
@@ -88,14 +91,14 @@ def test_a_non_finite_input_spoils_its_row_and_no_other(backends, scheme, normal
 
 
 @pytest.mark.parametrize("scheme", [AWQ, W8A8], ids=["W4A16", "W8A8"])
-def test_strided_rows_and_their_neighbours(backends, scheme):
+def test_strided_rows_leave_their_neighbours_untouched(backends, scheme):
     kernels, _ = backends()
     layer = pack(kernels, 10, 1152, scheme)
     x = torch.full((4, 1200), torch.nan).half()[:3, 5:1157].normal_()
-    sheet = torch.zeros(4, 30).half()
-    kernels.linear(x, layer, residual=sheet[:3, 10:20])
+    buffer = torch.zeros(4, 30).half()
+    kernels.linear(x, layer, residual=buffer[:3, 10:20])
     expected = torch.nn.functional.pad(kernels.linear(x.contiguous(), layer), (10, 10, 0, 1))
-    assert torch.equal(sheet, expected)
+    assert torch.equal(buffer, expected)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from vergence.kernels.cuda import Chip, CudaOps
+from vergence.kernels.cuda import CudaOps, GpuInfo
 from vergence.kernels.formats import Numerics
 from vergence.kernels.reference import ReferenceOps
 
-CHIPS = {
-    "turing": Chip(75, 8, 64 * 1024),
-    "ampere": Chip(80, 8, 163 * 1024),
-    "hopper": Chip(90, 8, 227 * 1024),
+GPUS = {
+    "turing": GpuInfo(75, 8, 64 * 1024),
+    "ampere": GpuInfo(80, 8, 163 * 1024),
+    "hopper": GpuInfo(90, 8, 227 * 1024),
 }
 
 
@@ -16,9 +16,9 @@ CHIPS = {
 def backends():
     """Makes the kernels, and the reference for them."""
 
-    def make(chip="hopper", dtype=torch.float16, int8_kv=False):
+    def make(gpu="hopper", dtype=torch.float16, int8_kv=False):
         numerics = Numerics.unquantized(str(dtype).removeprefix("torch.")).with_int8_kv(int8_kv)
-        return CudaOps(numerics, torch.device("cpu"), CHIPS[chip]), ReferenceOps(numerics)
+        return CudaOps(numerics, torch.device("cpu"), GPUS[gpu]), ReferenceOps(numerics)
 
     return make
 

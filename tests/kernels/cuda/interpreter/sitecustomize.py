@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 
 def speed_up_interpreter():
-    """It redefines Triton's language at every call of a function, which is most of its time."""
+    """Patches triton.language once. The interpreter spends most of its time repatching it."""
     from triton.runtime import interpreter
 
     redefine, modules = interpreter._patch_lang, set()
@@ -24,15 +24,16 @@ def give_workers_the_kernels():
     import torch
 
     from vergence.kernels import select
-    from vergence.kernels.cuda import CheckedOps, Chip, CudaOps
+    from vergence.kernels.checks.checked import with_fallback
+    from vergence.kernels.cuda import CudaOps, GpuInfo
     from vergence.kernels.formats import Numerics
 
     def select_ops(numerics, threads):
         torch.set_num_threads(1)
         numerics = Numerics.unquantized(numerics.dtype)
-        kernels = CudaOps(numerics, torch.device("cpu"), Chip(90, 2, 227 * 1024))
+        kernels = CudaOps(numerics, torch.device("cpu"), GpuInfo(90, 2, 227 * 1024))
         print("serving on", kernels.description, file=sys.stderr)
-        return CheckedOps(kernels, lambda: None)
+        return with_fallback(kernels, lambda: None, None)
 
     select.select_ops = select_ops
 

@@ -14,7 +14,7 @@ from ..quantized import QuantizedWeight
 
 @dataclass(frozen=True, slots=True)
 class Scheme:
-    """All that the kernels depend on in the way a matrix is quantized."""
+    """The properties of a quantized matrix that decide which kernel runs it."""
 
     bits: Literal[4, 8]
     group: int
@@ -28,8 +28,8 @@ class Scheme:
         return cls(weight.bits, weight.group, zeros, order, weight.int8_activations)
 
 
-class Samples:
-    """Any two that are asked the same things give the same answers."""
+class RandomInputs:
+    """Seeded, so that two instances given the same calls return the same tensors."""
 
     def __init__(self, ops: Ops[Any, Any]) -> None:
         self._ops = ops
@@ -53,14 +53,14 @@ class Samples:
         return self.normal(tokens, sum(counts), dim).split_with_sizes(counts, dim=1)
 
     def matrix(self, outputs: int, inputs: int, scheme: Scheme | None) -> Tensor | QuantizedWeight:
-        """One that keeps its products near 1."""
+        """Scaled so that its outputs have magnitudes near 1."""
         if scheme is None:
             return self.normal(outputs, inputs).mul_(inputs**-0.5)
         middle, groups = 1 << (scheme.bits - 1), (outputs, inputs // scheme.group)
         source: dict[str, Any] = self._source | {"dtype": torch.int8}
         codes = torch.randint(-middle, middle, (outputs, inputs), **source)
         scales = (1 + torch.rand(groups, **self._source)) / (middle * inputs**0.5)
-        zeros = torch.randint(max(-middle - 1, -128), middle, groups, **source)
+        zeros = torch.randint(-middle, min(middle + 1, 128), groups, **source)
         order = torch.randperm(inputs, **self._source)
         return QuantizedWeight(
             scheme.bits,
@@ -75,12 +75,12 @@ class Samples:
         return self._indices([0, *accumulate(lengths)])
 
     def block_tables(self, sequences: int, longest: int) -> Tensor:
-        """Deals out sequences * ceil(longest / BLOCK_SIZE) blocks, in no order."""
+        """Assigns sequences * ceil(longest / BLOCK_SIZE) blocks, shuffled."""
         count = sequences * -(-longest // BLOCK_SIZE)
         return torch.randperm(count, dtype=torch.int32, **self._source).view(sequences, -1)
 
     def batch(self, tables: Tensor, chunks: list[range]) -> PagedBatch:
-        """A step that computes these positions. The sequences take the tables' rows backwards."""
+        """A step that computes these positions. Sequences use the table rows in reverse."""
         rows = range(len(chunks))[::-1]
         owners = self._indices(
             [row for row, chunk in zip(rows, chunks, strict=True) for _ in chunk]

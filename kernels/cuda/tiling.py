@@ -1,21 +1,21 @@
-"""What the kernels' tiles depend on. They are chosen by rule, so serving never stops to tune."""
+"""Tile shapes, and the GPU properties that they depend on. There is no autotuning."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
 import torch
 
-# "scalar" has no tensor cores that Triton will use: Turing, and float32 anywhere.
-Family = Literal["scalar", "ampere", "hopper"]
+# "scalar" is where Triton uses no tensor cores: on Turing, and for float32 on any GPU.
+Arch = Literal["scalar", "ampere", "hopper"]
 
 HOPPER_SHARED_BYTES = 227 * 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Chip:
+class GpuInfo:
     capability: int  # 80 for sm_80
-    processors: int
-    shared_bytes: int  # the most that one program may have
+    sm_count: int
+    shared_bytes: int  # the most shared memory that one program may use
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -23,7 +23,7 @@ class Chip:
         capability = 10 * card.major + card.minor
         return cls(capability, card.multi_processor_count, card.shared_memory_per_block_optin)
 
-    def family(self, dtype: torch.dtype) -> Family:
+    def arch(self, dtype: torch.dtype) -> Arch:
         """Scalar tiles fit in 64 KiB of shared memory, and Ampere's in a consumer card's 99."""
         if self.capability < 80 or dtype == torch.float32:
             return "scalar"
@@ -31,7 +31,7 @@ class Chip:
 
 
 class Tiles(NamedTuple):
-    """One program's share of a product. In attention, rows are queries and columns are keys."""
+    """One program's tile of the output. In attention, rows are queries and columns are keys."""
 
     rows: int
     columns: int
@@ -44,10 +44,10 @@ class Tiles(NamedTuple):
         return shape | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-# Triton's own two cost microseconds a call, since kernels may call them too.
+# triton.cdiv and triton.next_power_of_2 cost microseconds a call on the host.
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def next_power_of_two(minimum: int) -> int:
+    return 1 << (minimum - 1).bit_length()

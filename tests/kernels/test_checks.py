@@ -1,0 +1,120 @@
+"""The trials and the fallback, on back ends that need no Triton."""
+
+import inspect
+
+import pytest
+import torch
+
+from vergence.kernels.checks import trials
+from vergence.kernels.checks.checked import with_fallback
+from vergence.kernels.checks.random_inputs import RandomInputs, Scheme
+from vergence.kernels.checks.trials import (
+    GUARDS,
+    LAYER_TRIALS,
+    AttentionTrial,
+    CacheTrial,
+    LinearTrial,
+    NormTrial,
+    RotaryTrial,
+)
+from vergence.kernels.ops import LinearSpec, Ops
+from vergence.kernels.reference import ReferenceOps
+
+REFERENCE = ReferenceOps()
+LINEAR = LinearTrial(66, 300, None, True, "silu", True)
+TRIAL_OF_OP = {
+    "normalize": NormTrial("layer", (3, 24)),
+    "apply_rope": RotaryTrial(3, 24),
+    "attention": AttentionTrial(4, 2, 24),
+    "rope_and_cache": CacheTrial(4, 2, 24),
+    "paged_attention": CacheTrial(4, 2, 24),
+    "linear": LINEAR,
+}
+QUANTIZED = [
+    LinearTrial(66, 256, Scheme(4, 64, zeros=True, order=True)),
+    LinearTrial(66, 256, Scheme(8, 256, int8_activations=True)),
+]
+
+
+def wrong_at(name, calls):
+    """A back end whose op corrupts its first argument, and notes each call."""
+
+    def wrong(self, x, *arguments):
+        calls.append(name)
+        return getattr(ReferenceOps, name)(self, x.mul_(2).add_(x.roll(1, -1)), *arguments)
+
+    return type("Wrong", (ReferenceOps,), {name: wrong})()
+
+
+class Graphs:
+    def warm_up(self, forward):
+        return forward()
+
+    def capture(self, forward, like):
+        return "a graph"
+
+
+@pytest.mark.parametrize("trial", [*dict.fromkeys(TRIAL_OF_OP.values()), *QUANTIZED], ids=str)
+def test_the_cpu_kernels_pass_the_trials(ops, trial):
+    assert trial.error(ops, REFERENCE) <= trial.tolerance(ops)
+
+
+def test_every_op_has_a_trial():
+    guarded = {*GUARDS, *LAYER_TRIALS, *(f"pack_{name}" for name in LAYER_TRIALS)}
+    assert guarded == Ops.__abstractmethods__ - {"allocate_cache"}
+    assert TRIAL_OF_OP.keys() == {*GUARDS, *LAYER_TRIALS}
+
+
+@pytest.mark.parametrize("name", GUARDS)
+def test_a_guard_takes_the_arguments_of_its_op(name):
+    expected = inspect.signature(getattr(REFERENCE, name)).parameters
+    assert [*inspect.signature(GUARDS[name].sizes).parameters] == [*expected]
+
+
+@pytest.mark.parametrize(("name", "trial"), TRIAL_OF_OP.items())
+def test_a_wrong_op_is_tried_once_and_never_serves(name, trial, caplog):
+    ops = with_fallback(wrong_at(name, calls := []), lambda: None, None)
+    assert trial.error(ops, REFERENCE) == 0
+    assert calls
+    calls.clear()
+    assert trial.error(ops, REFERENCE) == 0
+    assert not calls
+    (warning,) = caplog.messages
+    assert repr(trial) in warning
+
+
+@pytest.mark.parametrize(("name", "trial"), TRIAL_OF_OP.items())
+def test_a_correct_op_serves(name, trial, caplog):
+    calls = []
+
+    def counted(self, *arguments):
+        calls.append(name)
+        return getattr(ReferenceOps, name)(self, *arguments)
+
+    ops = with_fallback(type("Correct", (ReferenceOps,), {name: counted})(), lambda: None, None)
+    list(trial.run(ops))
+    calls.clear()
+    assert trial.error(ops, REFERENCE) == 0
+    assert calls
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(("name", "trial"), TRIAL_OF_OP.items())
+def test_only_a_fallback_that_syncs_with_the_host_prevents_graph_capture(name, trial):
+    ops = with_fallback(wrong_at(name, []), lambda: None, Graphs())
+    syncs = name in ("attention", "rope_and_cache", "paged_attention")
+    assert (ops.record(lambda: list(trial.run(ops))) != "a graph") == syncs
+    assert ops.record(lambda: None) == "a graph"
+
+
+def test_a_norm_too_wide_for_the_layer_s_trial_gets_its_own(monkeypatch, caplog):
+    monkeypatch.setattr(trials, "MAX_FUSED_NORM_WIDTH", 8)
+    ops, random = (
+        with_fallback(wrong_at("normalize", []), lambda: None, None),
+        RandomInputs(REFERENCE),
+    )
+    spec = LinearSpec(random.normal(4, 16), None, "decoder")
+    x, norm = random.normal(2, 16), random.norm("rms", 16)
+    expected = REFERENCE.linear(x, REFERENCE.pack_linear(spec), norm)
+    assert torch.equal(ops.linear(x, ops.pack_linear(spec), norm=norm), expected)
+    assert "NormTrial" in caplog.text
