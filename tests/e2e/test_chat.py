@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import namedtuple
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -16,8 +17,8 @@ import psutil
 import pytest
 
 from support.photos import ask, noise
+from support.rig import run_command
 from support.serving import CHAT, has_exited, is_at_rest, wait_for, with_faults
-from vergence.frontend.cli import main
 from vergence.frontend.cli.terminal import printable
 
 COMMAND = [sys.executable, "-Pm", "vergence.frontend.cli", "chat"]
@@ -32,6 +33,8 @@ ENVIRONMENT = {
 UP, CTRL_A, CTRL_C, CTRL_D = "\x1b[A", "\x01", "\x03", "\x04"
 # Makes standard input the controlling terminal, which is what turns Ctrl-C into a signal.
 EXEC_IN_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+
+Output = namedtuple("Output", "out err")
 
 
 class Terminal:
@@ -84,11 +87,27 @@ def terminal(*flags, env=os.environ):
             os.close(master)
 
 
-def piped(*flags, text="", **variables):
-    environment = os.environ | ENVIRONMENT | variables
-    data = text if isinstance(text, bytes) else text.encode()
+@pytest.fixture
+def piped(capsys, monkeypatch, tmp_path):
+    """Runs the command in this process with `text` as stdin. Returns status, stdout and stderr."""
+
+    def run(*flags, text=b""):
+        (tmp_path / "input").write_bytes(text)
+        monkeypatch.setenv("no_proxy", "*")
+        with (tmp_path / "input").open() as stdin:
+            monkeypatch.setattr(sys, "stdin", stdin)
+            return run_command("chat", *flags), *capsys.readouterr()
+
+    return run
+
+
+def piped_in_a_subprocess(*flags, text):
     result = subprocess.run(
-        [*COMMAND, *flags], input=data, capture_output=True, env=environment, timeout=300
+        [*COMMAND, *flags],
+        input=text,
+        capture_output=True,
+        env=os.environ | ENVIRONMENT,
+        timeout=300,
     )
     return result.returncode, result.stdout.decode(), result.stderr.decode()
 
@@ -132,12 +151,15 @@ def fake_server(*events):
             server.shutdown()
 
 
-def test_one_answer_from_piped_text_a_prompt_and_images(tiny_vlm, server, api_answer, image):
+def test_one_answer_from_piped_text_a_prompt_and_images(tiny_vlm, server, api_answer, image, piped):
     flags = ["--image", image, "--image", image, "--prompt", "What?", "--system", "Be brief."]
     question = ask("Notes é\n\nWhat?", noise(81), noise(81))
     text, length = api_answer([{"role": "system", "content": "Be brief."}, *question])
-    for engine in ([tiny_vlm, "--dtype", "float32"], ["alias", "--url", f"{server.url}/v1/"]):
-        status, output, stderr = piped(*engine, *flags, *GREEDY, text="Notes é\n")
+    for run, engine in [
+        (piped, [tiny_vlm, "--dtype", "float32"]),
+        (piped_in_a_subprocess, ["alias", "--url", f"{server.url}/v1/"]),
+    ]:
+        status, output, stderr = run(*engine, *flags, *GREEDY, text="Notes é\n".encode())
         assert (status, output) == (0, f"{printable(text)}\n"), stderr
         assert length in stderr
         assert "12 out | first token in" in stderr
@@ -209,6 +231,7 @@ def test_ctrl_c_cancels_the_answer_and_keeps_what_was_printed(server, web, set_f
         assert chat.process.wait(90) == 0
 
 
+@pytest.mark.slow
 def test_a_silent_stdin_times_out_and_a_closed_stdout_exits_quietly(server):
     command = [*COMMAND, "--url", server.url, "--prompt", "Hello", *GREEDY]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -220,18 +243,13 @@ def test_a_silent_stdin_times_out_and_a_closed_stdout_exits_quietly(server):
 
 
 @pytest.fixture
-def refusal(capsys, monkeypatch, tmp_path):
-    """Runs the command in this process, expects it to fail, and returns its stdout and stderr."""
+def refusal(piped):
+    """Like `piped`, but expects the command to fail, and returns its `out` and `err`."""
 
     def run(*flags, text=b""):
-        (tmp_path / "input").write_bytes(text)
-        monkeypatch.setenv("no_proxy", "*")
-        with (tmp_path / "input").open() as stdin:
-            monkeypatch.setattr(sys, "stdin", stdin)
-            with pytest.raises(SystemExit) as ending:
-                sys.exit(main(["chat", *map(str, flags)]))
-        assert ending.value.code in (1, 2)
-        return capsys.readouterr()
+        status, out, err = piped(*flags, text=text)
+        assert status in (1, 2)
+        return Output(out, err)
 
     return run
 

@@ -75,6 +75,10 @@ async def test_tiny_vlm(tiny_vlm, options):
     assert_equal_to_reference(tiny_vlm, cases, answers)
     assert (stats.preemptions > 0) == ("kv_cache_gb" in options)
     assert (stats.used_blocks, stats.pinned_items) == (0, 0)
+    if "enable_prefix_caching" in options:
+        assert not any(answer.usage.cached_tokens for answer in answers)
+    if "max_num_batched_tokens" in options:
+        assert engine.limits.step_tokens == options["max_num_batched_tokens"]
     if not options:
         assert stats.encoded_items == 5 + 5 + 3  # each distinct tile is encoded once
         assert stats.encoder_batches < stats.encoded_items

@@ -58,6 +58,7 @@ def worker_count(server):
     return sum(name.startswith("worker") for name in server.processes())
 
 
+@pytest.mark.slow
 def test_lmdeploy_with_awq_on_four_ranks(qwen, tmp_path):
     copy_quantized(qwen, SCHEMES["awq"], tmp_path)
     flags = (
@@ -101,6 +102,7 @@ def test_lmdeploy_with_a_small_cache_a_long_context_and_a_template(tiny_vlm, tmp
         )  # the default limit is 16
 
 
+@pytest.mark.slow
 def test_vllm_with_two_names_on_two_ranks(qwen):
     flags = (
         "--trust-remote-code --max-model-len 128000 --max-num-batched-tokens 128000 "

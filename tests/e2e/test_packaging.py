@@ -49,8 +49,13 @@ def test_an_installed_wheel_serves(tiny_vlm, tmp_path, monkeypatch, compiler):
         assert ("WARNING" in server.log) != compiler
 
 
-def test_the_checkout_does_not_shadow_the_kernels_package_that_transformers_needs():
+def test_the_kernels_folder_has_no_init_file():
+    """With one, it would shadow the `kernels` package that transformers imports."""
     assert not (ROOT / "kernels/__init__.py").exists()
+
+
+@pytest.mark.slow
+def test_the_checkout_does_not_shadow_the_kernels_package_that_transformers_needs():
     code = "import kernels; from transformers import LlamaForCausalLM; print(kernels.__file__)"
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

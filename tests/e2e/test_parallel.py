@@ -7,16 +7,10 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 
-from support.parallel import (
-    FLAGS,
-    FROZEN_RANK,
-    KILLED_RANK,
-    answer,
-    check_against_one_rank,
-    one_rank_answer,
-)
+from support.parallel import FLAGS, answer, check_against_one_rank, one_rank_answer
 from support.photos import ask
 from support.prerequisites import require
 from support.reference import answer_of, assert_greedy_equal, downloaded, reference_for
@@ -36,6 +30,8 @@ async def test_more_ranks_than_kv_heads_with_biases_and_odd_sizes(tmp_path):
     params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True, logprobs=5)
     async with AsyncEngine(folder, dtype="float32", tensor_parallel_size=3) as engine:
         found = await answer_of(engine, ask("What is a cat?"), params)
+        titles = [" ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)]
+        assert "vergence: worker 2" in map(str.strip, titles)
     reference = reference_for(folder)
     expected = reference.logprobs(reference.inputs("What is a cat?"), found.token_ids)
     assert_greedy_equal(found, expected, 1e-4)
@@ -47,14 +43,10 @@ def fault_environment(faults, set_fault):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fault_environment")
-@pytest.mark.parametrize(
-    "case",
-    [KILLED_RANK, pytest.param(FROZEN_RANK, marks=pytest.mark.slow)],
-    ids=["killed", "frozen"],
-)
-def test_local_workers_recover_from_a_failed_rank(tiny_vlm, case):
-    check_against_one_rank(tiny_vlm, lambda server, name: server.processes()[name], cases=[case])
+def test_local_workers_recover_from_a_failed_rank(tiny_vlm):
+    check_against_one_rank(tiny_vlm, lambda server, name: server.processes()[name])
 
 
 @pytest.mark.slow
@@ -73,3 +65,4 @@ def test_smolvlm_on_real_weights():
     expected = one_rank_answer(folder, *flags)
     with LocalServer(folder, *FLAGS, *flags, "-tp", "2") as server:
         assert answer(server) == expected
+        assert "worker 1" in server.processes()

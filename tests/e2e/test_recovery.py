@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -53,7 +54,7 @@ def raw_post(server, body, length=None):
     ("victim", "fault"),
     [
         pytest.param("worker 0", signal.SIGKILL, id="killed worker"),
-        pytest.param("core", signal.SIGKILL, id="killed core"),
+        pytest.param("core", signal.SIGKILL, id="killed core", marks=pytest.mark.slow),
         pytest.param("worker 0", signal.SIGSTOP, id="frozen worker"),
         pytest.param("core", signal.SIGSTOP, id="frozen core", marks=pytest.mark.slow),
     ],
@@ -61,6 +62,7 @@ def raw_post(server, body, length=None):
 def test_a_stream_resumes_with_no_token_lost_or_repeated(server, web, set_fault, victim, fault):
     body = request(presence_penalty=0.5, top_k=40)
     expected, before, old = answer(web, body), restarts(web), server.processes()
+    logged = len(server.log)
     set_fault("step-delay", 0.02)
     with web.stream("POST", CHAT, json=body | {"stream": True}) as response:
         lines, text = response.iter_lines(), ""
@@ -77,31 +79,30 @@ def test_a_stream_resumes_with_no_token_lost_or_repeated(server, web, set_fault,
     assert rest[-2] == "data: [DONE]"
     assert fault == signal.SIGKILL or ": keep-alive" in rest
     assert restarts(web) == before + 1
+    assert re.search(r" [12] open request\(s\) will resume", server.log[logged:])
     assert all(map(has_exited, [old["core"], old["worker 0"]]))
 
 
 @pytest.mark.slow
 def test_a_frozen_worker_is_detected_while_idle(server, web):
-    before = restarts(web)
+    before, logged = restarts(web), len(server.log)
     server.processes()["worker 0"].suspend()
     wait_for(lambda: web.get("/health").json().get("restarts") == before + 1)
-    assert "made no progress for 4 s" in server.log
+    assert "made no progress for 4 s" in server.log[logged:]
 
 
 @pytest.mark.slow
 def test_a_long_step_that_reports_progress_is_not_a_stall(web, set_fault):
-    before = restarts(web)
+    before, began = restarts(web), time.monotonic()
     set_fault("layer-delay", 2.6)  # two layers take longer than the stall timeout
     assert isinstance(answer(web, {"messages": ask("Slowly now"), "max_tokens": 1}), str)
+    assert time.monotonic() - began >= 2 * 2.6, "the delay was not injected"
     assert restarts(web) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("seed", "cause"),
-    [
-        (RAISES, "an injected fault"),
-        pytest.param(RUNS_OUT_OF_MEMORY, "MemoryError", marks=pytest.mark.slow),
-    ],
+    ("seed", "cause"), [(RAISES, "an injected fault"), (RUNS_OUT_OF_MEMORY, "MemoryError")]
 )
 def test_a_request_that_crashes_the_engine_fails_alone(server, web, set_fault, seed, cause):
     bodies = [request(number) for number in range(3)]
@@ -173,6 +174,7 @@ def test_an_oversized_body_is_refused_from_its_header(server):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_blocks_no_other(server, web):
     body = request(max_tokens=3000, n=2, logprobs=True, top_logprobs=20, stream=True)
     with raw_post(server, body):

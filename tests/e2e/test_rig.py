@@ -29,6 +29,12 @@ REQUESTS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def unfrozen_heap():
+    """So that a `gc.freeze` in an earlier test cannot hide one in the rig."""
+    gc.unfreeze()
+
+
 async def answers(engine):
     found = [await answer_of(engine, *request) for request in REQUESTS]
     return [(each.text, each.token_ids, each.logprobs, each.usage) for each in found]

@@ -173,6 +173,7 @@ def test_structured_output_and_tool_calls_resume_after_a_restart(server, web, se
     with sdk(server) as client:
         expected = [summary(client.chat.completions.create(**each)) for each in requests]
         before = web.get("/health").json()["restarts"]
+        logged = len(server.log)
         set_fault("step-delay", 0.05)
         start = client.chat.completions.stream
         with start(**requests[0]) as first, start(**requests[1], logprobs=True) as second:
@@ -183,6 +184,7 @@ def test_structured_output_and_tool_calls_resume_after_a_restart(server, web, se
             set_fault("step-delay", 0)
             assert [summary(each.get_final_completion()) for each in (first, second)] == expected
     assert web.get("/health").json()["restarts"] == before + 1
+    assert " 2 open request(s) will resume" in server.log[logged:]
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,6 @@ from .rig import thread_server
 from .serving import has_exited, sdk
 
 FLAGS = ["--dtype", "float32"]
-# Pairs of a tensor-parallel size and the signal that its last rank gets in mid-stream.
-FROZEN_RANK, KILLED_RANK = (2, signal.SIGSTOP), (3, signal.SIGKILL)
 
 
 def answer(server, after_three_tokens=None):
@@ -52,8 +50,8 @@ def one_rank_answer(folder, *flags):
     return tokens, pytest.approx(logprobs, abs=1e-3)
 
 
-def check_against_one_rank(folder, find_last_worker, *flags, cases=(FROZEN_RANK, KILLED_RANK)):
-    """Several ranks answer as one does, also when a rank is frozen or killed in mid-stream.
+def check_against_one_rank(folder, find_last_worker, *flags):
+    """Two and three ranks answer as one does, also when a rank is frozen or killed in mid-stream.
 
     Call it with `with_faults` in the environment of the server, and of any Ray nodes.
     """
@@ -71,10 +69,11 @@ def check_against_one_rank(folder, find_last_worker, *flags, cases=(FROZEN_RANK,
             step_delay.write_text("0.2")  # or a tiny model would finish before the signal came
             assert answer(server, inject) == expected
             assert server.log.count("The engine failed") == 1, server.log
+            assert "1 open request(s) will resume" in server.log, server.log
             assert has_exited(victim)
 
-    for case in cases:
-        check(*case)
+    check(2, signal.SIGSTOP)
+    check(3, signal.SIGKILL)
 
 
 def _bring_loopback_up():

@@ -77,7 +77,7 @@ def children_as_threads():
 
 def run_command(*words):
     """Runs `vergence WORDS` in this process, and returns its exit status."""
-    with _command_in_process():
+    with _command_in_process(), mock.patch("signal.signal"):
         try:
             return cli.main([*map(str, words)])
         except SystemExit as stop:
