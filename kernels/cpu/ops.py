@@ -12,7 +12,7 @@ from . import native, operands
 from .allocators import LINE_BYTES, BufferPool, Bytes, map_pages
 from .native import Call, CData, Isa, Launcher, Program, api, call, pointer
 from .packing import PackedLayer, Packer
-from .recording import Recording, RefuseTorchOps, Replay
+from .recording import Recording, RefuseHostReads, RefuseTorchOps, Replay
 
 # Smaller outputs come from malloc, which reuses their memory by itself.
 MIN_POOLED_FLOATS = 1 << 16
@@ -185,7 +185,7 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
         self._arena.release_all()
         self._recording = recording = Recording()
         try:
-            with RefuseTorchOps():
+            with RefuseTorchOps(), RefuseHostReads():
                 result = forward()
         finally:
             self._recording = None

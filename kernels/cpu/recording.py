@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .native import Call, Launcher, Program
 
 aten = torch.ops.aten
 ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
+HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 
 
 @dataclass(slots=True)
@@ -35,8 +37,7 @@ class RefuseTorchOps(TorchDispatchMode):
     """Raises on any PyTorch op but views and allocations.
 
     Only kernel calls are recorded. A PyTorch op would run once, on buffers that no kernel has yet
-    written, and replays would silently skip it. `tolist()` and `numpy()` read memory without
-    dispatching an op, so they cannot be caught here.
+    written, and replays would silently skip it.
     """
 
     @classmethod
@@ -47,9 +48,24 @@ class RefuseTorchOps(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if not (func.is_view or func.overloadpacket in ALLOCATIONS):
-            raise RuntimeError(
-                f"{func} cannot be recorded: a replay would skip it. A recorded step may only call "
-                "the ops of kernels/ops.py, take views and allocate. Add it there as an op, or run "
-                "this step eagerly (--enforce-eager)."
-            )
+            raise _cannot_record(str(func))
         return func(*args, **(kwargs or {}))
+
+
+class RefuseHostReads(TorchFunctionMode):
+    """Raises on the ways to read a tensor's values that dispatch no op."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in HOST_READS:
+            raise _cannot_record(f"Tensor.{func.__name__}")
+        return func(*args, **(kwargs or {}))
+
+
+def _cannot_record(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} cannot be recorded: a replay would skip it. A recorded step may only call the ops "
+        "of kernels/ops.py, take views and allocate. Add it there as an op, or run this step "
+        "eagerly (--enforce-eager)."
+    )

@@ -57,12 +57,6 @@ def test_int8_transcribes_a_clear_page_as_well_when_free_running(scores):
 def test_the_default_passes_the_benchmark_s_gates_on_all_its_pages():
     """Only the mean can be gated: one changed token may move a hard page's score by 50 points."""
     (score,) = score_modes(page_cases(), CPU_INT8)
-    print(
-        score.mean_readings,
-        score.kl,
-        score.agreement,
-        [(round(a.free, 2), round(b.free, 2)) for a, b in score.readings],
-    )
     assert len(score.readings) == 32
     assert [gate for gate, held in score.gates.items() if not held] == [], score.mean_readings
 

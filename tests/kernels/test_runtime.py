@@ -109,8 +109,10 @@ def test_a_failed_recording_leaves_ops_running(ops):
         (lambda y: y[0, 0].item(), "aten._local_scalar_dense"),
         (lambda y: y.T.reshape(-1), "aten.clone"),
         (torch.zeros_like, "aten.zeros_like"),
+        (lambda y: y.tolist(), "Tensor.tolist"),
+        (lambda y: y.numpy(), "Tensor.numpy"),
     ],
-    ids=["plain", "in place", "host read", "a reshape that copies", "a fill"],
+    ids=["plain", "in place", "host read", "a reshape that copies", "a fill", "tolist", "numpy"],
 )
 def test_recording_refuses_torch_ops_that_a_replay_would_skip(stray, name):
     ops = CpuOps(CPU_INT8, 1)
