@@ -1,4 +1,4 @@
-"""The README and docs/: examples run, commands parse, and links resolve."""
+"""The README and docs/: examples run, commands parse, and links and paths exist."""
 
 import json
 import os
@@ -23,6 +23,7 @@ PAGES = {
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+TOP_FOLDERS = r"bench|docs|engine|frontend|kernels|tests|workers|\.ci"
 IMAGE_FILE = r"[\w-]+\.(?:jpe?g|png|webp)"
 # Names that examples in docs/ may use without defining them. The README's must stand alone.
 PREAMBLE = """
@@ -147,6 +148,22 @@ def test_relative_links_resolve(page):
         target = (ROOT / page).parent / file if file else ROOT / page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target.read_text()), link
+
+
+def repository_paths(text):
+    """Paths under a top-level folder, except patterns such as `workers/models/NAME.py`."""
+    found = re.findall(rf"(?<![\w/.-])(?:{TOP_FOLDERS})/[\w./-]*", text)
+    return {path.rstrip(".") for path in found if "NAME" not in path}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_repository_paths_exist(page):
+    assert [path for path in repository_paths(PAGES[page]) if not (ROOT / path).exists()] == []
+
+
+def test_repository_paths_are_found_in_prose_and_in_commands():
+    text = "See `engine/a.py`, kernels/b/. Run ARGS=tests/c; not /v1/engine/d or `workers/NAME.py`."
+    assert repository_paths(text) == {"engine/a.py", "kernels/b/", "tests/c"}
 
 
 def test_the_readme_links_to_every_page():
