@@ -45,6 +45,7 @@ def _record_jobs(folder, model, source):
             "flags": interface.flags(),
             "routes": interface.routes(web),
             "metrics": interface.metrics(web),
+            "modules": interface.modules(),
             "entry_points": interface.ENTRY_POINTS,
         }
         _save(folder / "interface.json", described)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -17,6 +18,11 @@ def released(recorded):
 
 def test_python_names_keep_their_arguments(released):
     assert list(interface.losses(released["python"], interface.python_names())) == []
+
+
+def test_every_module_path_still_imports(released):
+    for module in released["modules"]:
+        assert any(not name.startswith("_") for name in vars(import_module(module))), module
 
 
 def test_commands_keep_their_flags(released):

@@ -3,6 +3,8 @@
 import argparse
 import inspect
 import pkgutil
+from importlib import import_module
+from pathlib import Path
 from unittest import mock
 
 import msgspec
@@ -30,6 +32,17 @@ MADE_BY_THE_ENGINE = {"Generation"}  # so their constructors are internal
 BENCHMARKS = ["compare", "load", "report", "soak", "accuracy", "grammar", "kernels", "overhead"]
 COMMANDS = ["serve", "chat", "batch", "plan", *(f"bench {name}" for name in BENCHMARKS)]
 ENTRY_POINTS = ["vergence.frontend.cli", "vergence.bench.gpu_check"]
+
+
+def modules():
+    """Every module that can be imported. All but a few are internal, yet their paths are kept."""
+    found = []
+    for package in ("bench", "engine", "frontend", "kernels", "workers"):
+        folder = Path(next(iter(import_module(f"vergence.{package}").__path__)))
+        for file in sorted(folder.rglob("[!_]*.py")):
+            parts = file.relative_to(folder).with_suffix("").parts
+            found.append(".".join(["vergence", package, *parts]))
+    return found
 
 
 def python_names():
