@@ -153,6 +153,6 @@ def test_fuzzed_requests_get_no_server_error(fuzzed, tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Traceback" not in fuzzed.log
-    assert re.search(r" Request \S+ finished", fuzzed.log), "no request got past validation"
+    assert re.search(r" Request .* [1-9]\d* output", fuzzed.log), "no request reached the model"
     with http(fuzzed) as web:
         assert web.get("/health").json()["restarts"] == 0
