@@ -11,7 +11,6 @@ from ..engine.protocol import Start, Vocabulary
 from ..engine.sizing.host import free_memory_bytes, has_gpu, usable_cores
 from ..engine.sizing.memory import MemoryPlan, fit_media_budgets, plan_memory
 from ..engine.sizing.precision import choose_precision, describe_cpu, describe_gpu
-from ..engine.sizing.shards import head_share
 from ..engine.specs import ModelSpec, read_spec
 from .media.loader import MediaLoader
 from .params.sampling import SamplingResolver
@@ -41,7 +40,7 @@ def preflight(config: EngineConfig, device_bytes: int | None = None) -> Prefligh
     on_gpu, ranks = config.device == "cuda", config.tensor_parallel_size
     checkpoint = Checkpoint.open(config.model)
     spec = read_spec(checkpoint, config)
-    head_share(spec.decoder, 0, ranks)
+    spec.decoder.check_tensor_parallel_size(ranks)
     precision = choose_precision(config, spec)
     host_bytes = (None if on_gpu else device_bytes) or free_memory_bytes()
     config, notes = fit_media_budgets(config, host_bytes) if spec.vision else (config, [])

@@ -1,7 +1,6 @@
-"""The number formats of weights, activations and the KV cache, and the bytes that each takes.
+"""What the memory plan and the kernels share: number formats, their sizes, and a few names.
 
-The memory plan and the kernels both read this module. The plan runs in processes that never import
-torch, so it uses only the standard library.
+The plan runs in processes that never import torch, so this uses only the standard library.
 """
 
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ FloatDtype = Literal["float32", "bfloat16", "float16"]
 KvDtype = Literal[FloatDtype, "int8"]
 # Where a linear layer sits, which decides how much quantization error it tolerates.
 Role = Literal["decoder", "head", "vision", "connector"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 DTYPE_BYTES: dict[KvDtype, int] = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 BLOCK_SIZE = 16  # tokens in a KV block

@@ -12,10 +12,8 @@ from typing import Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from .formats import Numerics, Role
+from .formats import Activation, Numerics, Role
 from .quantized import QuantizedWeight
-
-Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 Packed = TypeVar("Packed")
 Cache = TypeVar("Cache")

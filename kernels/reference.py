@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .formats import FLOAT32, KV_SCALE_BYTES, Numerics
-from .ops import Activation, LinearSpec, Norm, Ops, PagedBatch
+from .formats import FLOAT32, KV_SCALE_BYTES, Activation, Numerics
+from .ops import LinearSpec, Norm, Ops, PagedBatch
 from .quantized import QuantizedWeight
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {

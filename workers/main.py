@@ -10,7 +10,7 @@ import zmq
 from msgspec.structs import replace
 
 from ..engine.errors import StartupError
-from ..engine.ipc.heap import settle_heap
+from ..engine.ipc.heap import freeze_gc_heap
 from ..engine.ipc.transport import Channel
 from ..engine.protocol import Allocate, Join, Limits, Load, Loaded, Plan, Progress, ToWorker
 from .hardware.devices import open_hardware
@@ -46,7 +46,7 @@ async def main(socket: zmq.Socket) -> None:
     core = CoreLink(socket, ToWorker)
     torch.set_grad_enabled(False)
     runner = await _start(core)
-    settle_heap()
+    freeze_gc_heap()
     core.send(Loaded())
 
     # On a GPU the next step is queued while this one runs. On a CPU, `launch` is synchronous.

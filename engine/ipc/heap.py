@@ -10,6 +10,3 @@ def freeze_gc_heap() -> None:
     """Call after start-up: its objects are never scanned again, and newer ones only seldom."""
     gc.freeze()
     gc.set_threshold(GEN0_THRESHOLD)
-
-
-settle_heap = freeze_gc_heap

@@ -10,10 +10,9 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...kernels.formats import Numerics
+from ...kernels.formats import Activation, Numerics
 from ..config import Count
 from .rope import RopeSpec
-from .settings import Activation
 from .shards import HeadShard, shard_channels, shard_heads
 
 

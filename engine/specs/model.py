@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from ...kernels.formats import Activation
 from ..config import Amount, Count
 from .decoder import DecoderSpec
 from .quantization import QuantizationSpec
-from .settings import Activation
 
 Index = Annotated[int, Meta(ge=0)]
 

@@ -1,13 +1,13 @@
 """A checkpoint's settings, with the user's overrides applied."""
 
-from typing import Any, Literal
+from typing import Any
 
+from ...kernels.formats import Activation
 from ..checkpoint import Checkpoint
 from ..config import EngineConfig
 from ..errors import StartupError
 
 Settings = dict[str, Any]
-Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 # From the names of `hidden_act` to those of the kernels. The first is the default.
 ACTIVATIONS: dict[str, Activation] = {

@@ -1,9 +1,8 @@
 """The tools that a request offers, and which of them its answer may or must call."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Required, TypedDict
+from typing import Annotated, Literal, Required, TypedDict
 
 from msgspec import Meta
 
@@ -48,11 +47,6 @@ class ToolUse:
     @property
     def strict(self) -> bool:
         return any(function.get("strict") for function in self.functions)
-
-
-def read_tool_use(options: Mapping[str, Any]) -> ToolUse:
-    names = "tools", "tool_choice", "parallel_tool_calls"
-    return choose_tools(*map(options.get, names))
 
 
 def choose_tools(

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..formats import BLOCK_SIZE
-from ..ops import Activation, LinearSpec, Norm, Ops
+from ..formats import BLOCK_SIZE, Activation
+from ..ops import LinearSpec, Norm, Ops
 from .random_inputs import RandomInputs, Scheme
 
 Op = Callable[..., Any]

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..ops import Activation
+from ..formats import Activation
 from .tiling import Tiles, ceil_div
 from .untyped_triton import tl, triton
 

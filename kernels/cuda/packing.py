@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops import Activation, LinearSpec
+from ..formats import Activation
+from ..ops import LinearSpec
 from ..quantized import QuantizedWeight
 from .tiling import Arch
 

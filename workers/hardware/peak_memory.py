@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from ...engine.protocol import Chunk, Limits, NewRow, Plan, Sampling
 from ...engine.scheduler.blocks import blocks_for
-from ...engine.sizing.shards import even_share
 from ...engine.specs import VisionSpec
+from ...engine.specs.shards import even_share
 from ..models.vision import VisionEncoder
 from ..runner import Runner
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...engine.errors import StartupError
-from ...kernels.formats import Role
-from ...kernels.ops import Activation, LinearSpec, Norm
+from ...kernels.formats import Activation, Role
+from ...kernels.ops import LinearSpec, Norm
 from ..loading.linear_weights import dummy_quantized_matrix, read_matrix, stack_matrices
 from ..loading.unpack import is_quantized
 from ..loading.weights import DummyWeights, Weights

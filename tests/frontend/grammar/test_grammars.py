@@ -12,7 +12,7 @@ from vergence.engine.protocol import Vocabulary
 from vergence.frontend import InvalidValue, SamplingParams
 from vergence.frontend.grammar.checker import GrammarChecker
 from vergence.frontend.grammar.writer import GrammarWriter
-from vergence.frontend.params.tool_choice import read_tool_use
+from vergence.frontend.params.options import Options
 from vergence.frontend.text.reasoning import Reasoning
 from vergence.frontend.text.tokenizer import Tokenizer
 from vergence.workers.sampling.grammar import Grammars
@@ -40,7 +40,7 @@ class Model:
         self.grammars = Grammars(vocabulary, VOCAB_SIZE)
 
     async def grammar(self, reasoning=Reasoning.NEVER, options=None, **fields):
-        structure, tools = SamplingParams(**fields).structure(), read_tool_use(options or {})
+        structure, tools = SamplingParams(**fields).structure(), Options(**options or {}).tool_use()
         return self.writer.after_reasoning(await self.writer.write(structure, tools), reasoning)
 
     def allowed(self, grammar, *texts):
