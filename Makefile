@@ -8,7 +8,7 @@ serve: .venv/.installed
 	$(BIN)/vergence serve $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-all: test
 	$(BIN)/pytest -m slow $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -54,3 +55,8 @@ def private_data_home(tmp_path_factory):
 def default_sigint():
     """A shell's background job ignores SIGINT. Subprocesses would inherit that, and miss Ctrl-C."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Collection imports torch and transformers, whose objects every full GC pass would scan."""
+    gc.freeze()

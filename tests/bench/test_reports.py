@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import sync_playwright
 
+from support.prerequisites import require
+
 LABEL = "<script>alert(1)</script> $x_$ [/b]"
 
 
@@ -34,8 +36,8 @@ def test_saved_runs_with_different_salts_are_equal_work(bench, mock, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_is_self_contained_and_escapes_labels(bench, mock, tmp_path):
+    require(shutil.which("chromium"), "Chromium")
     urls = mock(tokens_per_chunk=32).url, mock(faults={"bees": "busy"}, tokens_per_chunk=32).url
     servers = ("--url", *urls, "--label", LABEL, "B")
     bench(*servers, "--workload", "many", save="one.json")

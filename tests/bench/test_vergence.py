@@ -59,6 +59,7 @@ def test_workloads_hit_the_cache_only_where_intended_even_on_a_second_run(bench,
     assert counts[0] == counts[1]
 
 
+@pytest.mark.slow
 def test_it_starts_a_server_with_the_flags_after_the_dashes(bench, tiny_llm, monkeypatch):
     monkeypatch.setenv("VERGENCE_API_KEY", "for another server")
     outcome = bench(
@@ -69,6 +70,7 @@ def test_it_starts_a_server_with_the_flags_after_the_dashes(bench, tiny_llm, mon
     assert outcome.summary["output_tokens"] == 5 * 128
 
 
+@pytest.mark.slow
 def test_sigterm_also_stops_the_server_that_it_started(tiny_llm):
     words = ["bench", "--model", tiny_llm, "--workload", "solo", "--rate", "1"]
     with psutil.Popen([sys.executable, "-Pm", "vergence.frontend.cli", *words]) as command:

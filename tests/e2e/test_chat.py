@@ -165,6 +165,7 @@ def test_one_answer_from_piped_text_a_prompt_and_images(tiny_vlm, server, api_an
         assert "12 out | first token in" in stderr
 
 
+@pytest.mark.slow
 def test_a_chat_in_a_terminal(tiny_vlm, api_answer, image, tmp_path):
     flags = [tiny_vlm, "--dtype", "float32", "--max-model-len", "400", *GREEDY]
     (document := tmp_path / "notes.png").write_text("%PDF-1.4")

@@ -50,6 +50,7 @@ def blocks(text, *languages):
     return [code for language, code in FENCED.findall(text) if language in languages]
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(server, tiny_vlm, tmp_path):
     """A page's examples run in order, and share their names. One marked `py` is only a sketch."""
     cat = photo("chelsea.png", (96, 64))

@@ -101,6 +101,7 @@ async def test_choices_share_one_prefill(engine):
     )
 
 
+@pytest.mark.slow
 async def test_a_blocked_event_loop_is_not_taken_for_a_stall(engine):
     async with engine.open_chat(ask("Hi"), FIXED) as generation:
         time.sleep(5)  # noqa: ASYNC251
@@ -168,6 +169,7 @@ def test_a_blocking_engine_that_cannot_start_says_why(tmp_path):
         Engine(tmp_path).start()
 
 
+@pytest.mark.usefixtures("in_process")
 async def test_closing_ends_open_requests(tiny_llm):
     engine = AsyncEngine(tiny_llm)
     with pytest.raises(EngineUnavailable, match="has not started"):

@@ -108,6 +108,7 @@ def test_a_refusal_in_the_worker_process_reaches_the_user(tiny_llm, tmp_path):
     assert "did not start" not in line  # which is how a crash is reported
 
 
+@pytest.mark.slow
 def test_a_lowered_context_is_logged_and_can_be_filled(tiny_vlm, tmp_path):
     """The checkpoint also has truncation saved in its tokenizer, as some quantized ones do."""
     saved = {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0}

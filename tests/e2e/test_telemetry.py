@@ -313,6 +313,7 @@ def test_a_restart_loses_no_count_and_doubles_none(server, web, set_fault):
     assert_has({name: after[name] - first[name] for name in after}, expected)
 
 
+@pytest.mark.slow
 async def test_the_periodic_line_goes_on_in_a_stall(tiny_llm, monkeypatch, caplog):
     monkeypatch.setattr(monitor, "SUMMARY_EVERY_S", 0.05)
     monkeypatch.setattr(log_lines, "LONG_S", 1)
@@ -359,6 +360,7 @@ async def test_the_periodic_line_goes_on_in_a_stall(tiny_llm, monkeypatch, caplo
         assert parse(text, each.config.model)["generation_tokens_total"] == tokens
 
 
+@pytest.mark.slow
 def test_a_batch_is_not_buried_in_lines(tiny_llm, tmp_path):
     (tmp_path / "in").write_text(json.dumps({"custom_id": 1, "body": body("Hi")}))
     command = [sys.executable, "-Pm", "vergence.frontend.cli", "batch", "in", "-o", "out"]

@@ -1,11 +1,12 @@
 """Whatever happens to the engine, every stream equals its undisturbed run.
 
-VERGENCE_SIMULATION_SEEDS sets how many seeds run over the fake worker. A failure names its seed.
+VERGENCE_SIMULATION_SEEDS raises the slow tier's number of seeds. A failure names its seed.
 """
 
 import os
 
 import numpy as np
+import pytest
 
 from support import fake_worker
 from support.world import CONTEXT, simulate
@@ -89,12 +90,16 @@ class TinyModel:
             plan = Plan(chunks=[Chunk(0, length - 1, length)])
 
 
-def test_over_a_fake_worker():
-    seen = simulate(HashModel(), SEEDS)
+@pytest.mark.parametrize(
+    "seeds", [range(100), pytest.param(range(100, SEEDS), marks=pytest.mark.slow)], ids=str
+)
+def test_over_a_fake_worker(seeds):
+    seen = simulate(HashModel(), seeds)
     events = [*EVENTS, "culprits", "kills blamed on a suspect"]
-    assert all(seen[name] >= SEEDS / 20 for name in events), seen
+    assert all(seen[name] >= len(seeds) / 20 for name in events), seen
 
 
+@pytest.mark.slow
 def test_over_the_real_runner(tiny_vlm):
-    seen = simulate(TinyModel(tiny_vlm), seeds=12)
+    seen = simulate(TinyModel(tiny_vlm), range(12))
     assert all(seen[name] for name in EVENTS), seen

@@ -222,7 +222,7 @@ class World:
 def simulate(model, seeds):
     """Checks each seed's world, and returns how often each kind of event happened in all."""
     seen = Counter()
-    for seed in range(seeds):
+    for seed in seeds:
         world = World(model, seed, seen)
         try:
             world.run()

@@ -67,6 +67,7 @@ def test_gpu_check_on_the_interpreter():
         assert line in report
 
 
+@pytest.mark.slow
 def test_gpu_check_says_when_there_is_no_gpu():
     result = python("-m", "vergence.bench.gpu_check")
     assert (result.returncode, result.stdout) == (2, "")

@@ -28,6 +28,7 @@ def assert_as_on_one_rank(answer, folder, ops):
 
 
 @pytest.mark.parametrize("name", ["awq", "w8a8"])
+@pytest.mark.slow
 async def test_two_ranks_give_the_tokens_of_one(tmp_path, name):
     # The MLP has 231 groups of 32, and each rank's 48 attention outputs end inside one.
     source = save_tiny_text_model(tmp_path / "float", "qwen2", intermediate_size=231 * 32)

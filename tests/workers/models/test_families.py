@@ -91,6 +91,7 @@ async def test_chunked_cached_and_preempted(tiny, name):
     assert limits.step_patches < MIN_PATCHES  # so the encoder ran a layer or two at a time
 
 
+@pytest.mark.slow
 async def test_cogvlm2_on_two_ranks(tiny):
     """Its layers update slices of the hidden states, and only rank 0 does that in place."""
     reference = CogVLM2Reference(folder := tiny("cogvlm2"))
