@@ -83,14 +83,15 @@ async def _start(core: CoreLink) -> Runner:
         sizes = hardware.recorded_sizes(limits.step_sequences)
         return Runner(network, spec, ops, ranks, limits, grammars, sizes, core.report_progress)
 
-    def worst_step() -> Runner:
-        runner = run_largest_prefill(load.limits, make_runner)
+    def worst_step() -> Runner | None:
+        # A restart keeps the first start's limits, so it needs no profile. It still runs the
+        # encoder, or that would compile and check its kernels inside a request's step.
+        runner = None if join.start.limits else run_largest_prefill(load.limits, make_runner)
         if network.vision and spec.vision:
             run_largest_encode(network.vision, spec.vision, load.limits, ops.device)
         return runner
 
-    # A restart keeps the first start's limits, so it has no use for a profiling run.
-    core.send(Loaded(None if join.start.limits else hardware.measure(worst_step)))
+    core.send(Loaded(hardware.measure(worst_step)))
 
     runner = make_runner((await core.expect(Allocate)).limits)
     if not runner.warm_up(hardware.records_at_start):

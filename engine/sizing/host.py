@@ -70,8 +70,8 @@ def has_gpu(root: Path = Path("/")) -> bool:
         pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-        # A container may have a GPU, and so the driver's control device, without a working NVML.
-        return error.args[0] not in absent or (root / "dev/nvidiactl").exists()
+        # A container may have a GPU, and so its device file, without a working NVML.
+        return error.args[0] not in absent or any(root.glob("dev/nvidia[0-9]*"))
     return count > 0
 
 

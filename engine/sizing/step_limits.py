@@ -14,12 +14,12 @@ CPU_STEP_SEQUENCES, GPU_STEP_SEQUENCES = 64, 256
 CPU_STEP_COST_TOKENS, GPU_STEP_COST_TOKENS = 12, 128
 MAX_STEP_PATCHES = 1 << 16
 IDLE_VISION_FACTOR = 4  # when no request is decoding, a step may do this much more vision work
-# On a CPU a decode step is about 50 times faster than an encoder step, so these barely slow images.
+# Decode-only steps between encoder steps. Each is some 50 times shorter, so images barely slow.
 CPU_STEPS_BETWEEN_ENCODES = 3
 
 
 def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> Limits:
-    """From the options and the device's defaults. The memory plan fills in the two zeros."""
+    """From the options and the device's defaults. The memory plan sets the context and blocks."""
     on_gpu = device.is_gpu
     tokens = config.max_num_batched_tokens or (GPU_STEP_TOKENS if on_gpu else CPU_STEP_TOKENS)
     sequences = config.max_num_seqs or (GPU_STEP_SEQUENCES if on_gpu else CPU_STEP_SEQUENCES)

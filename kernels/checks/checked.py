@@ -90,7 +90,7 @@ class _Checker:
         def pack(spec: Any) -> BoundLayer:
             trial = kind.of(spec, self._kernels)
             backend = self._backend(trial)
-            run = trial.confine(getattr(backend, name), checked)
+            run = trial.restrict_to_tested(getattr(backend, name), checked)
             return BoundLayer(run, getattr(backend, f"pack_{name}")(spec))
 
         return pack

@@ -50,8 +50,8 @@ class LayerTrial(Trial):
     @abstractmethod
     def of(cls, spec: Any, ops: Ops[Any, Any]) -> Self: ...
 
-    def confine(self, op: Op, checked: Ops[Any, Any]) -> Op:
-        """The op, with any use that this trial does not cover handed to other checked ops."""
+    def restrict_to_tested(self, op: Op, checked: Ops[Any, Any]) -> Op:
+        """Wraps the op, so that cases which this trial skips run as separate checked ops."""
         return op
 
 
@@ -144,7 +144,7 @@ class LinearTrial(LayerTrial):
         scheme = None if isinstance(spec.weight, Tensor) else Scheme.of(spec.weight)
         if scheme is None and spec.activation is None:
             outputs = min(outputs, 256)  # a plain GEMM runs these, and an LM head is gigabytes
-        batches = ops.quantized_batch_sizes if scheme else (19,)
+        batches = ops.quantized_batch_sizes if scheme else Ops.quantized_batch_sizes
         biased = spec.bias is not None
         return cls(outputs, inputs, scheme, biased, spec.activation, spec.gated, batches)
 
@@ -155,7 +155,7 @@ class LinearTrial(LayerTrial):
             quantizes = ops.numerics.weights["decoder"].kind != "float"
         return INT8_TOLERANCE * (1 + self.gated) if quantizes else TOLERANCES[ops.dtype]
 
-    def confine(self, op: Op, checked: Ops[Any, Any]) -> Op:
+    def restrict_to_tested(self, op: Op, checked: Ops[Any, Any]) -> Op:
         def unfused(
             x: Tensor, layer: Any, norm: Norm | None = None, residual: Tensor | None = None
         ) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..formats import BLOCK_SIZE, Numerics
+from ..formats import Numerics
 from ..ops import LinearSpec, Norm, Ops, PagedBatch
 from . import native, operands
 from .allocators import LINE_BYTES, BufferPool, Bytes, map_pages
@@ -113,8 +113,8 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
 
     def allocate_cache(self, blocks: int, block_size: int, kv_heads: int, dim: int) -> PagedCache:
         operands.require_head_shape(kv_heads, kv_heads, dim)
-        if block_size != BLOCK_SIZE or blocks < 0:
-            raise ValueError(f"A cache is made of blocks of {BLOCK_SIZE} tokens.")
+        if block_size != api.BLOCK_SIZE or blocks < 0:
+            raise ValueError(f"A cache is made of blocks of {api.BLOCK_SIZE} tokens.")
         size = blocks * kv_heads * 2 * block_size * self.numerics.kv_head_bytes(dim)
         memory = map_pages(size + LINE_BYTES, huge=False)  # vector loads may read past the end
         layout = native.struct(
@@ -182,6 +182,8 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
         """
         if self._recording is not None:
             raise RuntimeError("Recordings cannot be nested.")
+        if torch.is_inference_mode_enabled():  # where a reshape that copies passes for a view
+            raise RuntimeError("A recording cannot be checked in inference mode. Use no_grad.")
         self._arena.release_all()
         self._recording = recording = Recording()
         try:

@@ -13,7 +13,7 @@ from .tiling import Arch, GpuInfo, Tiles, ceil_div
 from .unpacking import load_slab, unpack_plane
 from .untyped_triton import tl, triton
 
-# A batch takes the first tiles that hold its rows, or the last.
+# A batch uses the first tile shape with enough rows for it, or else the largest.
 TILES: dict[Arch, list[Tiles]] = {
     "scalar": [Tiles(4, 64, warps=4, stages=2)],
     "ampere": [

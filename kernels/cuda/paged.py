@@ -38,7 +38,7 @@ DECODE_TILES: dict[Arch, Tiles] = {  # their rows grow to hold a group of heads
     "hopper": Tiles(16, 64, warps=4, stages=3),
 }
 DECODE_PROGRAMS_PER_SM = 4
-MIN_SPLITS = 4  # or one long sequence would finish well after many short ones
+MIN_SPLITS = 4  # so that a long sequence does not become the straggler
 MAX_SPLITS = tl.constexpr(64)
 MIN_KEYS_PER_SPLIT = tl.constexpr(128)  # a multiple of every tile's columns
 SPLITS_PER_MERGE_STEP = tl.constexpr(8)

@@ -122,6 +122,11 @@ def test_recording_refuses_torch_ops_that_a_replay_would_skip(stray, name):
     stray(ops.linear(x, layer))  # the refusal ends with the recording
 
 
+def test_recording_refuses_inference_mode_which_hides_copies():
+    with torch.inference_mode(), pytest.raises(RuntimeError, match="inference mode"):
+        CpuOps(CPU_FLOAT32, 1).record(lambda: torch.empty(2, 3).T.contiguous())
+
+
 def test_recording_allows_views_and_allocations():
     ops = CpuOps(CPU_FLOAT32, 1)
     layer, x = random_layer(ops, 8, 4), torch.randn(2, 2, 8)

@@ -32,7 +32,7 @@ class Half(ABC):
     """
 
     def allocate_cache(self, blocks: int, rows: int) -> None:  # noqa: B027 (most keep nothing)
-        """Allocates the state that its spec's `bytes_per_token` and `bytes_per_row` announce."""
+        """Allocates its KV cache, and any state that it keeps for each sequence."""
 
     @abstractmethod
     def __call__(self, x: Tensor, step: StepInputs) -> Tensor:

@@ -39,7 +39,7 @@ class PendingStep:
         return []
 
 
-class Target(NamedTuple):
+class SamplePosition(NamedTuple):
     """One token to sample."""
 
     logits_index: int
@@ -59,15 +59,15 @@ class SamplingStep(PendingStep):
     ) -> None:
         """`logits` has a row for each chunk, followed by one for each of its draft tokens."""
         self._chunks = [(chunk, table[chunk.row]) for chunk in chunks]
-        self._targets = list(_targets(self._chunks))
+        self._positions = list(_positions(self._chunks))
         sampling = [(chunk, row) for chunk, row in self._chunks if row.ends_with(chunk)]
         drafts = [(row.grammar, chunk.draft) for chunk, row in sampling if row.grammar]
         self._masks = grammars.masks(drafts) if drafts else None
         finite, sampled = logits.sum(-1).isfinite(), []
-        if self._targets:
+        if self._positions:
             if not (logits.is_cpu and finite.all()):  # on a GPU, looking would wait for the device
                 logits.masked_fill_(~finite[:, None], 0)
-            sampled = _sample_with_logprobs(logits, self._targets, self._masks, ranks)
+            sampled = _sample_with_logprobs(logits, self._positions, self._masks, ranks)
             table.append([chunk for chunk, _ in sampling], sampled[0])
         super().__init__(Download(logits.device, finite, *sampled))
 
@@ -82,39 +82,39 @@ class SamplingStep(PendingStep):
     def _outcomes(self) -> list[Outcome]:
         finite, *sampled = self._download.lists()
         outcomes: list[Outcome] = [None if is_finite else "corrupt" for is_finite in finite]
-        samples = _to_samples(self._targets, *sampled) if sampled else []
+        samples = _to_samples(self._positions, *sampled) if sampled else []
         mask_failed = iter(self._masks.failed if self._masks else ())
-        for (index, row), each in zip(self._targets, samples, strict=True):
+        for (index, row), each in zip(self._positions, samples, strict=True):
             failed = row.grammar and next(mask_failed)
             if finite[index]:
                 outcomes[index] = "grammar" if failed else each
         return outcomes
 
 
-def _targets(chunks: list[tuple[Chunk, Row]]) -> Iterator[Target]:
+def _positions(chunks: list[tuple[Chunk, Row]]) -> Iterator[SamplePosition]:
     start = 0
     for chunk, row in chunks:
         count = 1 + len(chunk.draft)
         if row.ends_with(chunk):
-            yield Target(start, row)
+            yield SamplePosition(start, row)
             for ahead in range(1, count):
-                yield Target(start + ahead, replace(row, length=row.length + ahead))
+                yield SamplePosition(start + ahead, replace(row, length=row.length + ahead))
         start += count
 
 
 def _sample_with_logprobs(
-    logits: Tensor, targets: list[Target], masks: Masks | None, ranks: Ranks
+    logits: Tensor, positions: list[SamplePosition], masks: Masks | None, ranks: Ranks
 ) -> list[Tensor]:
-    """[tokens], or if any target wants logprobs [tokens, logprobs, top ids, top logprobs]."""
-    if len(targets) < len(logits):
-        logits = logits[upload([target.logits_index for target in targets], logits.device)]
+    """[tokens], or if any position wants logprobs [tokens, logprobs, top ids, top logprobs]."""
+    if len(positions) < len(logits):
+        logits = logits[upload([position.logits_index for position in positions], logits.device)]
 
     def sample_tokens() -> Tensor:
-        tokens = sample(logits, [each.row for each in targets], masks.bitmask if masks else None)
+        tokens = sample(logits, [each.row for each in positions], masks.bitmask if masks else None)
         # A GPU's cumulative sums are not bitwise reproducible, so ranks could sample differently.
         return ranks.broadcast(tokens, source=0)
 
-    if not (counts := _top_logprob_counts(targets)):
+    if not (counts := _top_logprob_counts(positions)):
         return [sample_tokens()]
     reporting = upload([*counts], logits.device)
     logprobs = logits[reporting].log_softmax(-1)  # raw: before penalties, masks and temperature
@@ -123,15 +123,17 @@ def _sample_with_logprobs(
     return [tokens, logprobs.gather(1, tokens[reporting, None])[:, 0], top.indices, top.values]
 
 
-def _top_logprob_counts(targets: list[Target]) -> dict[int, int]:
-    """For the index of each target that wants logprobs, how many alternatives it wants."""
-    counts = (target.row.sampling.logprobs for target in targets)
+def _top_logprob_counts(positions: list[SamplePosition]) -> dict[int, int]:
+    """For the index of each position that wants logprobs, how many alternatives it wants."""
+    counts = (position.row.sampling.logprobs for position in positions)
     return {index: count for index, count in enumerate(counts) if count is not None}
 
 
-def _to_samples(targets: list[Target], tokens: list[int], *logprobs: list) -> list[Sample]:
+def _to_samples(
+    positions: list[SamplePosition], tokens: list[int], *logprobs: list
+) -> list[Sample]:
     """From the result of `_sample_with_logprobs`, once it is on the host."""
-    samples, counts = list(map(Sample, tokens)), _top_logprob_counts(targets)
+    samples, counts = list(map(Sample, tokens)), _top_logprob_counts(positions)
     for (index, count), logprob, ids, values in zip(counts.items(), *logprobs, strict=True):
         samples[index] = Sample(tokens[index], logprob, [*zip(ids, values, strict=True)][:count])
     return samples

@@ -19,7 +19,8 @@ INLINE Ints maximum_int(Ints a, Ints b);
 INLINE Ints nearest(Floats x);
 INLINE Floats swap_lanes(Floats x, int distance);  // lane i takes lane i ^ distance
 
-// x - floor(x), and y * 2^floor(x) for a y near 2^13 and x <= 0. Both may stop short below 2^-64.
+// x - floor(x), and y * 2^floor(x) for a y near 2^13 and x <= 0.
+// Neither need be accurate for results below 2^-64.
 INLINE Floats fraction(Floats x);
 INLINE Floats scale_by_floor(Floats y, Floats x);
 

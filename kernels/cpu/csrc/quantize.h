@@ -54,7 +54,8 @@ INLINE Floats sum_of_four(Floats x) {
     return x + swap_lanes(x, LANES / 2);
 }
 
-// The larger of the positive and the negative sum of each four, with room for four roundings.
+// For each four products that are summed in int16: the larger of their positive and their negative
+// sum, with a margin for rounding.
 INLINE Floats signed_sum_bound(Floats x) {
     return (sum_of_four(absolute(x)) + absolute(sum_of_four(x))) * (0.5f * 127 / 126);
 }

@@ -90,6 +90,7 @@ print(blas, rayon, torch.get_num_threads())
 
 
 @pytest.mark.skipif(usable_cores() < 2, reason="every pool has one thread anyway")
+@pytest.mark.slow
 def test_the_real_libraries_follow_the_variables(tmp_path, monkeypatch):
     clean = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
     monkeypatch.setattr(os, "environ", clean)
@@ -150,5 +151,7 @@ def test_without_nvml_only_the_driver_s_control_device_shows_a_gpu(nvml, tmp_pat
     nvml(status)
     assert not has_gpu(tmp_path)
     (tmp_path / "dev").mkdir()
-    (tmp_path / "dev/nvidiactl").touch()
+    (tmp_path / "dev/nvidiactl").touch()  # the driver, but no card
+    assert not has_gpu(tmp_path)
+    (tmp_path / "dev/nvidia3").touch()
     assert has_gpu(tmp_path)
