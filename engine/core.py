@@ -39,7 +39,7 @@ class Core:
         self._in_flight: deque[Step] = deque()
         self._to_frontend = to_frontend
         self._to_workers = to_workers
-        # The frontend takes silence for a stall, so each of its messages is followed by a step.
+        # The frontend treats silence as a stall, so each message gets a step, even an empty one.
         self._reply_due = False
         # Each of a request's n choices is submitted with the pixels, and one copy is enough.
         self._items: WeakValueDictionary[bytes, EncoderItem] = WeakValueDictionary()

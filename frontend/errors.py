@@ -82,6 +82,10 @@ class RequestTimeout(RequestError):
     status, type, code = 504, "server_error", "request_timeout"
 
 
+def shutting_down() -> EngineUnavailable:
+    return EngineUnavailable("The engine is shutting down.")
+
+
 def internal_error(cause: Exception) -> EngineCrashed:
     """What a client is told of a bug. The caller logs the rest."""
     return EngineCrashed(f"Internal error ({type(cause).__name__}). See the log.")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar, TypeVarTuple
 
-from .errors import EngineUnavailable, ServerOverloaded
+from .errors import ServerOverloaded, shutting_down
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
@@ -35,7 +35,7 @@ class Threads:
     async def run(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         """If the caller is cancelled, work that has not begun is dropped."""
         if self._closed:
-            raise EngineUnavailable("The engine is shutting down.")
+            raise shutting_down()
         async with input_deadline():
             return await asyncio.wrap_future(self._executor.submit(function, *arguments))
 

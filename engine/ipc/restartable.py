@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import AsyncGenerator
+from contextlib import asynccontextmanager
+from typing import Any, Generic
 
 from ..protocol import Message
 from .process import Child, ProcessFailed
 from .transport import Incoming
 
 START_TIMEOUT_S = 60.0
-
-Result = TypeVar("Result")
+ATTEMPTS = 2  # for a job, since a process that died while idle is no fault of the job's
 
 logger = logging.getLogger("vergence")
 
@@ -37,29 +37,25 @@ class RestartableChild(Generic[Incoming]):
         return self._startup is not None and self._startup.done()
 
     def start(self) -> None:
-        """Starts a process in the background, in place of any other. Else the first job does."""
+        """Starts or replaces the process, in the background. The first job does so if need be."""
         if not self._closed:
             self._startup = asyncio.create_task(self._replace_child())
 
-    async def run(
-        self, job: Callable[[Child[Incoming]], Awaitable[Result | None]]
-    ) -> Result | None:
-        """Runs `job`, which sends its request to the child and reads the reply.
+    @asynccontextmanager
+    async def borrow(self) -> AsyncGenerator[Child[Incoming] | None]:
+        """The process, for one job; None if it could not start, or after `close`.
 
-        A job returns None if the child was lost through no fault of its own, as by being killed
-        while idle. It is then retried once on a new process. The result is None if that fails too,
-        or after `close`.
+        It is replaced if it is dead afterwards. So it is if the job raised or was cancelled, since
+        the next job might read that one's reply.
         """
-        for _ in range(2):
-            child, result = await self._started_child(), None
-            try:
-                if child and (result := await job(child)) is not None:
-                    return result
-            finally:
-                # A job that raised or was cancelled may have left its reply for the next to read.
-                if result is None or not (child and child.alive):
-                    self.start()
-        return None
+        child = await self._started_child()
+        try:
+            yield child
+        except BaseException:
+            self.start()
+            raise
+        if not (child and child.alive):
+            self.start()
 
     async def close(self) -> None:
         self._closed = True

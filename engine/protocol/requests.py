@@ -30,7 +30,7 @@ class Admitted(Message, frozen=True):
 
     request_id: int
     cached_tokens: int  # served by the prefix cache
-    has_media: bool = False  # beyond those tokens
+    has_media: bool = False  # whether any lies past those tokens
 
 
 class Preempted(Message, frozen=True):
@@ -69,7 +69,7 @@ class Stats(Struct, kw_only=True, array_like=True):
     batched_sequences: int = 0
     encoder_batches: int = 0
     encoded_items: int = 0
-    encoder_s: float = 0.0  # the time that the workers spent in the encoder
+    encoder_s: float = 0.0  # the workers' total time in the encoder, for users of engine.stats
 
 
 class Outputs(Message, frozen=True):
@@ -77,5 +77,5 @@ class Outputs(Message, frozen=True):
 
     outputs: list[Output]
     stats: Stats
-    # For each running request that had no token before this step: the step's time in the encoder.
+    # This step's encoder time, for each request that has not sampled since its admission.
     encoder_s: dict[int, float] = field(default_factory=dict)

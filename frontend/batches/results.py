@@ -124,7 +124,7 @@ class ResultFile:
                 return
 
     def drop_failures(self) -> Iterator[None]:
-        """Swaps in a copy without them, so that an interruption loses nothing."""
+        """Atomically replaces the file with a copy that has no failed lines."""
         copy_path = self.path.with_name(f".{self.path.name}.vergence-draft")
         copy = ResultFile(copy_path)
         try:

@@ -19,6 +19,8 @@ from .terminal import printable
 
 # A stream gets a keep-alive comment every two seconds, but its images may queue before it starts.
 READ_TIMEOUT_S = 300
+# A missing CA file raises OSError, and a SOCKS proxy ImportError, as it needs another package.
+HTTP_ERRORS = (httpx2.HTTPError, httpx2.InvalidURL, OSError, ImportError)
 MAX_ERROR_BYTES = 1 << 16
 
 
@@ -77,10 +79,10 @@ class RemoteEngine:
                 if not response.is_success:
                     raise _error_in(response)
                 yield response
-        # A SOCKS proxy raises ImportError, since httpx2 needs another package for it.
-        except (httpx2.HTTPError, httpx2.InvalidURL, ImportError, ValueError, LookupError) as error:
+        except (*HTTP_ERRORS, ValueError, LookupError) as error:
             raise RemoteError(
-                f"Cannot talk to {self._url}: {error}. Check that `vergence serve` runs there."
+                f"Cannot talk to {self._url}: {str(error).rstrip('.')}. "
+                "Check that `vergence serve` runs there."
             ) from None
 
 

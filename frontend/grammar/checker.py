@@ -5,14 +5,13 @@ A long chain of references overflows llguidance's stack, and some schemas take i
 
 import asyncio
 import signal
-from functools import partial
 
 from blake3 import blake3
 
 from ...engine.ipc.process import Child, ProcessFailed
-from ...engine.ipc.restartable import RestartableChild
+from ...engine.ipc.restartable import ATTEMPTS, RestartableChild
 from ...engine.protocol import Vocabulary
-from ..errors import EngineUnavailable
+from ..errors import EngineUnavailable, shutting_down
 from ..threads import input_deadline
 from .messages import CheckGrammar, LoadVocabulary, Reply, Verdict
 
@@ -28,7 +27,7 @@ FATAL_SIGNALS: dict[int | None, str] = {
 
 
 class GrammarChecker:
-    """Checks one grammar at a time, and caches the verdicts. The first starts the process."""
+    """Checks one grammar at a time, and caches the verdicts. Its process starts on first use."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._process = RestartableChild[Reply](
@@ -44,7 +43,7 @@ class GrammarChecker:
         if (verdict := self._verdicts.get(digest)) is not None:
             return verdict
         if self._closed:
-            raise EngineUnavailable("The engine is shutting down.")
+            raise shutting_down()
         async with input_deadline():
             await self._lock.acquire()
             # A check that has begun outlives its request: stopping it would cost a new process.
@@ -64,12 +63,15 @@ class GrammarChecker:
     async def _check(self, digest: bytes, grammar: bytes) -> str | None:
         if digest in self._verdicts:  # a request ahead in the queue had the same grammar
             return self._verdicts[digest]
-        verdict = await self._process.run(partial(_compile, grammar))
-        if verdict is not None:
-            if len(self._verdicts) >= MAX_CACHED_VERDICTS:
-                del self._verdicts[next(iter(self._verdicts))]
-            self._verdicts[digest] = verdict
-        return verdict
+        for _ in range(ATTEMPTS):
+            async with self._process.borrow() as child:
+                verdict = await _compile(grammar, child) if child else None
+            if verdict is not None:
+                if len(self._verdicts) >= MAX_CACHED_VERDICTS:
+                    del self._verdicts[next(iter(self._verdicts))]
+                self._verdicts[digest] = verdict
+                return verdict
+        return None
 
 
 async def _compile(grammar: bytes, child: Child[Reply]) -> str | None:

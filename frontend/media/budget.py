@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from ..errors import ImageFetchFailed, InvalidValue, ServerOverloaded
 from .limits import mebibytes
@@ -121,3 +122,15 @@ class FetchBudget:
             )
         self._held[holder] += size
         self.used += size
+
+
+@dataclass(frozen=True)
+class DownloadAllowance:
+    """A download's access to the fetch budget."""
+
+    budget: FetchBudget
+    holder: object
+    timeout_s: float
+
+    async def take(self, size: int) -> None:
+        await self.budget.take(self.holder, size, self.timeout_s)

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import urllib.request
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import aiohttp
@@ -12,14 +11,13 @@ from yarl import URL
 
 from ..errors import ImageFetchFailed
 from .addresses import HostGuard
+from .budget import DownloadAllowance
 from .limits import FETCH_TIMEOUT_S, MAX_CONNECTIONS, MAX_REDIRECTS, Kind
 from .sources import MAX_LOCATION_LENGTH, check_length
 
 REDIRECTS = (301, 302, 303, 307, 308)
 # Some image hosts refuse a library's default User-Agent.
 HEADERS = {"User-Agent": "Vergence", "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
-
-ReserveBytes = Callable[[int], Awaitable[None]]
 
 
 class GuardedResolver(aiohttp.ThreadedResolver):
@@ -51,13 +49,13 @@ class Fetcher:
         await self._direct.close()
         await self._proxied.close()
 
-    async def fetch(self, url: str, reserve: ReserveBytes, kind: Kind = "image") -> bytes:
-        """Returns the body. `reserve` is awaited with each chunk's length before it is kept."""
+    async def fetch(self, url: str, allowance: DownloadAllowance, kind: Kind = "image") -> bytes:
+        """Returns the body. Each chunk is charged to `allowance` before it is kept."""
         try:
             if len(url) > MAX_LOCATION_LENGTH:
                 raise ValueError(f"the URL is longer than {MAX_LOCATION_LENGTH} characters")
             async with asyncio.timeout(self._timeout_s):
-                return await self._follow(URL(url.strip()), reserve, kind)
+                return await self._follow(URL(url.strip()), allowance, kind)
         except TimeoutError:
             reason = f"it did not finish within {self._timeout_s:g} s"
         except (aiohttp.ClientHttpProxyError, aiohttp.ClientProxyConnectionError):
@@ -69,13 +67,13 @@ class Fetcher:
             f"Cannot fetch {url[:200]!r}: {reason:.300}. Check the URL, or send a data URL."
         )
 
-    async def _follow(self, url: URL, reserve: ReserveBytes, kind: Kind) -> bytes:
+    async def _follow(self, url: URL, allowance: DownloadAllowance, kind: Kind) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
             async with await self._get(url) as response:
                 if response.status in REDIRECTS and "Location" in response.headers:
                     url = url.join(URL(response.headers["Location"]))
                 elif response.status == 200:
-                    return await _read_body(response, reserve, kind)
+                    return await _read_body(response, allowance, kind)
                 else:
                     raise ValueError(f"the host answered {response.status} {response.reason}")
         raise ValueError(f"it redirects more than {MAX_REDIRECTS} times")
@@ -102,11 +100,13 @@ def _session(resolver: AbstractResolver) -> aiohttp.ClientSession:
     )
 
 
-async def _read_body(response: aiohttp.ClientResponse, reserve: ReserveBytes, kind: Kind) -> bytes:
+async def _read_body(
+    response: aiohttp.ClientResponse, allowance: DownloadAllowance, kind: Kind
+) -> bytes:
     check_length(response.content_length or 0, kind)
     body = bytearray()
     async for chunk in response.content.iter_any():
         check_length(len(body) + len(chunk), kind)
-        await reserve(len(chunk))
+        await allowance.take(len(chunk))
         body += chunk
     return bytes(body)

@@ -26,7 +26,7 @@ from ..telemetry.trace import RequestTrace
 from ..threads import Threads
 from . import limits, sources
 from .addresses import HostGuard
-from .budget import FetchBudget, PixelBudget, Reservation
+from .budget import DownloadAllowance, FetchBudget, PixelBudget, Reservation
 from .cache import SharedCache
 from .limits import Kind
 from .messages import Decode, Decoded, Header, ReadHeader
@@ -140,9 +140,9 @@ class MediaLoader:
 
     async def _download(self, url: str, kind: Kind, context: _OpenContext) -> bytes:
         timeout_s = limits.FETCH_TIMEOUT_S / 2  # or our own wait would be blamed on the host
-        account = partial(self.fetched.take, context.holder, timeout_s=timeout_s)
+        allowance = DownloadAllowance(self.fetched, context.holder, timeout_s)
         with context.trace.during("fetch"):
-            return await self._fetcher.fetch(url, account, kind)
+            return await self._fetcher.fetch(url, allowance, kind)
 
     async def _read(self, request: MediaRequest, context: _OpenContext) -> bytes:
         source, run = request.source, self._threads.run

@@ -4,11 +4,10 @@ import asyncio
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 
 from ...engine.ipc.process import Child, ProcessFailed
-from ...engine.ipc.restartable import RestartableChild
-from ..errors import EngineUnavailable, InvalidImage, ServerOverloaded
+from ...engine.ipc.restartable import ATTEMPTS, RestartableChild
+from ..errors import EngineUnavailable, InvalidImage, ServerOverloaded, shutting_down
 from .messages import Job, Refused, Reply
 
 logger = logging.getLogger("vergence")
@@ -46,7 +45,7 @@ class MediaPool:
             asyncio.get_running_loop().call_later(CANCEL_GRACE_S, task.cancel)
             raise
         if task.cancelled():
-            raise _shutting_down()
+            raise shutting_down()
         try:
             reply = task.result()
         except ProcessFailed as error:
@@ -76,7 +75,7 @@ class MediaPool:
             ) from None
         if self._closed:
             self._free_slots.release()
-            raise _shutting_down()
+            raise shutting_down()
         # Prefer one that has finished starting, and then the last used, whose caches are warm.
         process = max(reversed(self._idle), key=lambda process: process.ready)
         self._idle.remove(process)
@@ -88,22 +87,26 @@ class MediaPool:
             with suppress(asyncio.CancelledError):
                 task.exception()  # marks it as retrieved, in case the caller was cancelled
 
-        task = asyncio.create_task(process.run(partial(_exchange, job, self._timeout_s)))
+        task = asyncio.create_task(_run_job(process, job, self._timeout_s))
         task.add_done_callback(finished)
         self._running.add(task)
         return task
 
 
-async def _exchange(job: Job, timeout_s: float, child: Child[Reply]) -> Reply | None:
-    """None if the process never acknowledged the job, which then cannot be what killed it."""
+async def _run_job(process: RestartableChild[Reply], job: Job, timeout_s: float) -> Reply | None:
+    """None if no process acknowledged the job, which then cannot be what killed them."""
+    for _ in range(ATTEMPTS):
+        async with process.borrow() as child:
+            if child and await _acknowledges(child, job):
+                return await child.receive(timeout_s)
+    return None
+
+
+async def _acknowledges(child: Child[Reply], job: Job) -> bool:
     child.send(job)
     try:
         await child.receive(ACK_TIMEOUT_S)
     except ProcessFailed as error:
         logger.warning("Replacing an idle decoder: %s", error)
-        return None
-    return await child.receive(timeout_s)
-
-
-def _shutting_down() -> EngineUnavailable:
-    return EngineUnavailable("The engine is shutting down.")
+        return False
+    return True

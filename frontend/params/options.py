@@ -13,6 +13,8 @@ from msgspec import Meta, Struct
 from .tool_choice import MAX_TOOLS, Tool, ToolChoice, ToolUse, choose_tools
 from .validation import convert
 
+UNSET_IF_EMPTY = ("truncation", "mm_processor_kwargs", "chat_template_kwargs")
+
 
 class PromptFields(Struct, frozen=True, kw_only=True):
     """For chats and raw prompts alike. None means the engine's own setting."""
@@ -38,7 +40,7 @@ class ChatFields(PromptFields, frozen=True, kw_only=True):
 
 
 class Options(ChatFields, frozen=True, kw_only=True):
-    """Adds what only the engine's own program may set."""
+    """Adds the options that Python callers may set, and HTTP clients may not."""
 
     trusted: bool = True  # False for other people's input: its media cannot be any local path
     background: bool = False  # low priority: admitted last, and preempted first
@@ -49,7 +51,12 @@ class Options(ChatFields, frozen=True, kw_only=True):
             raise TypeError(
                 f"Unknown option {min(unknown)}. Sampling options go in SamplingParams."
             )
-        return convert(keywords, cls)
+        # Programs write False or an empty value for "not set", and 0, 1 or None for a switch.
+        values = {k: v for k, v in keywords.items() if v or k not in UNSET_IF_EMPTY}
+        for name, loose in [("trusted", (None, 0, 1)), ("literal_placeholders", (0, 1))]:
+            if name in values and values[name] in loose:
+                values[name] = bool(values[name])
+        return convert(values, cls)
 
 
 # The same keywords as TypedDicts, for programs that annotate their own **options.

@@ -8,7 +8,7 @@ from ..media.loader import OpenMedia
 from ..params.options import Options
 from .overflow import overflow_error
 from .prompt import Dropped, TokenLimits
-from .reading import Chat, RawPrompt
+from .reading import Chat
 from .tokenizing import PromptTokenizer, TokenizedPrompt
 from .truncation import shorten
 
@@ -37,12 +37,10 @@ class Fitter:
         self._truncate = options.truncation == "auto"
         self._limits = limits
 
-    def fit(self, content: Chat | RawPrompt) -> Fitted:
+    def fit(self, content: Chat | TokenizedPrompt) -> Fitted:
         if isinstance(content, Chat):
             return self._fit_chat(content)
-        limit = self._limits.refused_from
-        tokenized = self._tokenizer.raw(content.prompt, content.media, self._literal, limit)
-        return Fitted(*self._checked(tokenized, "prompt", can_truncate=False))
+        return Fitted(*self._checked(content, "prompt", can_truncate=False))
 
     def _fit_chat(self, chat: Chat) -> Fitted:
         kept = chat.messages
@@ -65,7 +63,7 @@ class Fitter:
         return Fitted(tokens, media, Dropped(*lost, lost_tokens))
 
     def _tokenize(self, chat: Chat, messages: list[Message]) -> TokenizedPrompt:
-        limit = self._limits.refused_from
+        limit = self._limits.min_refused_length
         return self._tokenizer.chat(messages, chat.variables, self._layouts, self._literal, limit)
 
     def _length(self, tokenized: TokenizedPrompt) -> int:
@@ -84,6 +82,6 @@ class Fitter:
         self, tokenized: TokenizedPrompt, param: str, can_truncate: bool
     ) -> tuple[list[int], list[OpenMedia]]:
         media, context = [self._media[part] for part in tokenized.media], self._limits.max_model_len
-        if tokenized.tokens is None or self._length(tokenized) >= self._limits.refused_from:
+        if tokenized.tokens is None or self._length(tokenized) >= self._limits.min_refused_length:
             raise overflow_error(tokenized, media, self._tokenizer, context, param, can_truncate)
         return tokenized.tokens, media

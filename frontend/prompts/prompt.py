@@ -47,7 +47,7 @@ class TokenLimits:
     count_only: bool = False  # decodes nothing, gives no spans, and may exceed max_model_len
 
     @property
-    def refused_from(self) -> int:
+    def min_refused_length(self) -> int:
         """A prompt of this many tokens or more is refused."""
         if self.count_only:
             return max(2 * self.max_model_len, MAX_COUNTED_TOKENS)

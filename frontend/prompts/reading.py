@@ -27,22 +27,19 @@ class Chat:
         return media_in(self.messages)
 
 
-@dataclass(frozen=True)
-class RawPrompt:
-    prompt: str | list[int]
-    media: list[MediaPart]
-
-
 class InputReader:
     def __init__(self, config: EngineConfig, prompt_format: PromptFormat) -> None:
         self._model = config.model
         self._format = prompt_format
         self._quota = MediaQuota(config, prompt_format.preprocessor)
 
-    def read(self, source: PromptInput, options: Options, limits: TokenLimits) -> Chat | RawPrompt:
+    def read(
+        self, source: PromptInput, options: Options, limits: TokenLimits
+    ) -> Chat | TokenizedPrompt:
+        """A raw prompt has no template to wait for, so it is tokenized at once."""
         if isinstance(source, ChatInput):
             return self._read_chat(source.messages, options, limits)
-        return self._read_raw(source)
+        return self._read_raw(source, options, limits)
 
     def _read_chat(self, messages: Any, options: Options, limits: TokenLimits) -> Chat:
         if not self._format.template:
@@ -52,7 +49,11 @@ class InputReader:
                 "messages",
             )
         truncate = options.truncation == "auto"
-        if not truncate and isinstance(messages, list) and len(messages) > limits.refused_from:
+        if (
+            not truncate
+            and isinstance(messages, list)
+            and len(messages) > limits.min_refused_length
+        ):
             unread = TokenizedPrompt(None, len(messages), [], [])  # each takes a token at least
             tokenizer, context = self._format.prompt_tokenizer, limits.max_model_len
             raise overflow_error(unread, [], tokenizer, context, "messages", can_truncate=True)
@@ -65,13 +66,18 @@ class InputReader:
         original = reader.read(messages)
         kept = self._quota.shorten(original) if truncate else original
         self._quota.check(media_in(kept), "messages")
+        if not options.literal_placeholders:  # only to refuse a mismatch before anything is fetched
+            self._format.prompt_tokenizer.place_images(kept)
         return Chat(original, kept, variables | {"tools": options.shown_tools})
 
-    def _read_raw(self, source: RawInput) -> RawPrompt:
+    def _read_raw(self, source: RawInput, options: Options, limits: TokenLimits) -> TokenizedPrompt:
         if not isinstance(source.images, list | tuple):
             raise InvalidValue("images must be a list.", "images")
         self._quota.check_count("image", len(source.images), "images")
         media = [read_media(image, f"images[{i}]") for i, image in enumerate(source.images)]
         if not isinstance(source.prompt, list | tuple):
             check_text(source.prompt, "prompt")
-        return RawPrompt(source.prompt, media)
+        literal = bool(options.literal_placeholders)
+        return self._format.prompt_tokenizer.raw(
+            source.prompt, media, literal, limits.min_refused_length
+        )

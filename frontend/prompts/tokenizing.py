@@ -63,8 +63,8 @@ class PromptTokenizer:
             return TokenizedPrompt(None, len(messages), media_in(messages), texts)
         if count := self._count_if_far_too_long(texts, limit):
             return TokenizedPrompt(None, count, media_in(messages), texts)
-        if self._placeholders and not literal:
-            messages = list(map(self._placeholders.place_images, messages))
+        if not literal:
+            messages = self.place_images(messages)
         text, images = self._template.render(messages, variables), media_in(messages)
         captions = [layouts[part].caption if part in layouts else ("", "") for part in images]
         if any(map(any, captions)):
@@ -107,6 +107,12 @@ class PromptTokenizer:
                 "prompt",
             )
         return self._checked(tokens, images, texts, "prompt")
+
+    def place_images(self, messages: list[Message]) -> list[Message]:
+        """Moves images to the placeholders that users typed, or raises if the counts differ."""
+        if not self._placeholders:
+            return messages
+        return list(map(self._placeholders.place_images, messages))
 
     def opens_reasoning(self, tokens: list[int]) -> bool:
         """Whether the prompt's last turn has a <think> that it does not close."""

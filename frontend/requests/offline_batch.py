@@ -22,7 +22,7 @@ Messages = Sequence[dict[str, Any]]
 BatchItem = Messages | str | tuple[str, *tuple[ImageSource | Sequence[ImageSource], ...]]
 
 
-class ChatEngine(Protocol):
+class OpensChats(Protocol):
     def open_chat(
         self, messages: Messages, params: SamplingParams | None = None, **options: Any
     ) -> AbstractAsyncContextManager[Generation]: ...
@@ -31,7 +31,7 @@ class ChatEngine(Protocol):
 class BatchRunner:
     """All its batches share one limit on open items, so that they never fill the queue."""
 
-    def __init__(self, engine: ChatEngine, window: int, retry_for_s: float) -> None:
+    def __init__(self, engine: OpensChats, window: int, retry_for_s: float) -> None:
         self._engine = engine
         self._window = window
         self._open_items = asyncio.Semaphore(window)

@@ -151,7 +151,7 @@ class ChoiceTrace:
             self.move("decode", now)
 
     def ended(self, output_tokens: int, complete: bool, error: RequestError | None) -> None:
-        """It has left the journal. This comes before `delivered`, unless a stop string ended it."""
+        """It left the journal: before `delivered`, or after it if a stop string matched."""
         if not self.finish_reason:
             self.output_tokens, self.error = output_tokens, error and type(error)
             if not complete:

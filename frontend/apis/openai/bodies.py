@@ -13,8 +13,10 @@ from ...params.validation import convert, log_ignored
 from ...prompts import ChatInput, PromptInput, RawInput, text_or_chat
 
 # The prompt builder validates messages; message_schema.py describes them under this name.
-Message = Annotated[Any, Meta(extra_json_schema={"$ref": "#/components/schemas/Message"})]
-Conversation = list[Message]
+UnvalidatedMessage = Annotated[
+    Any, Meta(extra_json_schema={"$ref": "#/components/schemas/Message"})
+]
+Conversation = list[UnvalidatedMessage]
 
 
 class StreamOptions(Struct, frozen=True):

@@ -10,6 +10,7 @@ import pytest
 from support.photos import encoded, noise
 from vergence.frontend.errors import ImageFetchFailed, InvalidImage
 from vergence.frontend.media.addresses import HostGuard
+from vergence.frontend.media.budget import DownloadAllowance, FetchBudget
 from vergence.frontend.media.fetch import Fetcher
 
 FILE = encoded(noise(0))
@@ -76,12 +77,10 @@ async def mock(monkeypatch):
 
 
 async def fetch(url, allowed=("127.0.0.1",), timeout_s=20):
-    async def reserve(_):
-        pass
-
+    allowance = DownloadAllowance(FetchBudget(1 << 30, 1 << 30), object(), timeout_s)
     fetcher = Fetcher(HostGuard(allowed), timeout_s)
     try:
-        return await fetcher.fetch(url, reserve)
+        return await fetcher.fetch(url, allowance)
     finally:
         await fetcher.close()
 

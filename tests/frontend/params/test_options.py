@@ -17,6 +17,13 @@ def test_a_keyword_of_the_wrong_type_is_refused_by_name(keywords):
     assert [caught.value.param] == list(keywords)
 
 
+def test_loose_values_mean_what_they_were_released_as():
+    loose = {"truncation": False, "mm_processor_kwargs": [], "literal_placeholders": 1}
+    assert Options.from_keywords(loose) == Options(literal_placeholders=True)
+    trust = [Options.from_keywords({"trusted": value}).trusted for value in (None, 0, 1)]
+    assert trust == [False, False, True]
+
+
 def test_a_sampling_option_as_a_keyword_says_where_it_goes():
     with pytest.raises(TypeError, match=r"temperature.*SamplingParams"):
         Options.from_keywords({"temperature": 0})

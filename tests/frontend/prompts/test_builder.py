@@ -196,3 +196,11 @@ PromptFormat(EngineConfig(), checkpoint, read_spec(checkpoint))
 print("torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script, tiny_vlm]) == b"False\n"
+
+
+async def test_a_placeholder_mismatch_is_refused_before_any_media_is_opened(tiny, monkeypatch):
+    monkeypatch.setattr(tiny.media, "open", None)
+    with pytest.raises(ImagePlaceholderMismatch):
+        await tiny.chat(ask("<image> or <image>?", A))
+    with pytest.raises(ImagePlaceholderMismatch):
+        await tiny.raw("<image> or <image>?", [A])
