@@ -27,7 +27,7 @@ from .terminal import note
 SAMPLING_FLAGS = {
     "temperature": (float, "0 to 2, where 0 is greedy (default: the checkpoint's)"),
     "max_tokens": (int, "The longest answer (default: what the context leaves)"),
-    "seed": (int, "Fixes the draws"),
+    "seed": (int, "Makes sampling reproducible"),
 }
 INPUT_WAIT_S = 3
 MAX_INPUT_BYTES = 16 * MIB

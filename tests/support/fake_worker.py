@@ -25,7 +25,7 @@ def embedding(encoder_item, row):
     return hash((int(encoder_item.pixels[0]), row, 0))
 
 
-def draw(state, sampling, output_index):
+def next_token(state, sampling, output_index):
     value = hash((state, sampling.seed, output_index))
     if sampling.seed == REPEATS and value // VOCABULARY % 10:
         return 4 + output_index % 7
@@ -43,7 +43,7 @@ def undisturbed(prompt, spans, items, sampling):
     for value in inputs:
         state = hash((state, hash((state, value))))
     while True:
-        output.append(draw(state, sampling, len(output)))
+        output.append(next_token(state, sampling, len(output)))
         if output[-1] in sampling.stop_token_ids or len(output) == sampling.max_tokens:
             return output
         state = hash((state, hash((state, output[-1]))))
@@ -126,7 +126,9 @@ class FakeWorker:
             state = NAN if NAN in (state, self.kv[slot]) else hash((state, self.kv[slot]))
         samples = []
         if chunk.stop == len(row.tokens):
-            row.tokens.append(draw(state, request.sampling, chunk.stop - request.prompt_length))
+            row.tokens.append(
+                next_token(state, request.sampling, chunk.stop - request.prompt_length)
+            )
             samples.append(Sample(row.tokens[-1]))
         return "corrupt" if state == NAN else samples
 

@@ -14,18 +14,18 @@ from vergence.frontend.telemetry.log_handler import MAX_WAITING_LINES, Backgroun
 def test_an_unread_pipe_blocks_nobody_and_every_line_is_written_or_counted(blocking):
     source, sink = os.pipe()
     os.set_blocking(sink, blocking)
-    outlet, count = BackgroundLogHandler(sink), 3 * MAX_WAITING_LINES
+    handler, count = BackgroundLogHandler(sink), 3 * MAX_WAITING_LINES
 
     def log(text):
-        outlet.handle(logging.makeLogRecord({"msg": text}))
+        handler.handle(logging.makeLogRecord({"msg": text}))
 
     for number in range(count):
         log(f"line {number:040}")
     with os.fdopen(source) as pipe, ThreadPoolExecutor() as threads:
         reading = threads.submit(pipe.read)
-        outlet.flush()
+        handler.flush()
         log("the last")
-        outlet.flush()
+        handler.flush()
         os.close(sink)
         text = reading.result()
 
@@ -41,7 +41,7 @@ def test_a_finalizer_may_log_at_any_point():
     """asyncio's do, from whichever thread sets off the collector."""
     script = """
 import gc, logging
-from vergence.frontend.telemetry.outlet import BackgroundLogHandler
+from vergence.frontend.telemetry.log_handler import BackgroundLogHandler
 
 class Litter:
     def __init__(self):
@@ -49,13 +49,13 @@ class Litter:
     def __del__(self):
         logging.error("collected")
 
-logging.basicConfig(handlers=[outlet := BackgroundLogHandler(1)])
+logging.basicConfig(handlers=[handler := BackgroundLogHandler(1)])
 left = iter(range(3000))
 gc.callbacks.append(lambda phase, _: phase == "stop" and next(left, 0) and Litter())
 gc.set_threshold(1)
 for _ in range(300):
     logging.error("a line")
-    outlet.flush()
+    handler.flush()
 gc.callbacks.clear()
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=30)
