@@ -33,8 +33,9 @@ def interpreted(*arguments):
 @pytest.mark.slow
 def test_the_kernels_and_their_fallback():
     report = interpreted("-m", "pytest", "-q", *sorted(INTERPRETER.glob("check_*.py")))
-    assert " passed" in report
-    assert "skipped" not in report
+    summary = report.splitlines()[-1]
+    assert " passed" in summary
+    assert "skipped" not in summary
 
 
 @pytest.mark.slow
