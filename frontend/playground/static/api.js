@@ -6,11 +6,16 @@ const GET_TIMEOUT_MS = 10_000;
 const UPLOAD_TIMEOUT_MS = 300_000;
 const READ_TIMEOUT_MS = 30_000; // a paused stream gets a keep-alive comment every two seconds
 
-export class ApiError extends Error {
+class ApiError extends Error {
   /** `status` is absent if there was no response, or if the stream had begun. */
-  constructor(message, status) {
+  constructor({ message, code, param }, status) {
     super(message);
-    this.status = status;
+    Object.assign(this, { code, param, status });
+  }
+
+  /** Whether the fault lies in reaching a ready server, rather than in the request. */
+  get isOutage() {
+    return [undefined, 401, 502, 503, 504].includes(this.status);
   }
 }
 
@@ -39,10 +44,10 @@ export async function* streamChat(request, stop) {
       if (line === "data: [DONE]") return;
       if (!line.startsWith("data: ")) continue;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new ApiError(chunk.error.message);
+      if (chunk.error) throw new ApiError(chunk.error);
       yield chunk;
     }
-    throw new ApiError("The connection to the server was lost.");
+    throw new ApiError({ message: "The connection to the server was lost." });
   } finally {
     clearTimeout(timer);
     connection.abort();
@@ -57,13 +62,13 @@ async function call(path, body, signal) {
     body: JSON.stringify(body),
   };
   const response = await fetch(urlOf(path), { headers, signal, ...post }).catch(() => {
-    throw new ApiError("The server cannot be reached. Check that it is still running.");
+    throw new ApiError({ message: "The server cannot be reached. Check that it is still running." });
   });
   if (response.ok) return response;
-  if (response.status === 401) keyWasRefused(headers);
+  if (response.status === 401) keyWasRefused(headers, { isPoll: !post });
   const errorBody = await response.json().catch(() => null); // a proxy's may not be JSON
   const fallback = `The server answered ${response.status} ${response.statusText}`;
-  throw new ApiError(errorBody?.error?.message ?? fallback, response.status);
+  throw new ApiError(errorBody?.error?.message ? errorBody.error : { message: fallback }, response.status);
 }
 
 async function* linesOf(response, beforeWaiting) {

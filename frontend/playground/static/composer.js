@@ -1,8 +1,13 @@
 // The draft: the text being typed, and the images dropped, pasted or picked for it.
 
 import { Attachment } from "./attachment.js";
-import { byId, notify } from "./dom.js";
+import { byId } from "./dom.js";
+import { notify } from "./notice.js";
+import { showPanel } from "./panel.js";
 import { imageDetail } from "./settings.js";
+import { recordRemoval } from "./undo.js";
+
+const IME_KEY_CODE = 229; // Safari's only sign that an Enter confirmed composed text
 
 const box = byId("question");
 let images = [];
@@ -15,7 +20,10 @@ export const isEmpty = ({ text, images }) => !text.trim() && !images.length;
 /** Resolves once every file attached so far has been read. */
 export const filesRead = () => reading;
 
-export const focusDraft = () => box.focus();
+export function focusDraft() {
+  showPanel(false);
+  box.focus();
+}
 
 export const countDraftImages = () => images.forEach((image) => image.count(imageDetail()));
 
@@ -25,17 +33,35 @@ export function takeDraft() {
   return taken;
 }
 
+/** `first` ahead of `second`, though its images may go further back, at `imageIndex`. */
+export function joinDrafts(first, second, imageIndex = 0) {
+  return {
+    text: [first.text, second.text].filter(Boolean).join("\n"),
+    images: second.images.toSpliced(imageIndex, 0, ...first.images),
+  };
+}
+
 /** Puts a question back, ahead of whatever has been written since. */
-export function restoreDraft(question) {
-  show([question.text, box.value].filter(Boolean).join("\n"), [...question.images, ...images]);
+export function restoreDraft(question, imageIndex) {
+  const joined = joinDrafts(question, draft(), imageIndex);
+  show(joined.text, joined.images);
+}
+
+/** Takes a restored question out again. Its text stays if it has been changed. */
+export function withdraw(question) {
+  const isUnchanged = question.text && `${box.value}\n`.startsWith(`${question.text}\n`);
+  const text = isUnchanged ? box.value.slice(question.text.length + 1) : box.value;
+  show(text, images.filter((image) => !question.images.includes(image)));
 }
 
 export function setUpComposer() {
   box.oninput = fitBox;
+  new ResizeObserver(fitBox).observe(box.closest("main")); // turned, or shown again after the panel
   box.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    const isComposing = event.isComposing || event.keyCode === IME_KEY_CODE;
+    if (event.key !== "Enter" || event.shiftKey || isComposing) return;
     event.preventDefault();
-    byId("composer").requestSubmit();
+    if (!event.repeat) byId("composer").requestSubmit(); // a held Enter may have pressed Edit or Stop
   };
   byId("pick").onclick = () => byId("picker").click();
   byId("picker").onchange = ({ target }) => {
@@ -43,14 +69,26 @@ export function setUpComposer() {
     target.value = ""; // so that the same file can be picked again
   };
   byId("tray").onclick = ({ target }) => {
-    const removed = target.closest(".remove")?.parentElement;
-    if (!removed) return;
-    show(box.value, images.filter((image) => image.node !== removed));
-    notify("");
-    focusDraft();
+    const node = target.closest(".remove")?.parentElement;
+    if (node) remove(images.find((image) => image.node === node));
   };
-  addEventListener("paste", (event) => attach(event.clipboardData.files));
+  byId("tray").addEventListener("refused", ({ target }) => target.scrollIntoView({ block: "nearest" }));
+  addEventListener("paste", paste);
   acceptDrops();
+}
+
+function remove(image) {
+  const removed = { text: "", images: [image] };
+  recordRemoval({ label: `${image.name} removed`, draft: removed, imageIndex: images.indexOf(image) });
+  withdraw(removed);
+  notify("");
+  focusDraft();
+}
+
+/** Office programs copy text along with a picture of it. Another field takes only the text. */
+function paste({ target, clipboardData }) {
+  const isOtherField = target !== box && target.matches("input, textarea");
+  if (!(isOtherField && clipboardData.getData("text/plain"))) attach(clipboardData.files);
 }
 
 function acceptDrops() {
@@ -79,12 +117,20 @@ function attach(files) {
   for (const file of files) {
     reading = reading // one after another, to keep their order
       .then(() => Attachment.read(file))
-      .then((image) => show(box.value, [...images, image]))
+      .then((image) => {
+        show(box.value, [...images, image]);
+        showRefusedOr(image);
+      })
       .catch((error) => {
         errors.push(error.message);
         notify(errors.join(" "));
       });
   }
+}
+
+/** The tray scrolls, and a reason matters more than the newest image. */
+function showRefusedOr(image) {
+  (byId("tray").querySelector(".refused") ?? image.node).scrollIntoView({ block: "nearest" });
 }
 
 function show(text, shown) {

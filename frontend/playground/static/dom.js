@@ -10,10 +10,5 @@ export function element(tag, ...children) {
   return made;
 }
 
-/** Shows an error above the composer; an empty one hides it. */
-export function notify(message) {
-  byId("notice").textContent = message;
-}
-
 export const formatNumber = (value, decimals = 0) =>
   value.toLocaleString("en", { maximumFractionDigits: decimals });

@@ -1,11 +1,13 @@
 // The API key: asks for it when the server refuses a call, and keeps it for the life of the tab.
 
-import { byId, notify } from "./dom.js";
+import { byId } from "./dom.js";
+import { clearOutageNotice } from "./notice.js";
+import { withStorage } from "./storage.js";
 
 const STORAGE_KEY = `vergence-key:${location.pathname}`;
 
 const dialog = byId("key-dialog");
-let key = withStorage((storage) => storage.getItem(STORAGE_KEY)) ?? "";
+let key = withStorage("sessionStorage", (storage) => storage.getItem(STORAGE_KEY)) ?? "";
 let refused = false;
 
 export const usesKey = () => refused || key !== "";
@@ -19,10 +21,20 @@ export function authorization() {
 }
 
 /** `sent` is what `authorization` gave for the call that got a 401. */
-export function keyWasRefused(sent) {
+export function keyWasRefused(sent, { isPoll }) {
   if (sent.authorization !== authorization().authorization) return; // the key has changed since
+  if (refused && isPoll) return; // the user has been asked, and may have said "Not now"
   refused = true;
   askForKey(key ? "The server did not accept that key." : "");
+}
+
+/** A server that refused the key, or the lack of one, may be started again with other flags. */
+export function keyWasAccepted() {
+  if (!refused) return;
+  refused = false;
+  byId("change-key").hidden = !key;
+  dialog.close();
+  clearOutageNotice();
 }
 
 export function setUpKey() {
@@ -33,10 +45,10 @@ export function setUpKey() {
     event.preventDefault();
     key = byId("key").value.trim();
     refused = false;
-    withStorage((storage) => storage.setItem(STORAGE_KEY, key));
+    withStorage("sessionStorage", (storage) => storage.setItem(STORAGE_KEY, key));
     event.target.reset();
     dialog.close();
-    notify("");
+    clearOutageNotice();
     dispatchEvent(new Event("keychange"));
   };
 }
@@ -45,13 +57,4 @@ function askForKey(error) {
   byId("change-key").hidden = false;
   byId("key-error").textContent = error;
   if (!dialog.open) dialog.showModal();
-}
-
-/** A browser that blocks cookies blocks storage too. The key then lasts until a reload. */
-function withStorage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null;
-  }
 }

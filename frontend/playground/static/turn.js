@@ -2,21 +2,48 @@
 
 import { element, formatNumber, fromTemplate } from "./dom.js";
 
+const CUT_OFF = "The page was closed before this answer ended.";
+
 export class Turn {
   node = fromTemplate("turn-template");
   answer = "";
+  #reasoning = "";
+  #ending; // { figures, error }, once the answer has ended
   #sentMs = performance.now();
   #firstMs;
   #lastMs;
-  #chunks = 0;
   #usage;
   #finishReason;
 
-  constructor(question, request) {
-    this.question = question;
-    this.request = request;
-    this.find(".images").append(...question.images.map((image) => image.node));
+  /** The inverse of `toJSON`. */
+  static restore(saved) {
+    const turn = new Turn(saved);
+    turn.#write(saved.reasoning, saved.answer);
+    turn.#showEnding(saved.ending);
+    return turn;
+  }
+
+  /** `index` is its place in the conversation, and `settings` are those that it was asked with. */
+  constructor({ index, question, settings }) {
+    Object.assign(this, { index, question, settings });
     this.find(".question").textContent = question.text;
+  }
+
+  toJSON() {
+    const { index, question, settings, answer } = this;
+    const ending = this.#ending ?? { figures: this.#figures(), error: CUT_OFF };
+    return { index, question, settings, reasoning: this.#reasoning, answer, ending };
+  }
+
+  /** The images move here, from the composer or from the turn that this one replaces. */
+  appendTo(transcript) {
+    this.find(".images").append(...this.question.images.map((image) => image.node));
+    transcript.append(this.node);
+  }
+
+  setRetrying(retrying) {
+    this.node.ariaBusy = String(retrying);
+    this.node.classList.toggle("retrying", retrying);
   }
 
   find(selector) {
@@ -25,11 +52,7 @@ export class Turn {
 
   /** Whether any output has arrived. */
   get begun() {
-    return this.#chunks > 0;
-  }
-
-  get messages() {
-    return [this.request.messages.at(-1), { role: "assistant", content: this.answer }];
+    return this.#firstMs !== undefined;
   }
 
   add(chunk) {
@@ -39,28 +62,35 @@ export class Turn {
     if (!delta.content && !delta.reasoning_content && !finishReason) return;
     this.#lastMs = performance.now();
     this.#firstMs ??= this.#lastMs;
-    this.#chunks++;
-    if (delta.reasoning_content) {
-      this.find(".reasoning").hidden = false;
-      this.find(".reasoning p").append(delta.reasoning_content);
-    }
     // Many models start with a space, which the chat template would double next turn.
-    const text = this.answer ? delta.content : delta.content?.trimStart();
-    if (text) {
-      this.answer += text;
-      this.find(".answer").append(text);
+    this.#write(delta.reasoning_content, this.answer ? delta.content : delta.content?.trimStart());
+  }
+
+  /** `error` says why, if the answer broke off. */
+  end(error) {
+    const figures = this.#figures();
+    if (this.#finishReason === "length") figures.push(["", "token limit reached"]);
+    if (!this.#finishReason && !error) figures.push(["", "stopped"]);
+    this.#showEnding({ figures, error });
+  }
+
+  #write(reasoning, answer) {
+    if (reasoning) {
+      this.#reasoning += reasoning;
+      this.find(".reasoning").hidden = false;
+      this.find(".reasoning p").append(reasoning);
+    }
+    if (answer) {
+      this.answer += answer;
+      this.find(".answer").append(answer);
     }
   }
 
-  /** `error` is the server's message, if the answer broke off. */
-  end(error = "") {
-    const figures = this.#figures().map(([value, label]) =>
-      element("li", element("b", value), ` ${label}`),
-    );
-    if (this.#finishReason === "length") figures.push(element("li", "token limit reached"));
-    if (!this.#finishReason && !error) figures.push(element("li", "stopped"));
-    this.find(".figures").append(...figures);
-    this.find(".error").textContent = error;
+  #showEnding(ending) {
+    this.#ending = ending;
+    const item = ([value, label]) => element("li", element("b", value), ` ${label}`);
+    this.find(".figures").append(...ending.figures.map(item));
+    this.find(".error").textContent = ending.error;
     this.node.normalize();
     this.node.ariaBusy = "false";
   }

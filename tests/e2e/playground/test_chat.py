@@ -3,125 +3,38 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from support.photos import ask, data_url, encoded, noise
-from support.prerequisites import require
 from support.serving import CHAT, http, is_at_rest, wait_for, with_faults
 from vergence.bench.server import LocalServer
 
-CHROMIUM = shutil.which("chromium")
-NOT_LOCALHOST = "playground.test"  # resolves to loopback, but is not a secure context
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--no-proxy-server",
-    f"--host-resolver-rules=MAP {NOT_LOCALHOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-TIMEOUT_MS = 90_000
+from .tab import (
+    NOT_LOCALHOST,
+    add_request_fields,
+    assert_composer_holds,
+    dispatch_files,
+    fill_settings,
+    finished,
+    pick,
+    send,
+    visit,
+)
+
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b> &amp;'
 HARD_TO_QUOTE = 'It\'s "$HOME" `id` $(id) !! \\n \\\nJSON\n\t\'\'\' """ é 🙂 \x7f\u2028'
 KEY = "s3cret-key"
-DISPATCH_FILES = """async ([type, files]) => {
-    const data = new DataTransfer();
-    for (const [name, bytes] of files) data.items.add(new File([new Uint8Array(bytes)], name));
-    const options = { bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data };
-    const event = new (type === "paste" ? ClipboardEvent : DragEvent)(type, options);
-    document.activeElement.dispatchEvent(event);
-}"""
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def browser():
-    require(CHROMIUM, "a browser: put chromium on PATH")
-    expect.set_options(timeout=TIMEOUT_MS)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
-
-
-@contextmanager
-def visit(browser, url, upstream=None):
-    """Opens a tab, and fails on any script error or any request outside `url`.
-
-    With `upstream`, requests under `url` are forwarded there, as a reverse proxy would do.
-    """
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.set_default_timeout(TIMEOUT_MS)
-        page.errors, page.sent, crashes, urls = [], [], [], []
-        page.on("pageerror", crashes.append)
-        page.on("console", lambda line: line.type == "error" and page.errors.append(line.text))
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("request", lambda it: it.url.endswith(CHAT) and page.sent.append(it.post_data_json))
-        if upstream:
-            page.route("**", lambda it: it.continue_(url=it.request.url.replace(url, upstream)))
-        page.goto(url)
-        yield page
-        assert not crashes
-        assert not [error for error in page.errors if "Failed to load resource" not in error]
-        assert not [each for each in urls if not each.startswith((url, upstream or url, "data:"))]
-
-
-@pytest.fixture
-def page(browser, server):
-    with visit(browser, f"{server.url}/") as opened:
-        expect(opened.locator("#status")).to_have_text("Ready")
-        fill_settings(opened, temperature=0, max_tokens=8)
-        yield opened
-
-
-def fill_settings(page, **settings):
-    for name, value in settings.items():
-        page.locator(f"#settings [name={name}]").fill(str(value))
-
-
-def add_request_fields(page, **fields):
-    """Adds fields to the page's requests, to control what the random model writes."""
-    page.route(
-        f"**{CHAT}", lambda route: route.continue_(post_data=route.request.post_data_json | fields)
-    )
-
-
-def dispatch_files(page, event, files):
-    page.evaluate(DISPATCH_FILES, [event, [[name, list(data)] for name, data in files.items()]])
-
-
-def pick(page, name, data):
-    with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Add images").press("Enter")
-    chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": data})
-
-
-def send(page, text):
-    page.get_by_label("Message").fill(text)
-    page.get_by_label("Message").press("Enter")
-
-
-def finished(page, count=1):
-    """Waits until `count` turns have finished, and returns the last."""
-    expect(page.locator(".turn[aria-busy=false]")).to_have_count(count)
-    return page.locator(".turn").last
 
 
 def answer_to(web, request, **options):
     whole = web.post(CHAT, json=request | {"stream": False}, **options).json()
     return whole["choices"][0]["message"]["content"], whole["usage"]
-
-
-def assert_composer_holds(page, text, names):
-    expect(page.get_by_label("Message")).to_have_value(text)
-    expect(page.locator("#tray .name")).to_have_text(names)
 
 
 def copied_code(page, language):
@@ -242,12 +155,14 @@ def test_markup_stays_text_and_reasoning_is_shown_apart(page):
     expect(turn.locator(".reasoning")).to_be_hidden()
 
     # The tiny model cannot reason, so this stream is a fake.
-    deltas = [{"content": "", "reasoning_content": MARKUP}, {"content": "Yes"}]
+    deltas = [{"content": "", "reasoning": MARKUP, "reasoning_content": MARKUP}, {"content": "Yes"}]
     events = [*({"choices": [{"delta": it}]} for it in deltas), {"error": {"message": MARKUP}}]
     body = "".join(f": keep-alive\n\ndata: {json.dumps(event)}\n\n" for event in events)
     page.route(f"**{CHAT}", lambda route: route.fulfill(body=body))
     send(page, "Think")
     shown = finished(page, 2).locator(".reasoning p, .answer, .error")
+    expect(shown).to_have_text([MARKUP, "Yes", MARKUP])
+    page.reload()
     expect(shown).to_have_text([MARKUP, "Yes", MARKUP])
     assert (page.locator("img[src=x]").count(), page.title()) == (0, "Vergence playground")
     assert not page.errors
@@ -357,7 +272,8 @@ def enter_a_wrong_key_and_the_right_one(page):
     expect(page.locator("#notice")).to_contain_text("The API key is missing or wrong")
     assert_composer_holds(page, "Hello", [])
     page.keyboard.type(f"{KEY}\n")
-    page.reload()  # the tab remembers the key
+    page.reload()  # the tab remembers the key, and nothing else does
+    assert KEY not in json.dumps(page.context.storage_state(indexed_db=True))
 
 
 def ask_while_loading(page, server):
@@ -369,6 +285,7 @@ def ask_while_loading(page, server):
     assert_composer_holds(page, "Hello", ["a.png"])
     server.processes()["worker 0"].resume()
     expect(page.locator("#status")).to_have_text("Ready")
+    expect(page.locator("#notice")).to_be_hidden()
     expect(page.locator("#tray .cost")).to_contain_text("tokens")
     page.keyboard.press("Enter")
     finished(page)
@@ -402,4 +319,5 @@ def ask_while_dying(page, server):
     expect(page.locator("#status")).to_have_text("Offline")
     turn.get_by_role("button", name="Retry").click()
     expect(page.locator("#notice")).to_contain_text("cannot be reached")
-    assert_composer_holds(page, "Again", [])
+    expect(finished(page, 2).locator(".question")).to_have_text("Again")
+    assert_composer_holds(page, "", [])
