@@ -1,5 +1,6 @@
 """Gives layers their tensors from a checkpoint, and checks that every tensor is used."""
 
+import logging
 import pickle
 import zlib
 from collections.abc import Callable, Iterator
@@ -18,11 +19,15 @@ from ...engine.errors import StartupError
 from ...engine.specs import ModelSpec
 from ...kernels.ops import Ops
 from ..ranks import Ranks
+from .damage import find_damage
 
 # Older checkpoints store this buffer, which is derived from the config.
 DERIVED_SUFFIX = "rotary_emb.inv_freq"
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MAX_NAMES_SHOWN = 5
+LFS_POINTER = b"version https://git-lfs"
+
+logger = logging.getLogger("vergence")
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,18 @@ class Weights:
     def open(self) -> Iterator[Self]:
         """On exit, an unread tensor is an error: the config does not describe this checkpoint."""
         with ExitStack() as stack:
-            for path in map(self.checkpoint.path, self.checkpoint.weight_files()):
-                self._readers.update(_map_file(path, stack))
+            paths = map(self.checkpoint.path, self.checkpoint.weight_files())
+            files = [(path, _map_file(path, stack)) for path in paths]
+            for _, readers in files:
+                self._readers.update(readers)
             self._unread.update(name for name in self._readers if not name.endswith(DERIVED_SUFFIX))
-            yield self
+            try:
+                yield self
+            finally:  # after loading, when the pages are cached; damage may also be why it failed
+                for path, readers in files[self.ranks.rank :: self.ranks.size]:
+                    tensors = {name: read() for name, read in readers.items()}
+                    if damage := find_damage(tensors, self.report_progress):
+                        logger.warning("%s looks damaged: %s. Download it again.", path, damage)
         if self._unread:
             raise StartupError(
                 f"{self.checkpoint.name} has {len(self._unread)} tensor(s) that its config.json "
@@ -117,6 +130,11 @@ class DummyWeights(Weights):
 def _map_file(path: Path, stack: ExitStack) -> dict[str, Callable[[], Tensor]]:
     """A reader for each tensor of a file, valid while the stack is open."""
     try:
+        with path.open("rb") as start:
+            if start.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise StartupError(
+                    f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder."
+                )
         if path.suffix == ".bin":
             tensors = torch.load(path, "cpu", weights_only=True, mmap=True)  # runs no pickled code
             return {name: tensor.detach for name, tensor in tensors.items()}
