@@ -6,6 +6,7 @@ the core over ZeroMQ, encrypted, with a key that is handed to them through Ray.
 
 import asyncio
 import logging
+import os
 from typing import Any
 
 import ray
@@ -15,18 +16,24 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..errors import StartupError, VergenceError
 from ..protocol import FromWorker, Join, Start
-from .executor import WORKER_MODULE, Worker
+from .executor import WORKER_MODULE, Worker, start_local_workers
 from .process import CONNECT_TIMEOUT_S, SERVER_KEY_VARIABLE, Process, ProcessFailed
 from .transport import Channel, ChannelClosed, open_socket
 
 PLACEMENT_TIMEOUT_S = 60.0
 EXIT_REPORT_TIMEOUT_S = 5.0
+# The variables of the collective libraries and their transports, which the server passes on.
+SHARED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "UCX_", "FI_")
 
 logger = logging.getLogger("vergence")
 
 
 class Launcher:
     """A Ray actor, and one worker's parent. It ends with the core's job, and so does the worker."""
+
+    def __init__(self, shared_variables: dict[str, str]) -> None:
+        for name, value in shared_variables.items():
+            os.environ.setdefault(name, value)  # a host knows its own interfaces best
 
     def locate(self) -> tuple[str, list[str]]:
         return ray.util.get_node_ip_address(), [str(gpu) for gpu in ray.get_gpu_ids()]
@@ -82,9 +89,17 @@ async def start_ray_workers(start: Start) -> list[Worker]:
     try:
         ray.init(address="auto", logging_level=logging.WARNING)
     except ConnectionError:
-        raise StartupError(
-            "No Ray cluster was found. Run `ray start` on every host first, or set RAY_ADDRESS."
-        ) from None
+        if address := os.environ.get("RAY_ADDRESS"):
+            raise StartupError(
+                f"No Ray cluster was found at RAY_ADDRESS, {address}. "
+                "Run `ray start` on every host first."
+            ) from None
+        # vLLM would start a Ray of one host, which places the workers no differently.
+        logger.warning(
+            "No Ray cluster was found, so all workers run on this host. "
+            "To use several, run `ray start` on each first, or set RAY_ADDRESS."
+        )
+        return await start_local_workers(start)
     on_gpus = start.config.device == "cuda"
     if not on_gpus and ray.cluster_resources().get("GPU"):
         logger.warning("The Ray cluster has GPUs, but the workers use CPUs: pass --device cuda")
@@ -116,4 +131,5 @@ async def _create_launchers(ranks: int, on_gpus: bool) -> list[Any]:
         )
     actor: Any = ray.remote(num_cpus=int(not on_gpus), num_gpus=int(on_gpus))(Launcher)
     strategies = (PlacementGroupSchedulingStrategy(group, rank) for rank in range(ranks))
-    return [actor.options(scheduling_strategy=each).remote() for each in strategies]
+    shared = {name: text for name, text in os.environ.items() if name.startswith(SHARED_PREFIXES)}
+    return [actor.options(scheduling_strategy=each).remote(shared) for each in strategies]

@@ -52,9 +52,19 @@ def test_local_workers_recover_from_a_failed_rank(tiny_vlm):
 @pytest.mark.slow
 @pytest.mark.usefixtures("fault_environment")
 def test_ray_workers_recover_from_a_failed_rank(tiny_vlm):
+    run_isolated("two-nodes", tiny_vlm)
+
+
+@pytest.mark.slow
+@pytest.mark.regression
+def test_without_a_ray_cluster_the_workers_are_local(tiny_vlm):
+    run_isolated("no-cluster", tiny_vlm)
+
+
+def run_isolated(*arguments):
     can_isolate = shutil.which("unshare") and subprocess.run([*ISOLATED, "true"]).returncode == 0
     require(can_isolate, "Linux namespaces, through `unshare`")
-    command = [*ISOLATED, sys.executable, "-m", "support.parallel", tiny_vlm]
+    command = [*ISOLATED, sys.executable, "-m", "support.parallel", *arguments]
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True, timeout=580)
 
 

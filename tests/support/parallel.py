@@ -1,6 +1,6 @@
 """Tensor-parallel checks, shared by the tests of local workers and of Ray workers.
 
-As a script, it takes a model's folder, starts a two-node Ray cluster, and runs the checks there.
+As a script, it takes `two-nodes` or `no-cluster` and a model's folder, and checks the Ray backend.
 It must be started in a new network namespace, as tests/e2e/test_parallel.py does.
 """
 
@@ -91,21 +91,34 @@ def _check_on_two_ray_nodes(folder, scratch):
     head = ["--head", "--include-dashboard=false", f"--temp-dir={scratch}"]
     head.append("--node-ip-address=127.0.0.2")
     for role in (head, ["--address=127.0.0.2:6379", "--node-ip-address=127.0.0.3"]):
-        subprocess.run([*start, *role], check=True, timeout=180)
+        own = os.environ | {"NCCL_IB_HCA": "node"}
+        subprocess.run([*start, *role], check=True, timeout=180, env=own)
+    os.environ.update(NCCL_IB_HCA="server", NCCL_DEBUG="WARN")
 
     def find_worker(_, name):
-        """Also checks that the workers are spread over both nodes."""
+        """Also checks that the workers are spread over both nodes, and have NCCL's variables."""
         workers = {
             " ".join(p.info["cmdline"] or ()).strip(): p for p in psutil.process_iter(["cmdline"])
         }
         workers = {title: p for title, p in workers.items() if title.startswith("vergence: worker")}
         assert len({worker.environ()["RAY_RAYLET_PID"] for worker in workers.values()}) == 2
+        for variables in map(psutil.Process.environ, workers.values()):
+            assert (variables["NCCL_IB_HCA"], variables["NCCL_DEBUG"]) == ("node", "WARN")
         return workers[f"vergence: {name}"]
 
     check_against_one_rank(folder, find_worker, "--distributed-executor-backend", "ray")
 
 
+def _check_without_a_cluster(folder, scratch):
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.update(RAY_TMPDIR=scratch)  # where `ray start` would have left its address
+    with LocalServer(folder, "--distributed-executor-backend", "ray") as server:
+        assert len(answer(server)[0]) == 16
+        assert "all workers run on this host" in server.log
+
+
 if __name__ == "__main__":
     _bring_loopback_up()
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        _check_on_two_ray_nodes(sys.argv[1], scratch)
+        checks = {"two-nodes": _check_on_two_ray_nodes, "no-cluster": _check_without_a_cluster}
+        checks[sys.argv[1]](sys.argv[2], scratch)
