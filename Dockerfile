@@ -1,6 +1,7 @@
 # See "Containers" in docs/operations.md.
 ARG PYTHON_VERSION=3.11
-# Empty for PyPI's torch, which has CUDA; or one of PyTorch's own builds, such as cpu or cu126.
+# Empty for PyPI's torch, whose CUDA 13 needs driver 580 and a GPU of Turing or later; or one of
+# PyTorch's own builds, such as cpu or cu126.
 ARG TORCH=""
 
 FROM python:${PYTHON_VERSION}-slim-bookworm AS build
@@ -15,6 +16,8 @@ RUN pip install ${TORCH:+--index-url "https://download.pytorch.org/whl/$TORCH"} 
 ARG EXTRAS=video
 COPY . /source
 RUN pip install "/source${EXTRAS:+[$EXTRAS]}"
+# Triton serves only GPUs, and takes about 900 MB.
+RUN if [ "$TORCH" = cpu ]; then pip uninstall --yes triton; fi
 # pip carries on without the CPU kernels if they fail to compile.
 RUN ls /opt/vergence/lib/python*/site-packages/vergence/kernels/cpu/_library*.so
 
