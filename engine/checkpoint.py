@@ -1,33 +1,49 @@
 """A model's files, from a local folder or the Hugging Face Hub."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
 from .errors import StartupError
+from .hub import OnBytes, download_newest, record_revision
+from .hub import download as _download
 
 SETTINGS_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-WEIGHTS_FILES = ["model.safetensors", "pytorch_model.bin"]  # preferred first; each may be sharded
-
-OnBytes = Callable[[int, int], None]  # bytes downloaded, and the total known so far
+WEIGHTS_FILES = [  # in transformers' order of preference
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+]
+DEFAULT_REVISION = "main"
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
     name: str  # as the user gave it
     folder: str
+    revision: str = DEFAULT_REVISION
 
     @classmethod
-    def open(cls, name: str) -> Self:
+    def open(cls, name: str, revision: str | None = None) -> Self:
         """Downloads only the settings files, so that a model can be refused before its weights."""
-        folder = Path(name).expanduser()
+        folder, revision = Path(name).expanduser(), revision or DEFAULT_REVISION
         if folder.is_dir():
+            if revision != DEFAULT_REVISION:
+                raise StartupError(
+                    f"{name} is a folder, and has no revisions. "
+                    "Leave out --revision, or give the model's hub name."
+                )
             return cls(name, str(folder.resolve()))
         if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise StartupError(f"{name} is not a folder. Give a model's folder or its hub name.")
-        return cls(name, _download(name, SETTINGS_FILES, on_bytes=lambda done, total: None))
+        return cls(name, download_newest(name, revision, SETTINGS_FILES), revision)
+
+    @property
+    def commit(self) -> str | None:
+        """The hub's commit that all the files come from; None for a folder."""
+        return None if Path(self.name).expanduser().is_dir() else Path(self.folder).name
 
     def path(self, file: str) -> Path:
         return Path(self.folder, file)
@@ -54,71 +70,36 @@ class Checkpoint(msgspec.Struct, frozen=True):
         return nested or self.read_json("preprocessor_config.json", required=required)
 
     def weight_files(self) -> list[str]:
-        candidates = self._weight_candidates()
-        return next((files for files in candidates if not self._missing(files)), candidates[0])
+        """Those of the preferred format that is here. An index's shards may be missing."""
+        return next(filter(None, map(self._files_of, WEIGHTS_FILES)), WEIGHTS_FILES[:1])
 
     def fetch_weights(self, on_bytes: OnBytes | None = None) -> None:
         """Without `on_bytes`, a download draws the hub's own progress bars."""
-        for files in (candidates := self._weight_candidates()):
-            if (missing := self._missing(files)) and not Path(self.name).expanduser().is_dir():
-                # The snapshot's folder is named after its commit, which the weights must share.
-                _download(self.name, missing, on_bytes, revision=Path(self.folder).name)
-            if not self._missing(files):
-                return
-        raise StartupError(
-            f"{self.name} has no {self._missing(candidates[0])[0]}. "
-            "Weights must be safetensors, or PyTorch's .bin files."
-        )
+        if self.commit and self._missing_weights():
+            self._download_weights(on_bytes)
+        if missing := self._missing_weights():
+            raise StartupError(
+                f"{self.name} has no {missing[0]}. "
+                "Weights must be safetensors, or PyTorch's .bin files."
+            )
+        if self.commit:
+            record_revision(Path(self.folder), self.revision)
 
-    def _weight_candidates(self) -> list[list[str]]:
-        """The sets of files that may hold the weights. A shard index ends the search."""
-        candidates = []
+    def _download_weights(self, on_bytes: OnBytes | None) -> None:
         for file in WEIGHTS_FILES:
-            if index := self.read_json(f"{file}.index.json").get("weight_map"):
-                return [*candidates, sorted(set(index.values()))]
-            candidates.append([file])
-        return candidates
+            if not file.endswith(".json"):  # indexes came with the settings
+                # The client warns if nothing matches, and config.json always does.
+                _download(self.name, [file, "config.json"], on_bytes, self.commit)
+            if self._files_of(file):
+                break
+        if shards := self._missing_weights():
+            _download(self.name, shards, on_bytes, self.commit)
 
-    def _missing(self, files: list[str]) -> list[str]:
-        return [file for file in files if not self.path(file).exists()]
+    def _files_of(self, file: str) -> list[str]:
+        """The shards that an index lists, or the file itself. Empty if it is absent."""
+        if file.endswith(".json"):
+            return sorted(set((self.read_json(file).get("weight_map") or {}).values()))
+        return [file] if self.path(file).exists() else []
 
-
-def _download(
-    name: str, patterns: list[str], on_bytes: OnBytes | None, revision: str | None = None
-) -> str:
-    from huggingface_hub import snapshot_download  # slow to import, and folders never need it
-
-    try:
-        return snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
-            tqdm_class=on_bytes and _reporting_bar(on_bytes),
-        )
-    except Exception as error:  # the hub client raises HTTP, OS and validation errors alike
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise StartupError(
-            f"{name} is not a folder, and the hub did not supply it: {reason} "
-            "Check the name, and set HF_TOKEN if the model is gated."
-        ) from None
-
-
-def _reporting_bar(on_bytes: OnBytes) -> Any:
-    """A tqdm class that calls `on_bytes` and draws nothing."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    byte_bars: list[tqdm] = []  # the hub may keep two: of bytes received, and of bytes written
-
-    class Bar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
-            if options.get("unit") == "B":
-                byte_bars.append(self)
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            if total := min((bar.total or 0 for bar in byte_bars), default=0):
-                on_bytes(int(min(max(bar.n for bar in byte_bars), total)), int(total))
-
-    return Bar
+    def _missing_weights(self) -> list[str]:
+        return [file for file in self.weight_files() if not self.path(file).exists()]

@@ -31,6 +31,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     model: Annotated[str, topic("model"), flag("A hub name or a folder", value="MODEL")] = (
         DEFAULT_MODEL
     )
+    revision: Annotated[
+        str | None, flag("A branch, tag or commit of a hub model (default: main)", value="REV")
+    ] = None
     device: Annotated[Literal["auto", "cpu", "cuda"], flag("Where the model runs")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],

@@ -38,7 +38,7 @@ def preflight(config: EngineConfig, device_bytes: int | None = None) -> Prefligh
     if config.device == "auto":
         config = replace(config, device="cuda" if has_gpu() else "cpu")
     on_gpu, ranks = config.device == "cuda", config.tensor_parallel_size
-    checkpoint = Checkpoint.open(config.model)
+    checkpoint = Checkpoint.open(config.model, config.revision)
     spec = read_spec(checkpoint, config)
     spec.decoder.check_tensor_parallel_size(ranks)
     precision = choose_precision(config, spec)
@@ -69,6 +69,8 @@ def prepare(config: EngineConfig, stages: Stages) -> PreparedModel:
     for note in found.notes:
         logger.info(note)
     config, checkpoint, spec = found.config, found.checkpoint, found.spec
+    if checkpoint.commit:
+        logger.info("%s is at commit %s", checkpoint.name, checkpoint.commit)
     prompt_format = PromptFormat(config, checkpoint, spec)
     media = MediaLoader(config) if spec.vision else None
     tokenizer = prompt_format.tokenizer

@@ -11,8 +11,8 @@ from msgspec import Struct, inspect
 
 from ...engine.config import DEFAULT_MODEL, EngineConfig, Options, parse_options
 from ...engine.errors import StartupError
-from .foreign import add_foreign_flags, merged, read_foreign_flags
-from .foreign_flags import UNSUPPORTED_VALUE_HINTS, VALUE_ALIASES
+from .foreign import add_foreign_flags, merged, notify, read_foreign_flags
+from .foreign_flags import ALIAS_NOTICES, UNSUPPORTED_VALUE_HINTS, VALUE_ALIASES
 from .parser import CONFIG_FLAG, Parser
 from .values import mapping, texts, whole_number
 
@@ -167,8 +167,17 @@ def _one_of(option: str, values: Sequence[Any]) -> Callable[[str], Any]:
 
 
 def _with_aliases(option: str, read: Callable[[str], Any]) -> Callable[[str], Any]:
-    aliases = VALUE_ALIASES.get(option)
-    return (lambda text: aliases[text] if text in aliases else read(text)) if aliases else read
+    if not (aliases := VALUE_ALIASES.get(option)):
+        return read
+
+    def read_alias(text: str) -> Any:
+        if text not in aliases:
+            return read(text)
+        if notice := ALIAS_NOTICES.get(option):
+            notify(f"Reading {_flag_name(option)} {text} as {aliases[text]}. {notice}")
+        return aliases[text]
+
+    return read_alias
 
 
 class _Accumulate(argparse.Action):

@@ -1,4 +1,4 @@
-"""Translates, ignores or refuses the vLLM and LMDeploy flags that `foreign_flags.py` lists."""
+"""Acts on the vLLM and LMDeploy flags that `foreign_flags.py` lists."""
 
 import os
 import sys
@@ -7,36 +7,37 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import Any
 
+from ...engine.checkpoint import DEFAULT_REVISION
 from ...engine.errors import StartupError
-from .foreign_flags import ENVIRONMENT, IGNORED, REFUSED, TRANSLATED, UNTRANSLATED_REASON
+from .foreign_flags import ENVIRONMENT, IGNORED, REFUSED, TRANSLATED, UNTRANSLATED_REASON, WARNED
 from .parser import Parser
 from .values import texts
 
 
 def add_foreign_flags(parser: Parser) -> None:
     for name, value in split_rows(
-        [*IGNORED.values(), *REFUSED.values(), *TRANSLATED, *ENVIRONMENT]
+        [*IGNORED.values(), *REFUSED.values(), *WARNED.values(), *TRANSLATED, *ENVIRONMENT]
     ):
         syntax: dict[str, Any] = {"nargs": "+"} if value in ("...", "*") else {}
         syntax = syntax if value else {"action": BooleanOptionalAction}
         parser.add_argument(name, dest=name, default=SUPPRESS, help=SUPPRESS, **syntax)
+        if value.startswith("["):
+            parser.optional_values.add(name)
 
 
 def read_foreign_flags(arguments: Namespace, model: str) -> dict[str, Any]:
     """Returns the engine options that foreign flags translate to. Raises all refusals at once."""
     given = vars(arguments)
-    refusals = []
-    for reason, row in REFUSED.items():
-        flags = split_rows([row])
-        if names := [name for name, ok in flags if _changes_behaviour(given, name, ok, model)]:
-            refusals.append(f"Cannot honour {', '.join(names)}. {reason}.")
-    if refusals:
+    own = {"MODEL": model, "REVISION": given.get("revision") or DEFAULT_REVISION}
+    if refusals := list(_objections(REFUSED, given, own)):
         raise StartupError("\n".join(refusals))
+    for objection in _objections(WARNED, given, own):
+        notify(f"Warning: {objection}")
     for reason, row in IGNORED.items():
         if names := [name for name, _ in split_rows([row]) if name in given]:
             notify(f"Ignoring {', '.join(names)}. {reason}.")
     for usage, variable in ENVIRONMENT.items():
-        if value := given.get(usage.split()[0]):
+        if (value := given.get(usage.split()[0])) and value.lower() != "true":
             os.environ[variable] = value
     return _translate(given)
 
@@ -62,12 +63,19 @@ def notify(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def _changes_behaviour(given: dict[str, Any], name: str, accepted: str, model: str) -> bool:
-    """Whether the flag was given, with a value other than those that match Vergence's behaviour."""
-    if not (value := given.get(name)):
+def _objections(table: dict[str, str], given: dict[str, Any], own: dict[str, str]) -> Iterator[str]:
+    for reason, row in table.items():
+        flags = split_rows([row])
+        if names := [name for name, ok in flags if _changes_behaviour(given.get(name), ok, own)]:
+            yield f"Cannot honour {', '.join(names)}. {reason}."
+
+
+def _changes_behaviour(value: Any, accepted: str, own: dict[str, str]) -> bool:
+    """Whether a flag was given, with a value other than those that match Vergence's behaviour."""
+    if not value:
         return False
-    if accepted == "MODEL":
-        return PurePath(value) != PurePath(model)
+    if accepted in own:
+        return PurePath(value) != PurePath(own[accepted])
     if accepted == "*":
         return any(texts(text) != ["*"] for text in value)
     return accepted.isupper() or value not in accepted.split("|")

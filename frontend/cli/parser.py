@@ -33,6 +33,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **settings: Any) -> None:
         self.flags: dict[str, argparse.Action] = {}  # by each of their names
+        self.optional_values: set[str] = set()  # flags that mean `--flag true` when bare
         self._topics: dict[str, Topic] = {}
         super().__init__(allow_abbrev=False, **{"formatter_class": HelpFormatter, **settings})
 
@@ -81,6 +82,8 @@ class Parser(argparse.ArgumentParser):
             is_switch = isinstance(action, argparse.BooleanOptionalAction)
             if value is None and rest and (keys or (is_switch and rest[0].lower() in BOOLEANS)):
                 value = rest.pop(0)
+            if name in self.optional_values and (not rest or rest[0].startswith("-")):
+                value = "true" if value is None else value
             if keys:
                 self._set_nested(objects.setdefault(name, {}), keys, value, name)
             elif is_switch and value and value.lower() in BOOLEANS:

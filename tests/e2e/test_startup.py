@@ -102,6 +102,24 @@ def test_bad_weights(refusal, tiny_llm, tmp_path, change, phrase):
     assert phrase in refusal(copy_with_tensors(tiny_llm, tmp_path, change))
 
 
+@pytest.mark.regression
+def test_a_whole_file_is_preferred_to_a_stale_index(tiny_llm, tmp_path):
+    folder = shutil.copytree(tiny_llm, tmp_path / "model")
+    index = {"weight_map": {NORM: "model-00001-of-00002.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with thread_server(folder) as server, http(server) as web:
+        assert web.post(CHAT, json={"messages": ask("Hi"), "max_tokens": 1}).status_code == 200
+
+
+@pytest.mark.regression
+def test_weights_that_end_in_zeros_get_a_warning(tiny_llm, tmp_path, capfd, caplog):
+    file = shutil.copytree(tiny_llm, tmp_path / "model") / "model.safetensors"
+    data = file.read_bytes()
+    file.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    with thread_server(file.parent):
+        assert f"{file} looks damaged" in capfd.readouterr().err + caplog.text
+
+
 def test_a_refusal_in_the_worker_process_reaches_the_user(tiny_llm, tmp_path):
     line = refusal_in_a_subprocess(copy_with_tensors(tiny_llm, tmp_path, {NORM: None}))
     assert f"lacks the tensor {NORM}" in line

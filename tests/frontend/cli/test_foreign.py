@@ -36,6 +36,7 @@ LINES = [
             "disable_log_requests": True,
             "num_speculative_tokens": 5,
             "kv_cache_gb": 2,
+            "revision": "main",
         },
     ),
     (
@@ -111,7 +112,7 @@ def test_one_error_names_every_refused_flag(refusal):
         ("--allow-methods GET", "reverse proxy"),
         ("--tokenizer c/d", "Put the files you want in its folder"),
         ("--tokenizer-mode mistral", "Cannot honour --tokenizer-mode"),
-        ("--revision v2", "hf download"),
+        ("--revision v2 --tokenizer-revision main", "Cannot honour --tokenizer-revision"),
         ("--pipeline-parallel-size 2", "Use -tp"),
         ("--task embed", "Only text generation"),
         ("--kv-cache-dtype fp8", "int8 is as small"),
