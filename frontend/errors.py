@@ -62,8 +62,20 @@ class ModelNotFound(RequestError):
     status, code = 404, "model_not_found"
 
 
+class UnknownUrl(RequestError):
+    status, code = 404, "unknown_url"
+
+
+class MethodNotAllowed(RequestError):
+    status, code = 405, "method_not_allowed"
+
+
 class RequestTooLarge(RequestError):
     status, code = 413, "request_too_large"
+
+
+class HeadersTooLarge(RequestError):
+    status, code = 431, "headers_too_large"
 
 
 class ServerOverloaded(RequestError):
@@ -80,6 +92,10 @@ class EngineUnavailable(RequestError):
 
 class RequestTimeout(RequestError):
     status, type, code = 504, "server_error", "request_timeout"
+
+
+class BodyTimeout(RequestTimeout):
+    """Unlike its parent, this is worth a retry: the network may be at fault."""
 
 
 def shutting_down() -> EngineUnavailable:

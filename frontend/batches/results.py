@@ -10,6 +10,7 @@ from typing import Any, Self
 import msgspec
 from msgspec import Struct
 
+from ..apis.json_lines import encode_line
 from ..apis.openai.errors import error_body
 from ..errors import RequestError
 from .disk import open_locked, sync_folder
@@ -66,6 +67,7 @@ class Tally(Struct):
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def settled(self) -> int:
@@ -80,6 +82,10 @@ class Tally(Struct):
         self.input_tokens += usage["prompt_tokens"]
         self.cached_tokens += usage["prompt_tokens_details"]["cached_tokens"]
         self.output_tokens += usage["completion_tokens"]
+        # Results that the first release wrote have no such details.
+        self.reasoning_tokens += usage.get("completion_tokens_details", {}).get(
+            "reasoning_tokens", 0
+        )
 
 
 class ResultFile:
@@ -99,7 +105,7 @@ class ResultFile:
             os.fsync(self._file.fileno())
 
     def append(self, result: Result) -> None:
-        self._write(msgspec.json.encode(result) + b"\n")
+        self._write(encode_line(result) + b"\n")
         if time.monotonic() > self._synced_at + SYNC_EVERY_S:
             os.fsync(self._file.fileno())
             self._synced_at = time.monotonic()

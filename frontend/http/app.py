@@ -5,16 +5,14 @@ from collections.abc import Sequence
 
 from msgspec import UNSET
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from ..apis.openai.api import BODIES, TOKENIZE_PATH, OpenAIApi
-from ..apis.openai.errors import Error, ErrorDetail
 from ..apis.openai.resources import List, Model
 from ..async_engine import AsyncEngine
-from ..errors import RequestError
+from ..errors import MethodNotAllowed, RequestError, UnknownUrl
 from ..playground.routes import playground_routes
 from .body import BodyBudget
 from .config import ServerConfig
@@ -47,6 +45,20 @@ def create_app(
         """This description."""
         return json_response(describe(routes, needs_key=bool(config.api_key)))
 
+    async def refused(request: Request, error: Exception) -> Response:
+        assert isinstance(error, RequestError)
+        engine.monitor.refused(request.scope["request_id"], error)
+        return error_response(error)
+
+    async def no_such_route(request: Request, _: Exception) -> Response:
+        method, path = request.method, request.scope["path"]
+        if not (allowed := _methods_of(path, routes + playground)):
+            return await refused(request, _unknown_url(method, path, routes))
+        message = f"{path} does not take {method}. Use {' or '.join(allowed)}."
+        response = await refused(request, MethodNotAllowed(message))
+        response.headers["allow"] = ", ".join(allowed)
+        return response
+
     routes = [
         *(
             Route(path, Endpoint(path, engine, api, bodies), methods=["POST"])
@@ -59,22 +71,22 @@ def create_app(
         Route("/openapi.json", openapi),
     ]
     playground = playground_routes()
+    keyless = {*PROBES, *(page.path for page in playground)}
     return Starlette(
         routes=routes + playground,
-        middleware=middleware_for(config, keyless={*PROBES, *(page.path for page in playground)}),
-        exception_handlers={RequestError: _refused, HTTPException: _no_such_route},
+        middleware=middleware_for(config, keyless, engine.monitor),
+        exception_handlers={RequestError: refused, 404: no_such_route, 405: no_such_route},
     )
 
 
-async def _refused(_: Request, error: Exception) -> Response:
-    assert isinstance(error, RequestError)
-    return error_response(error)
+def _methods_of(path: str, routes: Sequence[Route]) -> list[str]:
+    matching = [route for route in routes if route.path_regex.match(path)]
+    return sorted({method for route in matching for method in route.methods or ()})
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    message = f"{error.detail}: {request.method} {request.scope['path']}. The API is under /v1."
-    body = Error(ErrorDetail(message, RequestError.type, param=None, code=None))
-    response = json_response(body, error.status_code)
-    response.headers.update(error.headers or {})
-    return response
+def _unknown_url(method: str, path: str, routes: Sequence[Route]) -> UnknownUrl:
+    fix = "GET /openapi.json lists those that there are."
+    for meant in (f"/v1{path}", path.removeprefix("/v1")):  # a base URL without /v1, or with it
+        if _methods_of(meant, routes):
+            fix = f"Use {meant}."
+    return UnknownUrl(f"This server has no route {method} {path}. {fix}")

@@ -109,7 +109,7 @@ def _describe(job: Job) -> wire.Batch:
             tally.input_tokens,
             wire.InputTokensDetails(tally.cached_tokens),
             tally.output_tokens,
-            wire.OutputTokensDetails(reasoning_tokens=0),
+            wire.OutputTokensDetails(tally.reasoning_tokens),
             total_tokens=tally.input_tokens + tally.output_tokens,
         ),
     )

@@ -1,6 +1,5 @@
 """Reads JSON request bodies within limits of size, shape and time."""
 
-import asyncio
 import codecs
 from collections.abc import Generator
 from contextlib import contextmanager
@@ -10,18 +9,21 @@ import msgspec
 from starlette.requests import Request
 
 from ..apis.json_limits import MAX_BODY_BYTES, MIB, JsonLimiter
-from ..errors import InvalidValue, RequestTimeout, RequestTooLarge, ServerOverloaded
+from ..errors import InvalidValue, RequestTooLarge
+from .transfer import Transfer, TransferPool
 
 MAX_HELD_BYTES = 2 * MAX_BODY_BYTES  # of all bodies together
-BODY_TIMEOUT_S = 30.0  # and one more second for each MIN_BYTES_PER_S received
-MIN_BYTES_PER_S = 1 << 15
+# More room, for bodies no larger than a chat with a photo. A body that has arrived is never
+# evicted, so without this two large ones that wait for their images could shut out every chat.
+RESERVE_BYTES, SMALL_BODY_BYTES = 64 * MIB, 8 * MIB
 
 
-class BodyBudget:
+class BodyBudget(TransferPool):
     """Bounds the bytes of all the bodies that open requests hold."""
 
     def __init__(self) -> None:
-        self.held = 0
+        full = f"Open requests hold {MAX_HELD_BYTES // MIB} MiB of bodies, which is the limit."
+        super().__init__(MAX_HELD_BYTES, full)
 
     @contextmanager
     def reader(self, request: Request) -> Generator["BodyReader"]:
@@ -29,48 +31,40 @@ class BodyBudget:
         try:
             yield reader
         finally:
-            self.held -= reader.size
+            reader.release()
 
 
 class BodyReader:
     def __init__(self, request: Request, budget: BodyBudget) -> None:
-        self.size = 0
-        self._request = request
+        self._transfer = Transfer(request)
         self._budget = budget
 
     async def json_object(self) -> dict[str, Any]:
-        body = await self._read()
+        text = await self._read()
         try:
-            content = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+            content = msgspec.json.decode(text)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise InvalidValue(f"The body is not valid JSON in UTF-8: {error}.") from None
         if not isinstance(content, dict):
             raise InvalidValue("The body must be a JSON object.")
         return content
 
-    async def _read(self) -> bytes:
-        _check_size(int(self._request.headers.get("content-length", 0)))
-        chunks, limiter, began = [], JsonLimiter(), asyncio.get_running_loop().time()
-        try:
-            async with asyncio.timeout(BODY_TIMEOUT_S) as deadline:
-                async for chunk in self._request.stream():
-                    self._charge(len(chunk))
-                    limiter.feed(chunk)
-                    chunks.append(chunk)
-                    deadline.reschedule(began + BODY_TIMEOUT_S + self.size / MIN_BYTES_PER_S)
-        except TimeoutError:
-            raise RequestTimeout(f"The body stopped arriving after {self.size} bytes.") from None
-        return b"".join(chunks)
+    def release(self, keep: int = 0) -> None:
+        """Returns the body's bytes to the budget, except for `keep` of them."""
+        self._budget.release(self._transfer, keep)
 
-    def _charge(self, count: int) -> None:
-        _check_size(self.size + count)
-        if self._budget.held + count > MAX_HELD_BYTES:
-            raise ServerOverloaded(
-                f"Open requests hold {MAX_HELD_BYTES // MIB} MiB of bodies, which is the limit. "
-                "Try again shortly."
-            )
-        self.size += count
-        self._budget.held += count
+    async def _read(self) -> bytearray:
+        transfer, limiter, text = self._transfer, JsonLimiter(), bytearray()
+        _check_size(transfer.length)
+        async for chunk in transfer.chunks():
+            _check_size(total := max(transfer.length, transfer.received))
+            reserve = RESERVE_BYTES if total <= SMALL_BODY_BYTES else 0
+            await self._budget.take(transfer, len(chunk), total, reserve)
+            limiter.feed(chunk)
+            text += chunk
+        if text.startswith(codecs.BOM_UTF8):
+            del text[: len(codecs.BOM_UTF8)]  # removeprefix would copy it all
+        return text
 
 
 def _check_size(count: int) -> None:

@@ -5,6 +5,7 @@ import logging
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -12,7 +13,7 @@ from ..apis.openai.api import TOKENIZE_PATH, OpenAIApi
 from ..async_engine import AsyncEngine
 from ..errors import RequestError, internal_error
 from ..telemetry.trace import RequestTrace
-from .body import BodyBudget
+from .body import BodyBudget, BodyReader
 from .exchange import Exchange
 
 LAST_WRITE_S = 10.0  # beyond the request's own timeout, for a client that has stopped reading
@@ -55,13 +56,17 @@ class Endpoint:
                 if self._path == TOKENIZE_PATH:
                     await self._tokenize(exchange, body, trace)
                 else:
-                    await self._generate(exchange, body, trace)
+                    await self._generate(exchange, body, reader, trace)
 
     async def _generate(
-        self, exchange: Exchange, body: dict[str, Any], trace: RequestTrace
+        self, exchange: Exchange, body: dict[str, Any], reader: BodyReader, trace: RequestTrace
     ) -> None:
         request, writer = self._api.parse(self._path, body, trace)
         async with self._engine.processor.submit(request) as generations:
+            # The inputs are tokens by now. Tools and other settings are held to the end.
+            reader.release(keep=len(msgspec.json.encode([request.params, request.options])))
+            body.clear()
+            del request
             if writer.streams:
                 await exchange.stream(writer.chunks(generations), writer.END_OF_STREAM)
             else:

@@ -9,8 +9,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ..apis.json_lines import encode_line
 from ..apis.openai.errors import error_body
 from ..errors import (
+    BodyTimeout,
     EngineCrashed,
     EngineUnavailable,
     RequestError,
@@ -34,7 +36,7 @@ def error_response(error: RequestError) -> Response:
     response = json_response(error_body(error), error.status)
     if isinstance(error, ServerOverloaded | EngineUnavailable):
         response.headers["retry-after"] = "1"
-    elif isinstance(error, EngineCrashed):
+    elif isinstance(error, EngineCrashed | RequestTimeout) and not isinstance(error, BodyTimeout):
         response.headers["x-should-retry"] = "false"  # OpenAI's clients would send it twice more
     return response
 
@@ -75,14 +77,14 @@ class Exchange:
         keeping_alive = asyncio.create_task(self._keep_alive())
         try:
             async for event in events:
-                await self._write(_event(msgspec.json.encode(event)))
+                await self._write(_event(encode_line(event)))
         finally:
             keeping_alive.cancel()
         await self._write(_event(last), last=True)
 
     async def fail(self, error: RequestError) -> None:
         if self._streaming:
-            await self._write(_event(msgspec.json.encode(error_body(error))), last=True)
+            await self._write(_event(encode_line(error_body(error))), last=True)
         else:
             await error_response(error)(*self._asgi)
 

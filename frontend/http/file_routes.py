@@ -17,9 +17,10 @@ from ..apis.openai.resources import Batch, DeletedFile, File, Page
 from ..batches.jobs import Jobs
 from ..batches.records import StoredFile
 from ..batches.store import UPLOAD_SUFFIX, new_id
-from ..errors import InvalidValue, ServerOverloaded
+from ..errors import InvalidValue
 from ..params.validation import convert
 from .exchange import json_response
+from .transfer import Transfer, TransferPool
 from .upload import Upload
 
 Query = TypeVar("Query", bound=Struct)
@@ -49,7 +50,7 @@ class FileQuery(Struct):
 class FileRoutes:
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
-        self._uploads = asyncio.Semaphore(MAX_UPLOADS)
+        self._uploads = TransferPool(MAX_UPLOADS, f"{MAX_UPLOADS} uploads are under way.")
         self.routes = [
             Route("/v1/files", self.upload_file, methods=["POST"]),
             Route("/v1/files", self.list_files),
@@ -60,12 +61,15 @@ class FileRoutes:
 
     async def upload_file(self, request: Request) -> Response:
         """Upload a batch file."""
-        if self._uploads.locked():
-            raise ServerOverloaded(f"{MAX_UPLOADS} uploads are under way. Try again shortly.")
-        async with self._uploads:
-            with suppress(ClientDisconnect):
-                return json_response(_describe(await self._receive(request)))
-        return Response(status_code=CLIENT_LEFT_STATUS)
+        body = Transfer(request)
+        await self._uploads.take(body, 1, total=1)
+        try:
+            file = await self._receive(request.headers.get("content-type", ""), body)
+        except ClientDisconnect:
+            return Response(status_code=CLIENT_LEFT_STATUS)
+        finally:
+            self._uploads.release(body)
+        return json_response(_describe(file))
 
     async def list_files(self, request: Request) -> Response:
         """List files, newest first."""
@@ -95,12 +99,11 @@ class FileRoutes:
         await self._jobs.use(lambda store: store.delete_file(file_id))
         return json_response(DeletedFile(file_id, deleted=True))
 
-    async def _receive(self, request: Request) -> StoredFile:
-        file_id, headers = new_id("file-"), request.headers
+    async def _receive(self, content_type: str, body: Transfer) -> StoredFile:
+        file_id = new_id("file-")
         upload = Upload(await self._jobs.use(lambda s: s.contents / (file_id + UPLOAD_SUFFIX)))
         try:
-            length = int(headers.get("content-length", 0))
-            await upload.receive(headers.get("content-type", ""), length, request.stream())
+            await upload.receive(content_type, body)
             form, now = _read_form(upload.fields), int(time.time())
             expires_at = form.expires_after and now + form.expires_after.seconds
             file = StoredFile(file_id, upload.filename, form.purpose, upload.size, now, expires_at)

@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import InvalidApiKey
+from ..telemetry.monitor import Monitor
 from .config import ServerConfig
 from .exchange import error_response
 
@@ -17,7 +18,7 @@ REQUEST_ID = "x-request-id"
 USABLE_ID = re.compile(r"[!-~]{1,200}")  # safe to echo and to log
 
 
-def middleware_for(config: ServerConfig, keyless: set[str]) -> list[Middleware]:
+def middleware_for(config: ServerConfig, keyless: set[str], monitor: Monitor) -> list[Middleware]:
     """Outermost first. A browser's preflight carries no key, so CORS comes before that check."""
     layers = [Middleware(TagWithId)]
     if config.allowed_origins:
@@ -31,7 +32,7 @@ def middleware_for(config: ServerConfig, keyless: set[str]) -> list[Middleware]:
             )
         )
     if config.api_key:
-        layers.append(Middleware(RequireKey, config.api_key, keyless))
+        layers.append(Middleware(RequireKey, config.api_key, keyless, monitor))
     return layers
 
 
@@ -57,9 +58,10 @@ class TagWithId:
 class RequireKey:
     """Guards every path but the `keyless` ones."""
 
-    def __init__(self, app: ASGIApp, keys: list[str], keyless: set[str]) -> None:
+    def __init__(self, app: ASGIApp, keys: list[str], keyless: set[str], monitor: Monitor) -> None:
         self._app = app
         self._keyless = keyless
+        self._monitor = monitor
         self._keys = [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,6 +70,7 @@ class RequireKey:
             await self._app(scope, receive, send)
             return
         error = InvalidApiKey("The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+        self._monitor.refused(scope["request_id"], error)
         await error_response(error)(scope, receive, send)
 
     def _accepts(self, authorization: str) -> bool:

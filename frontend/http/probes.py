@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from ..async_engine import AsyncEngine
 from ..errors import EngineUnavailable
-from .exchange import json_response
+from .exchange import error_response, json_response
 
 PROBES = ("/health", "/live")
 
@@ -28,7 +28,7 @@ def probe_routes(engine: AsyncEngine) -> list[Route]:
     async def health(_: Request) -> Response:
         """200 when ready to serve; 503 while loading, restarting or draining."""
         if problem := engine.problem:
-            raise EngineUnavailable(problem)
+            return error_response(EngineUnavailable(problem))  # an answer, so not logged
         counts = engine.open_requests, engine.stats.used_blocks, engine.restarts
         return json_response(Health("ok", *counts))
 

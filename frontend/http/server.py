@@ -8,7 +8,7 @@ import signal
 import socket
 from collections.abc import Awaitable, Generator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 from prometheus_client import generate_latest
@@ -24,12 +24,13 @@ from ..batches.jobs import Jobs
 from .app import create_app
 from .batch_routes import BatchRoutes
 from .config import ServerConfig
+from .connection import Connections
 from .file_routes import FileRoutes
 
 BACKLOG = 2048
 FLUSH_TIMEOUT_S = 2  # for the last errors to reach their clients
 # Longer than clients and load balancers keep a connection, so that they are the ones to close it.
-IDLE_CONNECTION_S = 75
+IDLE_CONNECTION_S = 70
 STALLED_READER_S = 300  # else a response that is never read would stay buffered for ever
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # which every scraper reads
 
@@ -51,6 +52,7 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
     http = _Uvicorn(
         uvicorn.Config(
             create_app(engine, config, routes),
+            http=cast(type[asyncio.Protocol], Connections(engine.monitor)),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -115,7 +117,10 @@ def _metrics_route(engine: AsyncEngine, config: ServerConfig) -> Route:
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+        both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()  # so :: takes IPv4 too
+        listener = socket.create_server(
+            (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=both
+        )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             message = f"Port {port} is already in use. Stop what holds it, or pass another --port."

@@ -1,9 +1,7 @@
 """Streams a multipart form's file to disk."""
 
-import asyncio
 import os
 import shutil
-from collections.abc import AsyncIterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,8 +12,8 @@ from ..apis.json_limits import MIB
 from ..batches.disk import DiskThread
 from ..batches.errors import DiskFull
 from ..batches.folder import storage_errors_explained
-from ..errors import InvalidValue, RequestTimeout, RequestTooLarge
-from .body import BODY_TIMEOUT_S, MIN_BYTES_PER_S
+from ..errors import InvalidValue, RequestTooLarge
+from .transfer import Transfer
 
 MAX_FILE_BYTES = 16 << 30
 MAX_FORM_BYTES = 1 << 16  # of all that is not the file
@@ -39,13 +37,12 @@ class Upload:
         self._form_bytes = 0
         self._complete = False
 
-    async def receive(self, content_type: str, length: int, body: AsyncIterable[bytes]) -> None:
-        """`length` is the Content-Length, or 0."""
-        _check_size(length - MAX_FORM_BYTES)
+    async def receive(self, content_type: str, body: Transfer) -> None:
+        _check_size(body.length - MAX_FORM_BYTES)
         try:
             parser = self._parser(content_type)
             with storage_errors_explained():
-                await self._thread.run(self._check_room, length)
+                await self._thread.run(self._check_room, body.length)
                 await self._feed(parser, body)
                 await self._thread.run(self._finish)
         except FormParserError as error:
@@ -60,26 +57,14 @@ class Upload:
         with storage_errors_explained():
             await self._thread.close(remove)
 
-    async def _feed(self, parser: MultipartParser, body: AsyncIterable[bytes]) -> None:
-        """Times out an upload that stalls, or is too slow."""
-        now = asyncio.get_running_loop().time
-        began, received, gathered = now(), 0, bytearray()
-        try:
-            async with asyncio.timeout(BODY_TIMEOUT_S) as deadline:
-                async for chunk in body:
-                    received += len(chunk)
-                    gathered += chunk
-                    if len(gathered) >= WRITE_BYTES:
-                        await self._thread.run(parser.write, bytes(gathered))
-                        gathered.clear()
-                    on_pace_until = min(now(), began + received / MIN_BYTES_PER_S)
-                    deadline.reschedule(on_pace_until + BODY_TIMEOUT_S)
-                    _check_size(received - MAX_FORM_BYTES)
-        except TimeoutError:
-            raise RequestTimeout(
-                f"The upload stalled after {received} bytes, or was slower than "
-                f"{MIN_BYTES_PER_S} bytes a second. Send it again."
-            ) from None
+    async def _feed(self, parser: MultipartParser, body: Transfer) -> None:
+        gathered = bytearray()
+        async for chunk in body.chunks():
+            gathered += chunk
+            if len(gathered) >= WRITE_BYTES:
+                await self._thread.run(parser.write, bytes(gathered))
+                gathered.clear()
+            _check_size(body.received - MAX_FORM_BYTES)
         await self._thread.run(parser.write, bytes(gathered))
 
     def _parser(self, content_type: str) -> MultipartParser:

@@ -6,7 +6,7 @@ from collections import Counter
 from msgspec.structs import astuple
 
 from ...engine.protocol import Stats
-from ..errors import InvalidApiKey, RequestError
+from ..errors import RequestError
 from .counts import Counts
 from .trace import PHASES, Phase, RequestTrace
 
@@ -50,6 +50,5 @@ class Activity:
 
 
 def _error_codes() -> list[str]:
-    """A wrong API key is refused before a request is traced, so it is left out."""
-    kinds = [kind for kind in RequestError.__subclasses__() if kind is not InvalidApiKey]
+    kinds = RequestError.__subclasses__()
     return [kind.code for kind in kinds if kind.__module__ == RequestError.__module__]

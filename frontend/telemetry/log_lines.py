@@ -1,5 +1,6 @@
-"""The line for each request, and the periodic one. The only client text in them is a request id."""
+"""The line for each request, and the periodic one. Of a client's text, they hold only names."""
 
+import re
 import time
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from .trace import TIMED_PHASES, Phase, RequestTrace
 
 SLOW_READER_S = 1.0
 LONG_S = 5.0  # a request's age, or the time since the last step, is shown from here on
+FIELD_PATH = re.compile(r"[\w.\[\]]{1,100}", re.ASCII)  # a `param` may end in a key of the client's
 
 
 def describe_request(trace: RequestTrace) -> str:
@@ -24,6 +26,8 @@ def describe_request(trace: RequestTrace) -> str:
         + (f" in {len(choices)} answers" if len(choices) > 1 else ""),
         f"{sum(milliseconds.values()) / 1000:.3f} s = {phases}",
     ]
+    if field := FIELD_PATH.match(trace.param or ""):
+        parts.append(f"param {field[0]}")
     if trace.resumptions:
         parts.append(f"resumed {trace.resumptions} time(s)")
     if (waited := trace.seconds["send"]) >= SLOW_READER_S:
@@ -38,7 +42,7 @@ def _outcome(trace: RequestTrace) -> str:
     phase = trace.stopped_in or trace.phase
     if not trace.error:
         return f"cancelled in {phase}"
-    if trace.error is RequestTimeout:
+    if issubclass(trace.error, RequestTimeout):
         return f"timed out in {phase}"
     refused = phase in ("fetch", "preprocess") and trace.error is not EngineCrashed
     return f"{'refused' if refused else 'failed'} ({trace.error.code}) in {phase}"

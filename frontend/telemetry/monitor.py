@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import Generator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from ...engine.config import EngineConfig
@@ -49,7 +49,7 @@ class Monitor:
         try:
             yield trace
         except RequestError as error:
-            trace.raised = type(error)
+            trace.raised, trace.param = type(error), error.param
             raise
         finally:
             self._end(trace)
@@ -63,6 +63,11 @@ class Monitor:
             except Exception:
                 trace.raised = EngineCrashed  # `request` overrides this for a RequestError
                 raise
+
+    def refused(self, request_id: str | None, error: RequestError) -> None:
+        """Logs and counts an error response that no trace has seen."""
+        with suppress(RequestError), self.request(request_id):
+            raise error.detached()
 
     def core_is_ready(self) -> None:
         self.activity.core_is_up, self.activity.last_step_at = True, time.monotonic()

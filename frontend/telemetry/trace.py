@@ -31,6 +31,7 @@ class RequestTrace:
         self.has_token = False
         self.resumptions = 0  # after a preemption or a restart
         self.raised: type[RequestError] | None = None  # an instance would keep the request alive
+        self.param: str | None = None  # the part of the request that `raised` blames
         self.stopped_in: Phase | None = None  # where it was first cancelled or failed
         self._parts = dict.fromkeys(PRECEDENCE, 0)  # how many of its parts are in each phase
 

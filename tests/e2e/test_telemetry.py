@@ -230,6 +230,22 @@ def test_each_error_is_one_line_and_one_count(server, web, growth):
     assert_has(growth(), {**codes, **expected})
 
 
+@pytest.mark.regression
+def test_a_wrong_key_is_logged_and_counted(server, web, growth):
+    reply = web.post(CHAT, json=body("Hi"), headers={"authorization": f"Bearer {SECRET}"})
+    assert growth().get("request_failures_total invalid_api_key") == 1
+    assert logged(server, reply)["outcome"].startswith("refused (invalid_api_key)")
+
+
+@pytest.mark.regression
+def test_every_refusal_is_logged_with_its_param(server, web, growth):
+    assert logged(server, web.post(CHAT, json=body("Hi", top_p=7)))["rest"] == "; param top_p"
+    assert logged(server, web.get(f"/v1/files?limit={SECRET}"))["rest"] == "; param limit"
+    assert logged(server, web.get(f"/v1/{SECRET}"))["outcome"].startswith("refused (unknown_url)")
+    counted = {"request_failures_total invalid_value": 2, "request_failures_total unknown_url": 1}
+    assert_has(growth(), counted)
+
+
 def test_a_clients_id_is_logged_only_if_it_is_one_word(server, web):
     web.post(CHAT, json=body("Hi"), headers={"x-request-id": "mine-%s-{0}"})
     assert logged(server, "mine-%s-{0}")["output"] == 8

@@ -16,8 +16,14 @@ from vergence.frontend.http.app import create_app
 from vergence.frontend.http.batch_routes import BatchRoutes
 from vergence.frontend.http.config import ServerConfig
 from vergence.frontend.http.file_routes import FileRoutes
+from vergence.frontend.telemetry.monitor import Monitor
 
-USAGE = {"prompt_tokens": 3, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 1}}
+USAGE = {
+    "prompt_tokens": 3,
+    "completion_tokens": 2,
+    "prompt_tokens_details": {"cached_tokens": 1},
+    "completion_tokens_details": {"reasoning_tokens": 1},
+}
 
 
 class EchoEngine:
@@ -33,6 +39,7 @@ class EchoEngine:
         self.weights = folder / "model.safetensors"
         self.weights.write_bytes(b"first")
         self.config = EngineConfig(model=str(folder), max_queued_requests=20)
+        self.monitor = Monitor(self.config)
         self.checkpoint = Checkpoint.open(str(folder))
         self.stalled, self.refusals = set(), []
         self.asked, self.open_requests = [], 0

@@ -91,10 +91,31 @@ async def test_a_stalled_upload_ends(client, data_dir, monkeypatch):
         yield PURPOSE + FILE
         await asyncio.Future()
 
-    monkeypatch.setattr(upload, "BODY_TIMEOUT_S", 0.1)
+    monkeypatch.setattr("vergence.frontend.http.transfer.BODY_TIMEOUT_S", 0.1)
     response = await client.web.post("/v1/files", content=stalling(), headers=FORM)
     assert response.json()["error"]["code"] == "request_timeout"
     assert not list((data_dir / "files").iterdir())
+
+
+@pytest.mark.regression
+async def test_silent_uploads_give_way_to_another(client, data_dir):
+    async def silent():
+        yield PURPOSE
+        waiting.append(True)
+        await asyncio.Future()
+
+    waiting = []
+    posts = [client.web.post("/v1/files", content=silent(), headers=FORM) for _ in range(16)]
+    tasks = list(map(asyncio.create_task, posts))
+    try:
+        await eventually(lambda: len(waiting) == 16)
+        assert (await add(client)).bytes == 2
+        (dropped,), _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        assert dropped.result().status_code == 429
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 @pytest.mark.parametrize("foreseen", [True, False])
