@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Awaitable, Callable
 from fractions import Fraction
 from typing import Any
 
@@ -58,7 +59,9 @@ class Answerer:
             shares.append(Fraction(_images_in(request), self._open_images))
         return min(max(shares), Fraction(1))
 
-    async def answer(self, request: Request, request_id: str) -> dict[str, Any]:
+    async def answer(
+        self, request: Request, request_id: str, reread: Callable[[], Awaitable[Request]]
+    ) -> dict[str, Any]:
         """Retries transient errors. A RequestError that it raises is the line's final result."""
         timeouts, delay_s, give_up_at = 0, FIRST_RETRY_S, time.monotonic() + self._retry_for_s
         while True:
@@ -74,10 +77,13 @@ class Answerer:
                     ) from None
             await asyncio.sleep(delay_s)
             delay_s = min(2 * delay_s, LAST_RETRY_S)
+            request = await reread()  # an attempt uses up the body
 
     async def _ask(self, request: Request, request_id: str) -> dict[str, Any]:
         try:
-            return await self._api.answer(request.url, request.body, request_id, self._options)
+            return await self._api.answer(
+                request.url, request.take_body(), request_id, self._options
+            )
         except RequestError:
             raise
         except Exception as error:  # a bug that one line hits must not end the batch

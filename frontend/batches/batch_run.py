@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 from fractions import Fraction
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Self
@@ -83,8 +84,9 @@ class Batch:
 
         async def settle(entry: LedgerEntry, request: Request, share: Fraction) -> None:
             nonlocal free
+            reread = partial(self._thread.run, self._ledger.request, entry)
             try:
-                body = await answerer.answer(request, entry.id)
+                body = await answerer.answer(request, entry.id, reread)
                 result = Result.answered(entry, body, answerer.checkpoint)
             except RequestError as error:
                 result = Result.failed(entry, error)

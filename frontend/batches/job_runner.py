@@ -18,6 +18,7 @@ from .errors import BatchCancelled, BatchError, BatchExpired, Conflict
 from .folder import DataFolder, storage_errors_explained
 from .records import Job, Outcome
 from .results import Failure
+from .store import Store
 
 STORAGE_RETRY_S = 15.0
 
@@ -44,12 +45,14 @@ class JobRunner:
         self._shared = shared
         self._deadline: asyncio.Timeout | None = None
         self._ending = False
+        self._cancelling = asyncio.Lock()  # a job does not end while a cancellation is being saved
 
     async def run(self) -> None:
         job = self.job
         try:
             answered = not job.cancelling_at and await self._answer_until_deadline()
-            self._ending = True
+            async with self._cancelling:
+                self._ending = True
             if not answered:
                 await self._retry_on_storage_error(self._abandon)
             outcome = "cancelled" if job.cancelling_at else "completed" if answered else "expired"
@@ -64,14 +67,21 @@ class JobRunner:
         await self._retry_on_storage_error(lambda: self._end(outcome))
 
     async def cancel(self) -> None:
-        if self.job.cancelling_at:
-            return
-        if self._ending or (self._deadline and self._deadline.expired()):
-            raise Conflict("The batch is ending, so it can no longer be cancelled.")
-        self.job.cancelling_at = int(time.time())
-        if self._deadline:
-            self._deadline.reschedule(0)
-        await self.save()
+        """Takes effect only once it is on disk, so an error means that the job goes on."""
+
+        def record(store: Store) -> None:
+            now = int(time.time())
+            store.update_job(replace(self.job, cancelling_at=now))
+            self.job.cancelling_at = now  # on this thread, or a queued `save` could undo it
+
+        async with self._cancelling:
+            if self.job.cancelling_at:
+                return
+            if self._ending or (self._deadline and self._deadline.expired()):
+                raise Conflict("The batch is ending, so it can no longer be cancelled.")
+            await self._shared.folder.use(record)
+            if self._deadline and not self._deadline.expired():
+                self._deadline.reschedule(0)
 
     async def save(self) -> None:
         await self._shared.folder.use(lambda store: store.update_job(self.job))
@@ -84,6 +94,8 @@ class JobRunner:
                 await self._retry_on_storage_error(self._answer)
         except TimeoutError:
             return False
+        finally:
+            self._deadline = None
         return True
 
     async def _await_own_model(self) -> None:

@@ -59,12 +59,21 @@ class Ledger:
     def scan(self) -> Iterator[None]:
         if self._file.peek().startswith(WIDE_ENCODING_MARKS):
             raise BatchError("The batch file is in UTF-16 or UTF-32. Save it as UTF-8.")
+        opening = ending = b""
         for line in read_lines(self._file):
             if line.text != b"":
                 self._enter(line)
+            if line.text:
+                opening, ending = opening or line.text[:2], line.text[-1:]
             yield
         if not self.total:
             raise BatchError("The batch file is empty. Write one JSON request on each line.")
+        # In an array with a request on each line, the last has no comma, and so can be read.
+        (readable,) = self._database.execute("SELECT count(custom_id) FROM entries").fetchone()
+        if opening.startswith(b"[") and ending == b"]" and readable <= 1:
+            raise _not_json_lines("is one JSON array", jq_filter="'.[]'")
+        if opening == b"{" and not readable:
+            raise _not_json_lines("spreads its JSON over several lines", jq_filter=".")
 
     def settle(self, result_id: str) -> bool:
         """Marks this result's line as done. False if there is none, or it was done already."""
@@ -112,3 +121,10 @@ class Ledger:
         """Stored results depend on this never changing. A line with a custom_id may be moved."""
         digest = blake3(b"%s\n%d\n" % (self._salt, 0 if named else line.number))
         return ID_PREFIX + digest.update(line.text or b"").hexdigest(16)
+
+
+def _not_json_lines(problem: str, jq_filter: str) -> BatchError:
+    return BatchError(
+        f"The batch file {problem}, and must have one request on each line. "
+        f"Convert it with: jq -c {jq_filter} IN.json > IN.jsonl"
+    )

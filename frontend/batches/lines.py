@@ -28,6 +28,12 @@ class Request(NamedTuple):
     body: dict[str, Any]
     size: int  # of its line, in bytes
 
+    def take_body(self) -> dict[str, Any]:
+        """Leaves this one empty, so that its images are freed as soon as the taker is done."""
+        body = self.body.copy()
+        self.body.clear()
+        return body
+
     def media_parts(self) -> Iterator[dict[str, Any]]:
         """Content parts other than text. The body is not validated yet, and may be any shape."""
         for message in as_list(self.body.get("messages")):
@@ -68,7 +74,7 @@ def decode(line: Line) -> tuple[CustomId, dict[str, Any]]:
     if line.text is None:
         raise RequestTooLarge(
             f"The line is longer than {MAX_LINE_BYTES // MIB} MiB. "
-            "Send smaller images, or send them by URL."
+            "Write one request on each line, with smaller images or their URLs."
         )
     limiter = JsonLimiter()
     for start in range(0, len(line.text), MIB):

@@ -18,9 +18,9 @@ class LocalAnswerer(Answerer):
         super().__init__(engine, api, checkpoint, background=False)
         self._folder = folder.absolute()
 
-    async def answer(self, request: Request, request_id: str) -> dict[str, Any]:
+    async def _ask(self, request: Request, request_id: str) -> dict[str, Any]:
         _resolve_paths(request, self._folder)
-        return await super().answer(request, request_id)
+        return await super()._ask(request, request_id)
 
 
 def _resolve_paths(request: Request, folder: Path) -> None:

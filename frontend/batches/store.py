@@ -3,7 +3,7 @@
 import secrets
 import sqlite3
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +19,8 @@ Record = TypeVar("Record", StoredFile, Job)
 DATABASE_NAME = "batches.sqlite3"
 UPLOAD_SUFFIX = ".partial"
 JSON_COLUMNS = {"model_names", "metadata", "tally", "problem"}
+# Removing a file's content deletes it, since on a full disk its row may have to stay.
+LISTED = {StoredFile: "has_content(id)", Job: "TRUE"}
 
 # Step N takes a folder from version N to N + 1. Add steps; never edit one that was released.
 MIGRATIONS = [
@@ -77,6 +79,7 @@ class Store:
             opened.enter_context(lock)
             self._database = opened.enter_context(closing(sqlite3.connect(folder / DATABASE_NAME)))
             self._database.row_factory = sqlite3.Row
+            self._database.create_function("has_content", 1, self._has_content)
             self._migrate()
             self.contents.mkdir(mode=0o700, exist_ok=True)
             for upload in self.contents.glob(f"file-*{UPLOAD_SUFFIX}"):
@@ -84,15 +87,13 @@ class Store:
             self.close = opened.pop_all().close
 
     def get(self, kind: type[Record], record_id: str) -> Record:
-        for record in self._select(kind, "id = ?", record_id):
+        for record in self._select(kind, f"id = ? AND {LISTED[kind]}", record_id):
             return record
-        raise NotFound(f"There is no {kind.NOUN} {record_id!r:.200}. See GET /v1/{kind.TABLE}.")
+        raise _not_found(kind, record_id)
 
     def locate(self, file_id: str) -> tuple[StoredFile, Path]:
         file = self.get(StoredFile, file_id)
-        if not (path := self.contents / file.id).is_file():
-            raise NotFound(f"The content of {file.id} is gone from the data folder. Delete it.")
-        return file, path
+        return file, self.contents / file.id
 
     def page(
         self,
@@ -105,7 +106,7 @@ class Store:
         beyond, order = (">", "ASC") if oldest_first else ("<", "DESC")
         tests = {f"id {beyond} ?": after, "purpose = ?": purpose}
         tests = {test: value for test, value in tests.items() if value}
-        clause = f"{' AND '.join(tests) or 'TRUE'} ORDER BY id {order} LIMIT ?"
+        clause = f"{' AND '.join([*tests, LISTED[kind]])} ORDER BY id {order} LIMIT ?"
         return self._select(kind, clause, *tests.values(), limit)
 
     def unfinished_jobs(self) -> list[Job]:
@@ -158,13 +159,13 @@ class Store:
         self.save(msgspec.structs.replace(job, **listed), *files.values())
 
     def delete_file(self, file_id: str) -> None:
-        file = self.get(StoredFile, file_id)
-        for job in self._select(Job, "outcome IS NULL AND input_file_id = ?", file.id):
+        if not self._select(StoredFile, "id = ?", file_id):
+            raise _not_found(StoredFile, file_id)
+        for job in self._select(Job, "outcome IS NULL AND input_file_id = ?", file_id):
             raise Conflict(f"The batch {job.id} is reading this file. Cancel it, or let it end.")
-        # The content goes first: on a full disk, that makes room for the transaction.
-        (self.contents / file.id).unlink(missing_ok=True)
-        with self._database:
-            self._database.execute("DELETE FROM files WHERE id = ?", [file.id])
+        (self.contents / file_id).unlink(missing_ok=True)
+        with suppress(sqlite3.OperationalError), self._database:
+            self._database.execute("DELETE FROM files WHERE id = ?", [file_id])
 
     def delete_expired_files(self) -> None:
         unread = "id NOT IN (SELECT input_file_id FROM batches WHERE outcome IS NULL)"
@@ -175,6 +176,9 @@ class Store:
         rows = self._database.execute(f"SELECT * FROM {kind.TABLE} WHERE {clause}", values)
         return [msgspec.convert(_fields(dict(row)), kind) for row in rows]
 
+    def _has_content(self, file_id: str) -> bool:
+        return (self.contents / file_id).is_file()
+
     def _migrate(self) -> None:
         version = self._database.execute("PRAGMA user_version").fetchone()[0]
         if version > len(MIGRATIONS):
@@ -184,6 +188,10 @@ class Store:
             )
         for reached, step in enumerate(MIGRATIONS[version:], start=version + 1):
             self._database.executescript(f"BEGIN; {step} PRAGMA user_version = {reached}; COMMIT;")
+
+
+def _not_found(kind: type[StoredFile | Job], record_id: str) -> NotFound:
+    return NotFound(f"There is no {kind.NOUN} {record_id!r:.200}. See GET /v1/{kind.TABLE}.")
 
 
 def _fields(row: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import asyncio
 import codecs
+import gc
 import json
 from contextlib import asynccontextmanager
 
@@ -104,6 +105,24 @@ async def test_an_unreadable_file_makes_no_output(run, output, content, says):
     with pytest.raises(BatchError, match=says):
         await run(content)
     assert not output.exists()
+
+
+@pytest.mark.parametrize("first", [b"[1]", b"{"])
+async def test_a_bad_first_line_does_not_condemn_the_file(run, lines, first):
+    results = await run(first + b"\n" + lines("a"))
+    assert [bool(result["error"]) for result in results] == [True, False]
+
+
+async def test_only_the_api_holds_an_open_lines_body(run, lines, engine):
+    async def answer(path, body, *_):
+        holders = [each for each in gc.get_referrers(body["messages"]) if isinstance(each, dict)]
+        assert holders == [body]
+        return await echo(path, body, *_)
+
+    echo, engine.answer = engine.answer, answer
+    engine.refusals = [errors.ServerOverloaded("Not yet.")]
+    (result,) = await run(lines("a", **picture("x")))
+    assert result["response"]["body"]["echo"]["messages"] == picture("x")["messages"]
 
 
 async def test_it_resumes_from_an_output_torn_anywhere(run, lines, output, engine):

@@ -56,6 +56,7 @@ async def test_a_batch_gives_an_output_and_an_error_file(client, lines):
     assert (batch.status, batch.metadata, batch.errors) == ("completed", {"k": "值"}, None)
     assert batch.request_counts.to_dict() == {"total": 3, "completed": 2, "failed": 1}
     assert (batch.usage.total_tokens, batch.usage.input_tokens_details.cached_tokens) == (10, 2)
+    assert batch.usage.output_tokens_details.reasoning_tokens == 2
     answers = await results(client, batch.output_file_id)
     assert answers.keys() == {"a", "b"}
     assert answers["a"]["response"]["body"]["options"] == {"background": True, "trusted": False}
