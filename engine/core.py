@@ -2,9 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from weakref import WeakValueDictionary
-
-from msgspec.structs import replace
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from .config import EngineConfig
 from .protocol import (
@@ -15,11 +13,13 @@ from .protocol import (
     Limits,
     Ping,
     Plan,
+    PromptTokens,
     Scheduled,
+    Shared,
     StepResult,
     Submit,
 )
-from .scheduler.request import Request
+from .scheduler.request import Prompt, Request
 from .scheduler.scheduler import Scheduler, Step
 
 
@@ -41,14 +41,14 @@ class Core:
         self._to_workers = to_workers
         # The frontend treats silence as a stall, so each message gets a step, even an empty one.
         self._reply_due = False
-        # Each of a request's n choices is submitted with the pixels, and one copy is enough.
+        self._prompts: WeakKeyDictionary[Shared[PromptTokens], Prompt] = WeakKeyDictionary()
+        # Different prompts may have the same image, and one copy is enough.
         self._items: WeakValueDictionary[bytes, EncoderItem] = WeakValueDictionary()
 
     def handle(self, message: Submit | Cancel | Ping) -> None:
         """Only queues the change. `advance` plans, so that a burst becomes one batch."""
         if isinstance(message, Submit):
-            items = [self._items.setdefault(item.digest, item) for item in message.items]
-            self._scheduler.add(Request(replace(message, items=items), self._dynamic_rope_from))
+            self._scheduler.add(self._request(message))
         elif isinstance(message, Cancel):
             self._scheduler.cancel(message.request_id)
         self._reply_due = True
@@ -60,19 +60,22 @@ class Core:
     def advance(self) -> None:
         """Plans steps until the pipeline is full, or there is nothing to do."""
         while len(self._in_flight) < self._depth:
-            step = self._scheduler.plan()
+            must_step = not self._in_flight and (self._reply_due or len(self._scheduler) > 0)
+            step = self._scheduler.plan(even_if_empty=must_step)
             # Before the plan, so that the frontend knows whom to suspect if it crashes a worker.
             if events := self._scheduler.take_events():
                 self._to_frontend(Scheduled(events))
             if not step:
                 break
-            self._dispatch(step)
-        if not self._in_flight:
-            if len(self._scheduler):  # better a restart than a silent hang
+            if len(self._scheduler) and not step.plan.has_work:
+                # Better a restart than a silent hang.
                 raise RuntimeError(f"No request can move: {self._scheduler.stats()}")
-            if self._reply_due:
-                self._dispatch(Step(Plan(), []))
+            self._in_flight.append(step)
+            self._to_workers(step.plan)
 
-    def _dispatch(self, step: Step) -> None:
-        self._in_flight.append(step)
-        self._to_workers(step.plan)
+    def _request(self, submit: Submit) -> Request:
+        if submit.prompt not in self._prompts:
+            self._prompts[submit.prompt] = Prompt(submit.prompt.value, self._dynamic_rope_from)
+        if items := submit.items and submit.items.value:
+            items[:] = [self._items.setdefault(item.digest, item) for item in items]
+        return Request(submit, self._prompts[submit.prompt])

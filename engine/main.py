@@ -4,6 +4,7 @@ import asyncio
 from importlib.util import find_spec
 
 import zmq
+from msgspec.structs import replace
 
 from .core import Core
 from .errors import StartupError
@@ -30,12 +31,16 @@ async def main(socket: zmq.Socket) -> None:
             message = await frontend.receive(None)
             assert not isinstance(message, Start)
             core.handle(message)
+            del message  # it may hold pixels
             if not frontend.readable:
                 core.advance()
 
     async def serve_workers() -> None:
         while True:
-            result, *_ = await executor.collect(StepResult)
+            result, *others = await executor.collect(StepResult)
+            if others and result.compiled:  # each rank compiles at its own pace
+                ranks = zip(result.compiled, *(each.compiled for each in others), strict=True)
+                result = replace(result, compiled=list(map(all, ranks)))
             core.complete(result)
             core.advance()
 

@@ -78,7 +78,7 @@ MOVED = {
     "frontend.prompts.quota": ["frontend.prompts.media_quota"],
     "frontend.prompts.tools": ["frontend.tool_formats.hermes"],
     "frontend.reply": ["frontend.text.reply"],
-    "frontend.sampling": ["frontend.params.sampling"],
+    "frontend.sampling": ["frontend.params.sampling", "frontend.params.resolver"],
     "frontend.structured": ["frontend.params.structured"],
     "frontend.supervisor": ["frontend.requests.supervisor"],
     "frontend.telemetry.lines": ["frontend.telemetry.log_lines"],

@@ -10,6 +10,10 @@ class Usage(Struct, frozen=True):
     completion_tokens: int  # of all choices
     cached_tokens: int  # of the prompt, served by the prefix cache
     image_tokens: int
+    reasoning_tokens: int = 0  # of the completion tokens
+    # Draft tokens that were taken from `prediction`. Rejected ones are no part of the completion.
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 class Logprob(Struct, frozen=True):

@@ -13,7 +13,7 @@ from ..engine.sizing.memory import MemoryPlan, fit_media_budgets, plan_memory
 from ..engine.sizing.precision import choose_precision, describe_cpu, describe_gpu
 from ..engine.specs import ModelSpec, read_spec
 from .media.loader import MediaLoader
-from .params.sampling import SamplingResolver
+from .params.resolver import SamplingResolver
 from .prompts import PromptFormat
 from .telemetry.stages import Stages
 

@@ -78,6 +78,7 @@ async def _start(core: CoreLink) -> Runner:
     dummy = config.load_format == "dummy"
     network = load_network(checkpoint, spec, ops, core.report_progress, ranks, dummy)
     grammars = Grammars(join.start.vocabulary, spec.decoder.vocab_size)
+    grammars.load_tokenizer()
 
     def make_runner(limits: Limits) -> Runner:
         sizes = hardware.recorded_sizes(limits.step_sequences)

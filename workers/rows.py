@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -15,11 +16,14 @@ from ..engine.protocol import (
     MediaSpan,
     NewRow,
     Sampling,
+    Shared,
+    TokenRules,
 )
 from ..engine.scheduler.blocks import blocks_for
 from ..kernels.ops import PagedBatch
 from .hardware.transfer import upload
 from .sampling.grammar import Grammar
+from .sampling.token_rules import DeviceRules
 
 POSITION_AXES = 3
 
@@ -33,6 +37,7 @@ class Row:
     sampling: Sampling
     positions: np.ndarray  # for RoPE: [1 or 3, prompt_length + max_tokens]
     grammar: Grammar | None = None
+    rules: DeviceRules | None = None
     blocks: int = 0  # in its block table
 
     @property
@@ -61,6 +66,7 @@ class RowTable:
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
         self._rows: dict[int, Row] = {}
+        self._rules: WeakKeyDictionary[Shared[TokenRules], DeviceRules] = WeakKeyDictionary()
         self._device = device
         self._spare_row = limits.step_sequences
         height, self._width = limits.step_sequences + 1, limits.max_model_len
@@ -80,9 +86,14 @@ class RowTable:
     def assign(self, new: NewRow, positions: np.ndarray, grammar: Grammar | None) -> None:
         tokens, length = self._tokens[new.row], len(new.tokens)
         tokens[:length] = upload(new.tokens, self._device, torch.int32)
+        rules = self._rules_on_device(new.sampling.token_rules)
         self._rows[new.row] = Row(
-            tokens, length, new.prompt_length, new.spans, new.sampling, positions, grammar
+            tokens, length, new.prompt_length, new.spans, new.sampling, positions, grammar, rules
         )
+
+    def free(self, rows: list[int]) -> None:
+        for row in rows:
+            del self._rows[row]
 
     def expand_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
         """Writes draft tokens past the ends of their rows, and gives each its own one-token chunk.
@@ -148,6 +159,12 @@ class RowTable:
             block_tables=self._tables,
             slots=slots[:tokens],
         )
+
+    def _rules_on_device(self, rules: Shared[TokenRules] | None) -> DeviceRules | None:
+        """One copy serves all of a request's rows."""
+        if rules and rules not in self._rules:
+            self._rules[rules] = DeviceRules(rules.value, self._device)
+        return rules and self._rules[rules]
 
     def _extend_tables(self, chunks: list[Chunk]) -> None:
         offsets, blocks = [], []

@@ -19,6 +19,8 @@ from .rows import RowTable
 from .sampling.grammar import Grammars
 from .sampling.step import PendingStep, SamplingStep
 
+IDLE_COMPILE_WAIT_S = 0.01  # in a step with nothing else to do, so that the core does not spin
+
 
 class Runner:
     def __init__(
@@ -69,12 +71,16 @@ class Runner:
 
     def launch(self, plan: Plan) -> PendingStep:
         """Queues a step on the device. At most MAX_PLANS_IN_FLIGHT may be unfinished."""
+        self._rows.free(plan.freed_rows)
         self._media.evict(plan.evicted)
         encoding = self._encode(plan.encode) if plan.encode else None
         for new_row in plan.new_rows:
             self._assign(new_row)
         step = self._sample(plan.chunks) if plan.chunks else PendingStep(Download(self._ops.device))
         step.encoding = encoding
+        if plan.grammars:
+            idle = not (plan.chunks or plan.encode)
+            step.compiled = self._grammars.compile(plan.grammars, IDLE_COMPILE_WAIT_S * idle)
         return step
 
     def _encode(self, work: Encode) -> Stopwatch:
@@ -96,7 +102,7 @@ class Runner:
         output = new.tokens[new.prompt_length :]
         grammar = self._grammars.start(sampling.grammar, output) if sampling.grammar else None
         self._rows.assign(new, positions, grammar)
-        self._report_progress()  # a grammar may take seconds to compile
+        self._report_progress()  # replaying a long output through a grammar takes a while
 
     def _forward(self, chunks: list[Chunk]) -> Tensor:
         """The logits after each chunk's last token."""

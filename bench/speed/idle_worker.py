@@ -29,7 +29,7 @@ class IdleRows:
             lengths[chunk.row] += sampled
             token = FIRST_TOKEN + (chunk.row + STRIDE * chunk.stop) % TOKEN_COUNT
             samples.append([Sample(token)] if sampled else [])
-        return StepResult(samples)
+        return StepResult(samples, compiled=[True] * len(plan.grammars))
 
 
 async def main(socket: zmq.Socket) -> None:

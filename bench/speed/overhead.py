@@ -13,7 +13,7 @@ from rich.table import Table
 from ...engine.config import DEFAULT_MODEL
 from ...engine.ipc.executor import WORKER_MODULE
 from ...engine.ipc.heap import freeze_gc_heap
-from ...engine.protocol import Limits, Sampling, Submit
+from ...engine.protocol import Limits, PromptTokens, Sampling, Shared, Submit
 from ...engine.scheduler.blocks import blocks_for
 from ...engine.scheduler.request import Request
 from ...engine.scheduler.scheduler import Scheduler
@@ -118,7 +118,7 @@ def _step_s(streams: int) -> float:
     scheduler, rows = Scheduler(limits, prefix_caching=True), idle_worker.IdleRows()
     for number in range(streams):
         prompt, sampling = [number] * PROMPT_TOKENS, Sampling(max_tokens=ANSWER_TOKENS)
-        scheduler.add(Request(Submit(number, prompt, PROMPT_TOKENS, [], [], sampling)))
+        scheduler.add(Request(Submit(number, Shared(PromptTokens(prompt)), sampling)))
     times = []
     while len(scheduler):
         began = time.perf_counter()

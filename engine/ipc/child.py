@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-import msgspec
 import uvloop
 import zmq
 from setproctitle import setproctitle
@@ -20,7 +19,7 @@ from ..errors import StartupError
 from ..logs import configure_logging
 from ..sizing.host import limit_library_threads
 from .process import SERVER_KEY_VARIABLE, STARTUP_ERROR_STATUS, ProcessFailed
-from .transport import ChannelClosed, open_socket
+from .transport import HELLO, ChannelClosed, open_socket
 
 STATUS_FD = 0  # standard input is the status socket
 
@@ -36,7 +35,7 @@ def main(module: str, name: str, address: str, log_level: str) -> NoReturn:
         socket.curve_serverkey = key.encode()
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
     socket.connect(address)
-    socket.send(msgspec.msgpack.encode(None))  # tells the parent that we have connected
+    socket.send(HELLO)  # tells the parent that we have connected
     try:
         uvloop.run(importlib.import_module(module).main(socket))
     except ChannelClosed:

@@ -1,15 +1,24 @@
-"""Typed messages over a ZeroMQ socket, with arrays as zero-copy frames."""
+"""Typed messages over a ZeroMQ socket. Arrays are zero-copy frames, and Shared values go once."""
 
 import asyncio
+from collections import deque
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from itertools import count
+from types import GenericAlias
+from typing import Any, Generic, TypeVar, get_args
+from weakref import WeakKeyDictionary, finalize
 
 import msgspec
 import numpy as np
 import zmq
 
+from ..protocol import Shared
+
 # Admission control keeps queues far shorter: one this long means that the peer stopped reading.
 MAX_QUEUED_MESSAGES = 1 << 16
+
+# What `Channel.send(None)` would send, for a child that has no event loop yet.
+HELLO = msgspec.msgpack.encode((None, []))
 
 Incoming = TypeVar("Incoming")
 
@@ -31,15 +40,22 @@ class Channel(Generic[Incoming]):
     def __init__(self, socket: zmq.Socket, incoming: Any) -> None:
         self._socket = socket
         self._frames: list[Any] = []  # of the message being encoded or decoded
-        self._encoder = msgspec.msgpack.Encoder(enc_hook=self._array_to_frame)
-        self._decoder = msgspec.msgpack.Decoder(incoming, dec_hook=self._frame_to_array)
+        # Each message also lists the keys of the Shared values that its sender has dropped.
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=self._to_reference)
+        envelope: Any = GenericAlias(tuple, (incoming, list[int]))
+        self._decoder = msgspec.msgpack.Decoder(envelope, dec_hook=self._from_reference)
+        self._keys = count()
+        self._sent: WeakKeyDictionary[Shared[Any], int] = WeakKeyDictionary()
+        self._dropped: deque[int] = deque()  # the garbage collector appends, from any thread
+        self._received: dict[int, Shared[Any]] = {}
         self._wake = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(socket.fileno(), self._wake_if_readable)
 
     def send(self, message: object) -> None:
+        dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
         try:
-            self._frames.append(self._encoder.encode(message))
+            self._frames.append(self._encoder.encode((message, dropped)))
             self._socket.send_multipart(self._frames, zmq.DONTWAIT, copy=False)
         except zmq.ZMQError as error:
             raise ChannelClosed from error
@@ -67,9 +83,12 @@ class Channel(Generic[Incoming]):
             raise ChannelClosed
         self._frames = self._socket.recv_multipart(copy=False)
         try:
-            return self._decoder.decode(self._frames[-1].buffer)
+            message, dropped = self._decoder.decode(self._frames[-1].buffer)
         finally:
             self._frames = []
+        for key in dropped:
+            self._received.pop(key, None)  # it never arrived if its message could not be encoded
+        return message
 
     @property
     def readable(self) -> bool:
@@ -85,12 +104,24 @@ class Channel(Generic[Incoming]):
         if self.readable:
             self._wake.set()
 
-    def _array_to_frame(self, array: object) -> tuple[int, tuple[int, ...]]:
-        if not isinstance(array, np.ndarray) or array.dtype != np.uint8:
-            raise NotImplementedError(f"Cannot send {type(array)}; arrays must be uint8")
-        self._frames.append(np.ascontiguousarray(array))
-        return len(self._frames) - 1, array.shape
+    def _to_reference(self, value: object) -> tuple[Any, ...]:
+        if isinstance(value, np.ndarray):
+            self._frames.append(np.ascontiguousarray(value))
+            return len(self._frames) - 1, value.shape, value.dtype.str
+        if not isinstance(value, Shared):
+            raise NotImplementedError(f"Cannot send {type(value)}")
+        if value in self._sent:
+            return (self._sent[value],)
+        key = self._sent[value] = next(self._keys)
+        finalize(value, self._dropped.append, key)
+        return key, value.value
 
-    def _frame_to_array(self, _: type, reference: tuple[int, list[int]]) -> np.ndarray:
-        index, shape = reference
-        return np.frombuffer(self._frames[index].buffer, np.uint8).reshape(shape)
+    def _from_reference(self, kind: Any, reference: list[Any]) -> np.ndarray | Shared[Any]:
+        if kind is np.ndarray:
+            index, shape, dtype = reference
+            return np.frombuffer(self._frames[index].buffer, dtype).reshape(shape)
+        key, *first_time = reference
+        if first_time:
+            value = msgspec.convert(*first_time, *get_args(kind), dec_hook=self._from_reference)
+            self._received[key] = Shared(value)
+        return self._received[key]

@@ -1,18 +1,34 @@
 """The parts of a request that all three processes share."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import astuple
 
 # Faults of one request: its logits were not finite, or its grammar could not go on.
 Fault = Literal["corrupt", "grammar"]
 FinishReason = Literal["stop", "length", Fault]
 
+Value = TypeVar("Value")
+
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
     """The base of all that is sent over a channel. The tag tells a union's members apart."""
+
+
+class Shared(Generic[Value]):
+    """A large value that many messages carry, such as the prompt of a request's n choices.
+
+    It crosses a channel once. For as long as the sender keeps this object, the receiver gets one
+    and the same object from every message. It is hashed by identity.
+    """
+
+    __slots__ = ("__weakref__", "value")
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
 
 
 class EncoderItem(Struct, frozen=True, array_like=True, eq=False, weakref=True):
@@ -43,6 +59,20 @@ class MediaSpan(Struct, frozen=True, array_like=True):
         return range(max(start - self.start, 0), min(stop - self.start, self.length))
 
 
+class TokenRules(Struct, frozen=True, array_like=True):
+    """A request's rules for particular tokens, as arrays that are ready to upload."""
+
+    bias_ids: np.ndarray  # int32
+    biases: np.ndarray  # float32
+    allowed_ids: np.ndarray  # int32; empty allows all
+    # int32 [sequences, longest], padded on the left with -1. The answer may contain none of them.
+    banned: np.ndarray
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in astuple(self))
+
+
 class Sampling(Struct, frozen=True, kw_only=True):
     """How to sample one choice's tokens, with every default resolved."""
 
@@ -56,11 +86,12 @@ class Sampling(Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
+    no_repeat_ngram_size: int = 0  # 0 is off
+    token_rules: Shared[TokenRules] | None = None
     seed: int = 0
     choice: int = 0  # which of a request's n choices this is
     logprobs: int | None = None  # how many alternatives to report
-    grammar: str | None = None  # for llguidance, already validated
+    grammar: Shared[str] | None = None  # for llguidance, already validated
 
 
 class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):

@@ -2,19 +2,36 @@
 
 from msgspec import Struct, field
 
-from .common import EncoderItem, FinishReason, MediaSpan, Message, Sample, Sampling
+from .common import EncoderItem, FinishReason, MediaSpan, Message, Sample, Sampling, Shared
+
+
+class PromptTokens(Struct, frozen=True, array_like=True):
+    """What a prompt's n choices have in common, but for its pixels."""
+
+    tokens: list[int]
+    spans: list[MediaSpan] = []  # in order
+    salt: bytes = b""  # only prompts with the same salt share KV blocks
+    prediction: list[int] = []  # a guess at the answer, from which draft tokens are taken
+
+
+class Rank(Struct, frozen=True, array_like=True, order=True):
+    """A request's place in the queue. The lowest is admitted first, and preempted last."""
+
+    background: bool = False
+    priority: int = 0
+    turn: int = 0  # rises with the time of arrival
+    sibling: int = 0  # how many choices of the same API request come before it
 
 
 class Submit(Message, frozen=True):
     """A request that an idle engine could finish, with its output so far."""
 
     request_id: int
-    tokens: list[int]  # the prompt, then the output
-    prompt_length: int
-    spans: list[MediaSpan]  # in order
-    items: list[EncoderItem]
+    prompt: Shared[PromptTokens]
     sampling: Sampling
-    background: bool = False  # low priority: admitted last, and preempted first
+    items: Shared[list[EncoderItem]] | None = None
+    output: list[int] = field(default_factory=list)
+    rank: Rank = Rank()
 
 
 class Cancel(Message, frozen=True):
@@ -37,18 +54,29 @@ class Preempted(Message, frozen=True):
     """A request has given up its KV blocks, and is waiting again."""
 
     request_id: int
+    returned: bool = False  # it had dropped its pixels, so it has left and must be submitted again
+
+
+class Compiling(Message, frozen=True):
+    """A waiting request's grammar has gone to the workers."""
+
+    request_id: int
+
+
+Event = Admitted | Preempted | Compiling
 
 
 class Scheduled(Message, frozen=True):
     """Sent before the plan that these events belong to reaches the workers."""
 
-    events: list[Admitted | Preempted]  # in order
+    events: list[Event]  # in order
 
 
 class Output(Struct, frozen=True, array_like=True, gc=False):
     request_id: int
     samples: list[Sample]
     finish_reason: FinishReason | None
+    predicted: tuple[int, int] | None = None  # accepted and rejected drafts from its prediction
 
 
 class Stats(Struct, kw_only=True, array_like=True):

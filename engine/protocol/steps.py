@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from .common import EncoderItem, Fault, MediaSpan, Message, Sample, Sampling
+from .common import EncoderItem, Fault, MediaSpan, Message, Sample, Sampling, Shared
 
 MAX_PLANS_IN_FLIGHT = 2  # workers keep this many staging buffers
 
@@ -43,14 +43,22 @@ class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
 
 
 class Plan(Message, frozen=True):
-    """One step, applied in the order of these fields."""
+    """One step. Its first four fields are applied in order."""
 
     evicted: list[bytes] = field(default_factory=list)
     encode: Encode | None = None
     new_rows: list[NewRow] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
+    # These two apply first. Grammars compile beside the steps, and are named until they are ready.
+    grammars: list[Shared[str]] = field(default_factory=list)
+    freed_rows: list[int] = field(default_factory=list)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.encode or self.new_rows or self.chunks or self.grammars)
 
 
 class StepResult(Message, frozen=True):
     samples: list[list[Sample] | Fault]  # for each chunk
     encoder_s: float = 0.0
+    compiled: Sequence[bool] = ()  # for each of the plan's grammars

@@ -1,7 +1,7 @@
 """Allocates the KV cache's blocks, and finds cached ones by their keys."""
 
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
 
 from ..protocol import BLOCK_SIZE
 
@@ -40,6 +40,13 @@ class BlockPool:
     def available_after_sharing(self, shared: list[int]) -> int:
         """How many blocks could be allocated once these cached ones are shared."""
         return self.available - sum(block in self._idle for block in shared)
+
+    def freed_by_each(self, tables: Iterable[list[int]], shared: list[int]) -> Iterator[int]:
+        """How many more blocks each table would free, if they were released in this order."""
+        releases = Counter(dict.fromkeys(shared, -1))
+        for table in tables:
+            releases.update(table)
+            yield sum(releases[block] == self._ref_counts[block] for block in table)
 
     def share(self, blocks: list[int]) -> None:
         for block in blocks:

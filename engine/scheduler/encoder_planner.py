@@ -36,7 +36,7 @@ class EncoderPlanner:
 
     def admit(self, run: RunningRequest) -> bool:
         """Returns whether the run has media beyond its cached prefix."""
-        first = run.request.first_span_after(run.num_scheduled)
+        first = run.request.prompt.first_span_after(run.num_scheduled)
         run.pinned_spans = range(first, first)
         run.encoder_turn = next(self._turns)
         if _next_span(run):
@@ -71,7 +71,7 @@ class EncoderPlanner:
         patches = self._budget([run for run in runs if run not in waiting])
         limits = self._limits
         batch = _Batch([], 0, limits.vision_layers)
-        for run in sorted(waiting, key=lambda run: (run.request.background, run.encoder_turn)):
+        for run in sorted(waiting, key=lambda run: (run.request.urgency, run.encoder_turn)):
             if not self._serve(run, batch, patches):
                 break  # or later runs could keep the cache full and starve this one
         if not batch.items:

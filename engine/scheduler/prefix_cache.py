@@ -1,5 +1,7 @@
 """Prefix caching, including prefixes that another request is still computing."""
 
+from itertools import takewhile
+
 from ..protocol import BLOCK_SIZE
 from .blocks import BlockPool
 from .request import Request, RunningRequest
@@ -22,7 +24,9 @@ class PrefixCache:
             return None
         reusable = self._reusable(request)
         hits = self._pool.find_prefix(map(request.block_key, reusable))
-        request.awaited_key = request.block_key(len(hits)) if len(hits) in reusable else None
+        # Waiting for the last of those blocks, not the next, saves a search after every step.
+        pending = takewhile(self._in_progress.get, map(request.block_key, reusable[len(hits) :]))
+        request.awaited_key = [None, *pending][-1]
         return None if self._must_wait(request) else hits
 
     def mark_in_progress(self, run: RunningRequest) -> None:
@@ -42,9 +46,9 @@ class PrefixCache:
                 del self._in_progress[key]
 
     def _must_wait(self, request: Request) -> bool:
-        """Whether a run of equal or higher priority is computing the request's next block."""
+        """Whether a run of equal or higher priority is computing the block that it awaits."""
         run = request.awaited_key and self._in_progress.get(request.awaited_key)
-        return bool(run and run.request.background <= request.background)
+        return bool(run and run.request.urgency <= request.urgency)
 
     def _reusable(self, request: Request) -> range:
         """The blocks that could be cached. The last token is always computed, for its logits."""

@@ -2,32 +2,77 @@
 
 from array import array
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import msgspec
 from blake3 import blake3
+from msgspec.structs import astuple
 
-from ..protocol import BLOCK_SIZE, Output, Sample, Submit
+from ..protocol import BLOCK_SIZE, Output, PromptTokens, Sample, Submit
 from .prompt_lookup import PromptLookup
+
+
+class Prompt:
+    """What a prompt's n choices share, so that it is held and hashed once."""
+
+    def __init__(self, prompt: PromptTokens, dynamic_rope_from: int | None = None) -> None:
+        self.tokens = array("i", prompt.tokens)
+        self.spans = prompt.spans
+        self.prediction = prompt.prediction
+        own_rope_base = dynamic_rope_from is not None and len(self.tokens) > dynamic_rope_from
+        self.root_key = (len(self.tokens) if own_rope_base else 0).to_bytes(32) + prompt.salt
+
+    @cached_property
+    def block_keys(self) -> list[bytes]:
+        return list(self.chain_keys(self.root_key, self.tokens, 0))
+
+    def first_span_after(self, position: int) -> int:
+        """The index of the first span that reaches beyond `position`."""
+        return bisect_right(self.spans, position, key=lambda span: span.stop)
+
+    def chain_keys(self, key: bytes, tokens: "array[int]", first_block: int) -> Iterator[bytes]:
+        """For each full block from `first_block` on, a hash of all that decides its values."""
+        for stop in range((first_block + 1) * BLOCK_SIZE, len(tokens) + 1, BLOCK_SIZE):
+            hasher = blake3(key + tokens[stop - BLOCK_SIZE : stop].tobytes())
+            first = self.first_span_after(stop - BLOCK_SIZE)
+            for span in self.spans[first : first + BLOCK_SIZE]:
+                if span.start < stop:
+                    hasher.update(msgspec.msgpack.encode(span))
+            yield (key := hasher.digest())
 
 
 class Request:
     """A request's tokens and settings: all that it keeps when it is preempted."""
 
-    def __init__(self, submit: Submit, dynamic_rope_from: int | None = None) -> None:
+    def __init__(self, submit: Submit, prompt: Prompt | None = None) -> None:
+        """`prompt` is that of the submission, if a sibling has made it already."""
+        items = submit.items.value if submit.items else []
         self.id = submit.request_id
-        self.tokens = list(submit.tokens)
-        self.prompt_length = submit.prompt_length
-        self.max_length = submit.prompt_length + submit.sampling.max_tokens
-        self.spans = submit.spans
-        self.items = {item.digest: item for item in submit.items}
+        self.prompt = prompt = prompt or Prompt(submit.prompt.value)
+        self.tokens = prompt.tokens + array("i", submit.output)
+        self.prompt_length = len(prompt.tokens)
+        self.max_length = self.prompt_length + submit.sampling.max_tokens
+        self.spans = prompt.spans
+        self.items = {item.digest: item for item in items}  # emptied at its first token
         self.sampling = submit.sampling
-        self.background = submit.background
-        self.lookup = PromptLookup(self.tokens)
+        self.rank = submit.rank
+        self.place = (*astuple(submit.rank), self.id)  # the same order, and quicker to compare
+        self.urgency = self.place[:2]  # its rank, but for the order of arrival
+        self.lookup = PromptLookup(self.tokens, prompt.prediction)
         self.awaited_key: bytes | None = None  # of a prefix block that another is computing
-        self._keys: list[bytes] = []
-        own_rope_base = dynamic_rope_from is not None and self.prompt_length > dynamic_rope_from
-        self._root_key = (self.prompt_length if own_rope_base else 0).to_bytes(32)
+        self.compiling = False  # whether its grammar has gone to the workers
+        self._output_keys: list[bytes] = []
+
+    def displaces(self, later: "Request") -> bool:
+        """Whether to preempt a run that ranks after it, rather than wait.
+
+        Background work gives way, and so do the extra choices of a request to another's first.
+        """
+        if later.rank.background != self.rank.background:
+            return True
+        return bool(later.rank.sibling) and not self.rank.sibling
 
     def extend(self, samples: list[Sample]) -> Output:
         """Appends the sampled tokens, up to the first that ends the answer."""
@@ -40,22 +85,14 @@ class Request:
                 return Output(self.id, taken, "stop" if stops else "length")
         return Output(self.id, samples, None)
 
-    def first_span_after(self, position: int) -> int:
-        """The index of the first span that reaches beyond `position`."""
-        return bisect_right(self.spans, position, key=lambda span: span.stop)
-
     def block_key(self, index: int) -> bytes:
-        """A hash of everything that decides the values in a full block."""
-        while len(self._keys) <= index:
-            start = len(self._keys) * BLOCK_SIZE
-            key = blake3(self._keys[-1] if self._keys else self._root_key)
-            key.update(array("q", self.tokens[start : start + BLOCK_SIZE]).tobytes())
-            first = self.first_span_after(start)
-            for span in self.spans[first : first + BLOCK_SIZE]:
-                if span.start < start + BLOCK_SIZE:
-                    key.update(msgspec.msgpack.encode(span))
-            self._keys.append(key.digest())
-        return self._keys[index]
+        shared, own = self.prompt.block_keys, self._output_keys
+        if index < len(shared):
+            return shared[index]
+        if index >= len(shared) + len(own):
+            last = (own or shared or [self.prompt.root_key])[-1]
+            own += self.prompt.chain_keys(last, self.tokens, len(shared) + len(own))
+        return own[index - len(shared)]
 
 
 @dataclass(eq=False, slots=True)

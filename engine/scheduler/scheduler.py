@@ -4,8 +4,9 @@ Workers run plans in order. So a row or block may go to another request as soon 
 what a plan still in flight writes there lands before its new owner's values.
 """
 
-from collections import OrderedDict
+from bisect import bisect_left, insort
 from dataclasses import dataclass
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -13,6 +14,8 @@ from ..protocol import (
     BLOCK_SIZE,
     Admitted,
     Chunk,
+    Compiling,
+    Event,
     Fault,
     Limits,
     NewRow,
@@ -26,9 +29,16 @@ from ..protocol import (
 )
 from .blocks import BlockPool, blocks_for
 from .encoder_planner import EncoderPlanner
+from .grammars import GrammarCompiles
 from .prefix_cache import PrefixCache
 from .request import Request, RunningRequest
 from .speculation import drafts_for
+
+# Admitting a request copies all its tokens to the workers, even cached ones. That takes about
+# 0.2 us a token, so a step stops admitting after this many.
+ADMITTED_TOKENS_PER_STEP = 1 << 18
+
+_place, _run_place = attrgetter("place"), attrgetter("request.place")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,67 +55,67 @@ class Scheduler:
         self._pool = BlockPool(limits.kv_blocks)
         self._prefix_cache = PrefixCache(self._pool, prefix_caching)
         self._encoder = EncoderPlanner(limits)
-        # Both are indexed by Request.background, and hold the oldest first.
-        self._waiting: list[OrderedDict[int, Request]] = [OrderedDict(), OrderedDict()]
-        self._running: list[dict[int, RunningRequest]] = [{}, {}]
+        self._grammars = GrammarCompiles()
+        # Both lists are in order of rank.
+        self._waiting: list[Request] = []
+        self._running: list[RunningRequest] = []
+        self._requests: dict[int, Request] = {}
+        self._freed_rows: list[int] = []  # since the last plan
         self._free_rows = list(reversed(range(limits.step_sequences)))
         # Until it returns, the lengths of its rows are unknown, so no other step can be planned.
         self._step_with_drafts: Step | None = None
         self._prefilling: set[int] = set()  # the running requests that have not sampled yet
-        self._events: list[Admitted | Preempted] = []
+        self._events: list[Event] = []
         self._counts = Stats()
 
     def __len__(self) -> int:
-        return sum(map(len, self._waiting)) + self._run_count
-
-    @property
-    def _run_count(self) -> int:
-        return self._limits.step_sequences - len(self._free_rows)
+        return len(self._requests)
 
     def stats(self) -> Stats:
         return replace(
             self._counts,
-            running=self._run_count,
-            waiting=sum(map(len, self._waiting)),
+            running=len(self._running),
+            waiting=len(self._waiting),
             used_blocks=self._pool.used,
             pinned_items=self._encoder.cache.pinned_items,
             reused_items=self._encoder.reused_items,
         )
 
     def add(self, request: Request) -> None:
-        self._waiting[request.background][request.id] = request
+        self._requests[request.id] = request
+        insort(self._waiting, request, key=_place)
 
     def cancel(self, request_id: int) -> None:
-        for queue in self._waiting:
-            queue.pop(request_id, None)
-        for runs in self._running:
-            if run := runs.get(request_id):
-                self._end(run)
+        if not (request := self._requests.get(request_id)):
+            return
+        index = bisect_left(self._waiting, request.place, key=_place)
+        if self._waiting[index : index + 1] == [request]:
+            del self._waiting[index], self._requests[request_id]
+        else:
+            self._end(self._running[bisect_left(self._running, request.place, key=_run_place)])
 
-    def take_events(self) -> list[Admitted | Preempted]:
+    def take_events(self) -> list[Event]:
         """What `plan` has done to requests since the last call, in order."""
         events, self._events = self._events, []
         return events
 
-    def plan(self) -> Step | None:
-        """The next step, which may be planned while earlier ones run; None if it would be empty."""
+    def plan(self, even_if_empty: bool = False) -> Step | None:
+        """The next step, which may be planned while earlier ones run."""
         if self._step_with_drafts:
             return None
         self._extend_block_tables()
-        interactive, background = self._waiting
-        admitted = self._admit(interactive)
-        if not interactive:
-            admitted += self._admit(background)
-        new_rows = [_new_row(run) for run in admitted]
-        runs = self._by_priority()
-        encode = self._encoder.plan(runs)
-        chunks = self._schedule_chunks(runs)
-        if not (admitted or encode or chunks):
+        new_rows = [_new_row(run) for run in self._admit()]
+        encode = self._encoder.plan(self._running)
+        chunks = self._schedule_chunks(self._running)
+        grammars = self._grammars.take_wanted()
+        if not (new_rows or encode or chunks or even_if_empty):
             return None
         drafts = {} if encode else drafts_for(chunks, self._limits)
         for run, draft in drafts.items():
             chunks[run] = self._with_draft(run, chunks[run], draft)
-        plan = Plan(self._encoder.cache.take_evicted(), encode, new_rows, list(chunks.values()))
+        evicted = self._encoder.cache.take_evicted()
+        freed_rows, self._freed_rows = self._freed_rows, []
+        plan = Plan(evicted, encode, new_rows, list(chunks.values()), grammars, freed_rows)
         step = Step(plan, list(chunks))
         self._step_with_drafts = step if drafts else None
         return step
@@ -114,6 +124,7 @@ class Scheduler:
         if step is self._step_with_drafts:
             self._step_with_drafts = None
         self._count(step.plan, result)
+        self._grammars.record(step.plan.grammars, result.compiled)
         outputs, encoder_s = [], dict.fromkeys(self._prefilling, result.encoder_s)
         for run, chunk, samples in zip(step.runs, step.plan.chunks, result.samples, strict=True):
             if run.ended:
@@ -135,49 +146,70 @@ class Scheduler:
             counts.encoder_batches += 1
             counts.encoded_items += len(plan.encode.items)
 
-    def _by_priority(self) -> list[RunningRequest]:
-        interactive, background = self._running
-        return [*interactive.values(), *background.values()]
-
     def _extend_block_tables(self) -> None:
-        """Gives each run a block for its next token, preempting the lowest priority if need be."""
-        runs = self._by_priority()
-        for run in runs:
+        """Gives each run a block for its next token, preempting the last in rank if need be."""
+        for run in self._running:  # which a preemption shortens from its end
             while run.capacity < run.num_needed and not run.ended:
                 if self._pool.available:
                     run.add_blocks(self._pool.allocate(1))
                 else:
-                    self._preempt(runs.pop())
+                    self._preempt(self._running[-1])
 
     def _preempt(self, run: RunningRequest) -> None:
+        request = run.request
+        returned = bool(request.spans) and not request.items
         self._end(run)
-        self.add(run.request)
-        self._waiting[run.request.background].move_to_end(run.request.id, last=False)
+        if not returned:
+            self.add(request)
         self._counts.preemptions += 1
-        self._events.append(Preempted(run.request.id))
+        self._events.append(Preempted(request.id, returned))
 
-    def _admit(self, queue: OrderedDict[int, Request]) -> list[RunningRequest]:
-        """Starts a queue's requests in order, until one does not fit."""
-        admitted = []
-        for request in queue.values():
-            if (hits := self._prefix_cache.find(request)) is None:
-                continue
-            if not self._make_room(request, hits):
+    def _admit(self) -> list[RunningRequest]:
+        """Starts the waiting requests in order, until one does not fit."""
+        admitted, index, tokens = [], 0, 0
+        while index < len(self._waiting) and tokens < ADMITTED_TOKENS_PER_STEP:
+            request = self._waiting[index]
+            if request.rank.background > self._waiting[0].rank.background:
                 break
+            if not self._has_grammar(request) or (hits := self._prefix_cache.find(request)) is None:
+                index += 1
+                continue
+            if (victims := self._victims_for(request, hits)) is None:
+                break
+            del self._waiting[index]
+            for run in victims:  # they rank after it, so `index` stays valid
+                self._preempt(run)
             admitted.append(self._start(request, hits))
-        for run in admitted:
-            del queue[run.request.id]
+            tokens += len(request.tokens)
         return admitted
 
-    def _make_room(self, request: Request, hits: list[int]) -> bool:
-        """Whether the whole prompt's blocks fit, with one to spare for each run's next token."""
-        needed = blocks_for(len(request.tokens)) - len(hits)
-        pool = self._pool
-        while not self._free_rows or needed + self._run_count > pool.available_after_sharing(hits):
-            if request.background or not self._running[True]:
-                return False
-            self._preempt(next(reversed(self._running[True].values())))
-        return True
+    def _has_grammar(self, request: Request) -> bool:
+        """Whether the workers can follow its grammar, if any. If not, asks them to compile it."""
+        grammar = request.sampling.grammar
+        if not grammar or self._grammars.is_compiled(grammar):
+            return True
+        if self._grammars.want(grammar) and not request.compiling:
+            request.compiling = True
+            self._events.append(Compiling(request.id))
+        return False
+
+    def _victims_for(self, request: Request, hits: list[int]) -> list[RunningRequest] | None:
+        """The runs to preempt so that the request fits; None if all that it may are too few.
+
+        It needs a row, blocks for all its tokens, and a block to spare for each run's next token.
+        """
+        needed = blocks_for(len(request.tokens)) - len(hits) + len(self._running)
+        missing = needed - self._pool.available_after_sharing(hits)
+        if self._free_rows and missing <= 0:
+            return []
+        later = self._running[bisect_left(self._running, request.place, key=_run_place) :]
+        victims = [run for run in reversed(later) if request.displaces(run.request)]
+        freed = self._pool.freed_by_each((run.block_table for run in victims), hits)
+        for count, blocks in enumerate(freed, 1):
+            missing -= blocks + 1
+            if missing <= 0:
+                return victims[:count]
+        return None
 
     def _start(self, request: Request, hits: list[int]) -> RunningRequest:
         self._pool.share(hits)
@@ -185,7 +217,7 @@ class Scheduler:
         row, cached_tokens = self._free_rows.pop(), len(hits) * BLOCK_SIZE
         run = RunningRequest(request, row, cached_tokens, len(request.tokens), len(hits))
         run.add_blocks(blocks)
-        self._running[request.background][request.id] = run
+        insort(self._running, run, key=_run_place)
         self._prefilling.add(request.id)
         self._prefix_cache.mark_in_progress(run)
         has_media = self._encoder.admit(run)
@@ -193,7 +225,7 @@ class Scheduler:
         return run
 
     def _schedule_chunks(self, runs: list[RunningRequest]) -> dict[RunningRequest, Chunk]:
-        """Shares out the token budget: one for each run that is ready, the rest by priority."""
+        """Shares out the token budget: one for each run that is ready, the rest by rank."""
         ready_until = self._encoder.ready_until()
         runs = [run for run in runs if run.num_scheduled < ready_until.get(run, run.num_needed)]
         spare = self._limits.step_tokens - len(runs)
@@ -216,16 +248,21 @@ class Scheduler:
     def _with_draft(self, run: RunningRequest, chunk: Chunk, draft: list[int]) -> Chunk:
         """A draft is shortened rather than take the block that another run needs next."""
         wanted = blocks_for(chunk.stop + len(draft)) - len(run.block_table)
-        spare = self._pool.available - self._run_count
+        spare = self._pool.available - len(self._running)
         run.add_blocks(self._pool.allocate(max(min(wanted, spare), 0)))
         new_blocks, run.unsent_blocks = (*chunk.new_blocks, *run.unsent_blocks), ()
         return replace(chunk, new_blocks=new_blocks, draft=draft[: run.capacity - chunk.stop])
 
     def _accept(self, run: RunningRequest, chunk: Chunk, samples: list[Sample]) -> Output:
         output = run.request.extend(samples)
-        self._prefilling.discard(output.request_id)
+        if output.request_id in self._prefilling:
+            self._prefilling.remove(output.request_id)
+            run.request.items = {}
         if chunk.draft:
-            self._apply_draft_result(run, len(chunk.draft), accepted=len(output.samples) - 1)
+            accepted = len(output.samples) - 1
+            self._apply_draft_result(run, len(chunk.draft), accepted)
+            if run.request.lookup.from_prediction:
+                output = replace(output, predicted=(accepted, len(chunk.draft) - accepted))
         computed = len(run.request.tokens) - 1
         if computed // BLOCK_SIZE > run.cached_blocks:
             self._prefix_cache.cache(run, computed)
@@ -247,16 +284,18 @@ class Scheduler:
         if corrupt:
             self._pool.uncache(run.block_table)
         self._end(run)
-        for digest in run.request.items if corrupt else ():
-            self._encoder.cache.discard(digest)
+        for span in run.request.spans if corrupt else ():
+            self._encoder.cache.discard(span.digest)
         return Output(run.request.id, [], fault)
 
     def _end(self, run: RunningRequest) -> None:
         """The one path by which a run frees all that it holds."""
         run.ended = True
-        del self._running[run.request.background][run.request.id]
+        del self._running[bisect_left(self._running, run.request.place, key=_run_place)]
+        del self._requests[run.request.id]
         self._prefilling.discard(run.request.id)
         self._free_rows.append(run.row)
+        self._freed_rows.append(run.row)
         self._pool.release(run.block_table)
         self._prefix_cache.release(run)
         self._encoder.release(run)
@@ -264,5 +303,5 @@ class Scheduler:
 
 def _new_row(run: RunningRequest) -> NewRow:
     request = run.request
-    tokens = request.tokens.copy()
+    tokens = request.tokens.tolist()
     return NewRow(run.row, tokens, request.prompt_length, request.spans, request.sampling)

@@ -79,7 +79,8 @@ def plan_memory(
         activations = measured_bytes - weights
     media = limits.encoder_cache_tokens * spec.embedding_width * device.numerics.activation_bytes
     if spec.vision and not device.is_gpu:  # the frontend and the core each hold a request's pixels
-        media += int((2 * config.media_memory_gb + config.mm_processor_cache_gb) * GIB / ranks)
+        # Pixels are in the frontend and in the core until their prefill, and files are kept after.
+        media += int((3 * config.media_memory_gb + config.mm_processor_cache_gb) * GIB / ranks)
     room -= activations + media
 
     per_token = kv_bytes_per_token(spec, device, 0, ranks)

@@ -17,7 +17,7 @@ from ..tool_formats import hermes
 from .checker import GrammarChecker
 from .rules import ANY_TEXT, ROOT, Subgrammar, TagRules, json_grammar, lark_grammar, quoted
 
-MAX_GRAMMAR_BYTES = 1 << 20  # a copy goes to the workers for each of a request's n choices
+MAX_GRAMMAR_BYTES = 1 << 20
 
 
 class GrammarWriter:

@@ -23,6 +23,14 @@ class Reservation:
             self._budget = self.owner = None
             budget.release(self)
 
+    @contextmanager
+    def released_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.release()
+            raise
+
 
 class PixelBudget:
     """Grants whole prompts in order, so none deadlocks and small ones cannot starve large."""
@@ -42,26 +50,23 @@ class PixelBudget:
                 "--media-memory-gb."
             )
 
-    async def reserve(self, size: int, owner: object = None) -> Reservation:
-        """Does not time out while `owner` holds memory itself, since a retry would not help."""
+    async def reserve(self, size: int, owner: object = None, patient: bool = False) -> Reservation:
+        """Does not time out if `patient`, or while `owner` holds memory: a retry would not help."""
         self.check(size)
         reservation = Reservation(self, size, owner or object())
         self._waiting.append(reservation)
         self._grant()
-        try:
+        with reservation.released_on_error():
             while not reservation.granted.is_set():  # the request's timeout bounds this
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._timeout_s):
                         await reservation.granted.wait()
-                if not any(each.owner is reservation.owner for each in self._granted):
+                if not (patient or any(each.owner is reservation.owner for each in self._granted)):
                     raise ServerOverloaded(
                         f"The request waited {self._timeout_s:g} s for {mebibytes(size)} of image "
                         "memory, which other requests hold. Try again later, or raise "
                         "--media-memory-gb."
                     )
-        except BaseException:
-            reservation.release()
-            raise
         return reservation
 
     def release(self, reservation: Reservation) -> None:

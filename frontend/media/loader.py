@@ -5,6 +5,7 @@ files and their headers, and `decode` reserves memory and fills it.
 """
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -15,12 +16,13 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 from blake3 import blake3
+from msgspec.structs import replace
 
 from ...engine.config import EngineConfig
 from ...engine.errors import StartupError
 from ...engine.protocol import EncoderItem
 from ...engine.sizing.host import usable_cores
-from ..errors import RequestError
+from ..errors import InvalidImage, RequestError
 from ..families import FAMILIES, Layout, Preprocessor, Size, VideoHeader
 from ..telemetry.trace import RequestTrace
 from ..threads import Threads
@@ -28,6 +30,7 @@ from . import limits, sources
 from .addresses import HostGuard
 from .budget import DownloadAllowance, FetchBudget, PixelBudget, Reservation
 from .cache import SharedCache
+from .decoded import DecodedMedia
 from .limits import Kind
 from .messages import Decode, Decoded, Header, ReadHeader
 from .pool import MediaPool
@@ -47,6 +50,7 @@ class MediaRequest:
     preprocessor: Preprocessor
     param: str  # its place in the request
     kind: Kind = "image"
+    salt: bytes = b""  # a part of every cache key
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +86,8 @@ class MediaLoader:
         self._allowed_folder = _allowed_folder(config)
         self._wait_s = min(limits.MAX_QUEUE_WAIT_S, config.request_timeout / 2)
         self.pixels = PixelBudget(int(config.media_memory_gb * GIB), self._wait_s)
+        # For what is kept, after the prefill, in case the pixels are needed again.
+        self.kept = PixelBudget(self.pixels.capacity, self._wait_s)
         self.fetched = FetchBudget(limits.MAX_TOTAL_FETCHED_BYTES, limits.MAX_REQUEST_FETCHED_BYTES)
         cache_gb = 0 if config.disable_mm_preprocessor_cache else config.mm_processor_cache_gb
         self._items = SharedCache[list[EncoderItem]](int(cache_gb * GIB))
@@ -113,20 +119,48 @@ class MediaLoader:
 
     async def decode(
         self, media: Sequence[OpenMedia], owner: object = None
-    ) -> tuple[list[EncoderItem], Reservation]:
-        """All their items in order, and the reservation to release when those are dropped."""
-        unique = {each.key: each for each in media}
+    ) -> tuple[list[EncoderItem], DecodedMedia]:
+        """All their items in order, and the holder to release when the prompt is answered."""
+        unique = {each.key: _without_source(each) for each in media}
+        files = list(unique.values())
         # Cached pixels count too: the request keeps them alive after the cache evicts them.
-        needed = sum(each.layout.pixel_bytes for each in unique.values())
-        reservation = await self.pixels.reserve(needed, owner)
+        pixel_bytes = sum(each.layout.pixel_bytes for each in files)
+        file_bytes = sum(each.file.nbytes for each in files)
+        self.pixels.check(pixel_bytes)
+        kept = await self.kept.reserve(min(file_bytes, pixel_bytes), owner)
+        with kept.released_on_error():
+            pixels = await self.pixels.reserve(pixel_bytes, owner)
+            with pixels.released_on_error():
+                decoded = await self._decode_all(files)
+        items, by_key = _distinct(decoded), dict(zip(unique, decoded, strict=True))
+        if file_bytes < pixel_bytes:
+            again = partial(self._decode_again, files, pixel_bytes, [x.digest for x in items])
+        else:
+            again = partial(self._reserve_again, items, pixel_bytes)
+        in_order = [item for each in media for item in by_key[each.key]]
+        return in_order, DecodedMedia(items, pixels, kept, again)
+
+    async def _decode_again(
+        self, files: list[OpenMedia], size: int, digests: list[bytes]
+    ) -> tuple[list[EncoderItem], Reservation]:
+        pixels = await self.pixels.reserve(size, patient=True)
+        with pixels.released_on_error():
+            items = _distinct(await self._decode_all(files))
+            if [item.digest for item in items] != digests:
+                raise InvalidImage(
+                    "A file had to be decoded a second time, and gave other pixels, so it is "
+                    "probably damaged. Save it again."
+                )
+        return items, pixels
+
+    async def _reserve_again(
+        self, items: list[EncoderItem], size: int
+    ) -> tuple[list[EncoderItem], Reservation]:
+        return items, await self.pixels.reserve(size, patient=True)
+
+    async def _decode_all(self, files: list[OpenMedia]) -> list[list[EncoderItem]]:
         jobs = asyncio.Semaphore(len(self._decode_pool))
-        try:
-            decoded = await _gather(self._decode_one(each, jobs) for each in unique.values())
-        except BaseException:
-            reservation.release()
-            raise
-        by_key = dict(zip(unique, decoded, strict=True))
-        return [item for each in media for item in by_key[each.key]], reservation
+        return await _gather(self._decode_one(each, jobs) for each in files)
 
     async def _open_one(self, request: MediaRequest, context: _OpenContext) -> OpenMedia:
         source = request.source
@@ -156,7 +190,7 @@ class MediaLoader:
 
     async def _inspect(self, request: MediaRequest, data: bytes) -> OpenMedia:
         job = ReadHeader(np.frombuffer(data, np.uint8), request.kind)
-        digest = (await self._threads.run(blake3, data)).digest()
+        digest = request.salt + (await self._threads.run(blake3, data)).digest()
         key = digest, job.kind
         header = await self._headers.get(key, HEADER_BYTES, partial(self._read_header, job))
         return OpenMedia(request, job.file, digest, header, request.preprocessor.layout_of(header))
@@ -179,7 +213,16 @@ class MediaLoader:
         settings = msgspec.msgpack.encode(preprocessor)
         reply = await self._decode_pool.run(Decode(media.file, media.header, family, settings))
         assert isinstance(reply, Decoded)
-        return reply.items
+        return [replace(item, digest=media.request.salt + item.digest) for item in reply.items]
+
+
+def _without_source(media: OpenMedia) -> OpenMedia:
+    """So that keeping the file does not keep its base64 too."""
+    return dataclasses.replace(media, request=dataclasses.replace(media.request, source=""))
+
+
+def _distinct(decoded: list[list[EncoderItem]]) -> list[EncoderItem]:
+    return list({item.digest: item for items in decoded for item in items}.values())
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 import msgspec
+from blake3 import blake3
 from msgspec import Meta, Struct
 
 from .tool_choice import MAX_TOOLS, Tool, ToolChoice, ToolUse, choose_tools
@@ -23,6 +24,14 @@ class PromptFields(Struct, frozen=True, kw_only=True):
     literal_placeholders: bool | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    cache_salt: str | None = None  # requests with different salts share nothing that is cached
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None  # the lowest goes first
+
+    @property
+    def salt(self) -> bytes:
+        """`cache_salt` as a part of cache keys; empty if there is none."""
+        text = self.cache_salt
+        return blake3(text.encode(errors="surrogatepass")).digest() if text else b""
 
 
 class ChatFields(PromptFields, frozen=True, kw_only=True):

@@ -13,6 +13,7 @@ from ..errors import InvalidValue
 Checked = TypeVar("Checked")
 
 MAX_LOGGED_NAMES = 256
+CHECKED_CHARACTERS = 1 << 20  # at a time, so that other threads get the GIL in between
 
 logger = logging.getLogger("vergence")
 _logged_names: defaultdict[str, set[str]] = defaultdict(set)
@@ -29,6 +30,26 @@ def convert(value: Any, kind: type[Checked], *, string_keys: bool = False) -> Ch
         )
         param = named[1] if named else None
         raise InvalidValue(f"Invalid {param or 'request'}: {problem}.", param) from None
+
+
+def check_text(text: Any, param: str) -> str:
+    if not isinstance(text, str):
+        raise wrong_type(param, "a string", text)
+    for start in range(0, 0 if text.isascii() else len(text), CHECKED_CHARACTERS):
+        try:
+            text[start : start + CHECKED_CHARACTERS].encode()
+        except UnicodeEncodeError as error:
+            raise InvalidValue(
+                f"{param} has half of a surrogate pair at character {start + error.start}. "
+                "Send whole Unicode characters.",
+                param,
+            ) from None
+    return text
+
+
+def wrong_type(param: str, expected: str, value: Any) -> InvalidValue:
+    found = "null" if value is None else type(value).__name__
+    return InvalidValue(f"{param} must be {expected}, not {found}.", param)
 
 
 def log_ignored(place: str, names: Iterable[object]) -> None:

@@ -35,10 +35,10 @@ class PromptBuilder:
         self._config = config
         self._reader = InputReader(config, prompt_format)
         self._tokenizer = prompt_format.prompt_tokenizer
-        self._threads = Threads("prompts")
+        self.threads = Threads("prompts")
 
     def close(self) -> None:
-        self._threads.close()
+        self.threads.close()
 
     async def build(
         self,
@@ -51,10 +51,10 @@ class PromptBuilder:
         """May be cancelled at any await, and then holds nothing. Pixels are charged to `owner`."""
         options = self._with_defaults(options)
         preprocessor = self.format.preprocessor_for(options.mm_processor_kwargs)
-        content = await self._threads.run(self._reader.read, source, options, limits)
+        content = await self.threads.run(self._reader.read, source, options, limits)
         async with self._open_media(content.media, preprocessor, options, trace) as media:
             fitter = Fitter(self._tokenizer, media, options, limits)
-            fitted = await self._threads.run(fitter.fit, content)
+            fitted = await self.threads.run(fitter.fit, content)
             return await self._expand(fitted, limits, owner)
 
     def _with_defaults(self, options: Options) -> Options:
@@ -77,10 +77,10 @@ class PromptBuilder:
             yield {}
             return
         assert self.media and preprocessor
-        low = preprocessor.low_detail()
+        low, salt = preprocessor.low_detail(), options.salt
         requests = [
             MediaRequest(
-                part.source, low if part.low_detail else preprocessor, part.param, part.kind
+                part.source, low if part.low_detail else preprocessor, part.param, part.kind, salt
             )
             for part in parts
         ]
@@ -100,8 +100,7 @@ class PromptBuilder:
             prompt.tokens, _ = self._tokenizer.expand(fitted.tokens, layouts, itertools.repeat(b""))
         elif layouts:
             assert self.media
-            items, prompt.reservation = await self.media.decode(fitted.media, owner)
+            items, prompt.media = await self.media.decode(fitted.media, owner)
             digests = (item.digest for item in items)
             prompt.tokens, prompt.spans = self._tokenizer.expand(fitted.tokens, layouts, digests)
-            prompt.items = list({item.digest: item for item in items}.values())
         return prompt

@@ -6,7 +6,7 @@ from ..chat_messages import MediaPart, Message, Part
 from ..errors import InvalidValue, RequestTooLarge, UnsupportedParameter
 from ..media import ImageSource
 from ..media.limits import Kind
-from ..params.validation import log_ignored
+from ..params.validation import check_text, log_ignored, wrong_type
 
 ROLES = {
     "system": "system",
@@ -29,22 +29,6 @@ DETAILS = ("auto", "low", "high", "original")
 
 MAX_PIECES = 200_000  # messages, parts and the values in tool calls together
 MAX_NESTING = 128
-CHECKED_CHARACTERS = 1 << 20  # at a time, so that other threads get the GIL in between
-
-
-def check_text(text: Any, param: str) -> str:
-    if not isinstance(text, str):
-        raise _wrong_type(param, "a string", text)
-    for start in range(0, 0 if text.isascii() else len(text), CHECKED_CHARACTERS):
-        try:
-            text[start : start + CHECKED_CHARACTERS].encode()
-        except UnicodeEncodeError as error:
-            raise InvalidValue(
-                f"{param} has half of a surrogate pair at character {start + error.start}. "
-                "Send whole Unicode characters.",
-                param,
-            ) from None
-    return text
 
 
 def read_media(source: Any, param: str, detail: Any = None, kind: Kind = "image") -> MediaPart:
@@ -80,11 +64,11 @@ class MessageReader:
         elif isinstance(value, str):
             check_text(value, param)
         elif not isinstance(value, int | float | None):
-            raise _wrong_type(param, "plain JSON", value)
+            raise wrong_type(param, "plain JSON", value)
 
     def _message(self, message: Any, param: str) -> Message:
         if not isinstance(message, dict):
-            raise _wrong_type(param, "an object with a role and content", message)
+            raise wrong_type(param, "an object with a role and content", message)
         role = message.get("role")
         if not isinstance(role, str) or role not in ROLES:
             raise InvalidValue(f"{param}.role must be one of {', '.join(ROLES)}.", f"{param}.role")
@@ -106,7 +90,7 @@ class MessageReader:
         }
         if (calls := message.get("tool_calls")) not in (None, []):
             if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
-                raise _wrong_type(f"{param}.tool_calls", "a list of objects", calls)
+                raise wrong_type(f"{param}.tool_calls", "a list of objects", calls)
             self.check_json(calls, f"{param}.tool_calls")
             fields["tool_calls"] = calls
         return Message(ROLES[role], tuple(part for part in parts if part != ""), param, fields)
@@ -117,7 +101,7 @@ class MessageReader:
         if isinstance(content, str):
             return [check_text(content, param)]
         if not isinstance(content, list | tuple):
-            raise _wrong_type(param, "a string or a list of parts", content)
+            raise wrong_type(param, "a string or a list of parts", content)
         self._count(len(content), param)
         return [_part(part, f"{param}[{i}]") for i, part in enumerate(content)]
 
@@ -134,7 +118,7 @@ def _part(part: Any, param: str) -> Part:
     if isinstance(part, str):
         return check_text(part, param)
     if not isinstance(part, dict):
-        raise _wrong_type(param, "an object with a type", part)
+        raise wrong_type(param, "an object with a type", part)
     keys = ("text", *IMAGE_PARTS, *VIDEO_PARTS)
     kind = part.get("type") or next((key for key in keys if key in part), None)
     if isinstance(kind, str) and kind in TEXT_PARTS:
@@ -156,8 +140,3 @@ def _media(part: dict[str, Any], keys: tuple[str, ...], kind: Kind, param: str) 
     if isinstance(value, dict):
         return read_media(value.get("url"), param, value.get("detail", part.get("detail")), kind)
     return read_media(value, param, part.get("detail"), kind)
-
-
-def _wrong_type(param: str, expected: str, value: Any) -> InvalidValue:
-    found = "null" if value is None else type(value).__name__
-    return InvalidValue(f"{param} must be {expected}, not {found}.", param)

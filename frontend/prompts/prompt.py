@@ -9,7 +9,7 @@ from msgspec import Struct
 from ...engine.protocol import EncoderItem, MediaSpan
 from ..errors import InvalidValue
 from ..media import ImageSource
-from ..media.budget import Reservation
+from ..media.decoded import DecodedMedia
 
 DEFAULT_RESERVED_TOKENS = 256
 MAX_COUNTED_TOKENS = 1 << 20
@@ -72,20 +72,22 @@ class Dropped(Struct, frozen=True):
 class Prompt:
     tokens: list[int]
     spans: list[MediaSpan] = field(default_factory=list)
-    items: list[EncoderItem] = field(default_factory=list)  # unique by digest
+    media: DecodedMedia | None = None
     # Here and below, "image" includes videos, and its tokens include the markers between tiles.
     image_sizes: list[tuple[int, int]] = field(default_factory=list)  # once resized
     tokens_per_image: list[int] = field(default_factory=list)
     opens_reasoning: bool = False  # whether the prompt ends inside <think>
     dropped: Dropped | None = None
-    reservation: Reservation | None = None
+
+    @property
+    def items(self) -> list[EncoderItem]:
+        return self.media.items if self.media else []
 
     @property
     def image_tokens(self) -> int:
         return sum(self.tokens_per_image)
 
     def release(self) -> None:
-        """Drops the pixels and returns their bytes to the budget. Safe to call again."""
-        self.items = []
-        if self.reservation:
-            self.reservation.release()
+        """Drops the media, and returns its bytes to the budgets. Safe to call again."""
+        if self.media:
+            self.media.release()

@@ -7,8 +7,9 @@ from ...engine.config import EngineConfig
 from ..chat_messages import MediaPart, Message, media_in
 from ..errors import InvalidValue
 from ..params.options import Options
+from ..params.validation import check_text
 from .media_quota import MediaQuota
-from .message_reader import MessageReader, check_text, read_media
+from .message_reader import MessageReader, read_media
 from .overflow import overflow_error
 from .prompt import ChatInput, PromptInput, RawInput, TokenLimits
 from .prompt_format import PromptFormat

@@ -1,4 +1,4 @@
-"""Bounds the open requests: how many there are, how long each takes, and their logprobs."""
+"""Bounds the open requests: how many there are, how long each takes, and what they hold."""
 
 import asyncio
 from collections import Counter
@@ -9,6 +9,8 @@ from typing import Protocol
 from ..errors import EngineUnavailable, InvalidValue, RequestError, RequestTimeout, ServerOverloaded
 
 MAX_HELD_LOGPROBS = 1 << 21  # some hundreds of bytes each, by the time that they are JSON
+# Of grammars and token rules. Those of an ordinary size are bounded by the number of requests.
+MAX_HELD_RULE_BYTES, ORDINARY_RULE_BYTES = 128 << 20, 64 << 10
 
 
 class Abortable(Protocol):
@@ -59,6 +61,7 @@ class Admission:
         self._slots: set[Slot] = set()
         self._choices = 0
         self._logprobs = 0
+        self._rule_bytes = 0
         self._empty = asyncio.Event()
 
     def __len__(self) -> int:
@@ -111,8 +114,24 @@ class Admission:
             if not self._slots:
                 self._empty.set()
 
+    @contextmanager
+    def hold_rules(self, size: int) -> Generator[None]:
+        size = size if size > ORDINARY_RULE_BYTES else 0
+        if self._rule_bytes + size > MAX_HELD_RULE_BYTES:
+            raise ServerOverloaded(
+                f"Open requests hold {self._rule_bytes >> 20} MiB of large schemas, logit_bias and "
+                "token lists, which is near the limit. Try again shortly."
+            )
+        self._rule_bytes += size
+        try:
+            yield
+        finally:
+            self._rule_bytes -= size
+
     def hold_logprobs(self, slot: Slot, count: int) -> None:
         """Records how many a prompt holds. Past the limit, aborts the request that holds most."""
+        if slot not in self._slots:  # a Generation may be read after its block has ended
+            return
         grew = count > slot.logprobs
         self._logprobs += count - slot.logprobs
         slot.logprobs = count

@@ -1,11 +1,11 @@
 """The output of one submitted prompt, as a stream of deltas."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ...engine.protocol import Sample, Sampling
+from ...engine.protocol import PromptTokens, Rank, Sample, Sampling, Shared
 from ..errors import RequestError
 from ..outputs import Answer, Delta, Logprob, Usage
 from ..prompts import Prompt
@@ -14,6 +14,7 @@ from ..text.reply import ReplyFormat, ReplyReader
 from ..text.tokenizer import Tokenizer
 from .admission import Slot
 from .journal import Choice, Journal
+from .pixels import PromptPixels
 
 MAX_TOKENS_PER_DELTA = 256  # bounds the time and memory that catching up takes at once
 
@@ -42,19 +43,33 @@ class Generation:
         self._slot = slot
         self._changed = asyncio.Event()
         self._readers: list[_ChoiceReader] = []
+        self._running = 0  # its choices that have not ended
+        self._collecting = False  # whether its reader keeps the deltas
 
-    def submit(self, samplings: list[Sampling], background: bool, trace: RequestTrace) -> None:
-        """Sends a choice to the core for each of `samplings`. The engine calls this, once."""
-        prompt, tokens = self._prompt, self._prompt.tokens
-        traces = trace.add_prompt(
-            len(tokens), prompt.image_tokens, len(samplings), samplings[0].max_tokens
-        )
-        for sampling, each in zip(samplings, traces, strict=True):
-            choice = Choice(tokens, prompt.spans, prompt.items, sampling, each, self, background)
+    def submit(
+        self,
+        prompt: Shared[PromptTokens],
+        choices: list[tuple[Sampling, Rank]],
+        trace: RequestTrace,
+    ) -> None:
+        """Sends its choices to the core. The engine calls this, once."""
+        tokens, media = prompt.value.tokens, self._prompt.media
+        pixels = media and PromptPixels(media)
+        max_tokens = choices[0][0].max_tokens
+        traces = trace.add_prompt(len(tokens), self._prompt.image_tokens, len(choices), max_tokens)
+        for (sampling, rank), each in zip(choices, traces, strict=True):
             parser = ReplyReader(self._tokenizer, self._form, sampling.min_tokens, tokens)
+            choice = Choice(prompt, pixels, sampling, each, self, rank)
             self._readers.append(_ChoiceReader(choice, parser))
+        self._running = len(choices)
         for reader in self._readers:
             self._journal.add(reader.choice)
+        if pixels:
+            pixels.release()  # if a suspect is running alone, no choice has taken them
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return self._prompt.tokens
 
     @property
     def choices(self) -> int:
@@ -62,11 +77,15 @@ class Generation:
 
     @property
     def usage(self) -> Usage:
+        choices = [reader.choice for reader in self._readers]
         return Usage(
             prompt_tokens=len(self._prompt.tokens),
             completion_tokens=sum(reader.read for reader in self._readers),
-            cached_tokens=self._readers[0].choice.trace.cached_tokens or 0,
+            cached_tokens=choices[0].trace.cached_tokens or 0,
             image_tokens=self._prompt.image_tokens,
+            reasoning_tokens=sum(reader.parser.reasoning_tokens for reader in self._readers),
+            accepted_prediction_tokens=sum(choice.accepted_predictions for choice in choices),
+            rejected_prediction_tokens=sum(choice.rejected_predictions for choice in choices),
         )
 
     def end(self, error: RequestError | None = None) -> None:
@@ -79,7 +98,7 @@ class Generation:
 
     async def collect(self) -> list[Answer]:
         """Waits for the whole answer of every choice."""
-        answers = await join(self, self.choices)
+        answers = await join([self])
         for answer in answers:
             answer.usage = self.usage
         return answers
@@ -88,23 +107,36 @@ class Generation:
     def done(self) -> bool:
         return all(reader.done for reader in self._readers)
 
-    def notify(self, changed: asyncio.Event) -> None:
-        """Sets this event whenever `poll` may have something new."""
-        self._changed = changed
+    def notify(self, changed: asyncio.Event, collecting: bool = False) -> None:
+        """Sets this event whenever `poll` may have something new.
+
+        If the reader is `collecting`, the logprobs that it takes still count as held.
+        """
+        self._changed, self._collecting = changed, collecting
 
     def poll(self) -> Iterator[Delta]:
         for reader in self._readers:
             if not reader.done and (delta := self._read(reader)):
                 yield delta
 
-    def choice_changed(self) -> None:
+    def choice_changed(self, choice: Choice, new_tokens: int) -> None:
         """The journal calls this when a choice has new tokens, or has ended."""
         self._changed.set()
-        if all(reader.choice.ended for reader in self._readers):
-            self._prompt.release()
-        elif (alternatives := self._readers[0].choice.sampling.logprobs) is not None:
-            tokens = sum(len(reader.choice.samples) for reader in self._readers)
-            self._slot.hold_logprobs(tokens * (1 + alternatives))
+        if choice.ended:
+            self._running -= 1
+            if not self._running:
+                self._prompt.release()
+        self._count_logprobs(choice, new_tokens)
+
+    def _count_logprobs(self, choice: Choice, tokens: int) -> None:
+        if tokens and (alternatives := choice.sampling.logprobs) is not None:
+            self._slot.hold_logprobs(self._slot.logprobs + tokens * (1 + alternatives))
+
+    def _drop_logprobs(self, choice: Choice, start: int, stop: int) -> None:
+        """To resume after a restart takes only the token ids."""
+        choice.samples[start:stop] = [Sample(each.token) for each in choice.samples[start:stop]]
+        if not self._collecting:
+            self._count_logprobs(choice, start - stop)
 
     def _read(self, reader: _ChoiceReader) -> Delta | None:
         choice, parser = reader.choice, reader.parser
@@ -125,6 +157,8 @@ class Generation:
                 parser.push(sample.token, delta)
             if parser.stopped:
                 break
+        if delta.logprobs:
+            self._drop_logprobs(choice, reader.read - len(delta.logprobs), reader.read)
 
         caught_up = reader.read == len(choice.samples)
         if parser.stopped or (caught_up and choice.finish_reason):
@@ -152,14 +186,16 @@ class Generation:
         return Logprob(sample.token, to_bytes(sample.token), logprob, others)
 
 
-async def interleave(generations: Sequence[Generation]) -> AsyncGenerator[Delta]:
+async def interleave(
+    generations: Sequence[Generation], collecting: bool = False
+) -> AsyncGenerator[Delta]:
     """Reads all at once, so that each stop string is found promptly. Numbers choices in order."""
     changed = asyncio.Event()
     changed.set()
     firsts = accumulate((generation.choices for generation in generations), initial=0)
     unfinished = dict(zip(generations, firsts, strict=False))
     for generation in generations:
-        generation.notify(changed)
+        generation.notify(changed, collecting)
     while unfinished:
         await changed.wait()  # the request's timeout ends every choice, which bounds this
         changed.clear()
@@ -170,8 +206,9 @@ async def interleave(generations: Sequence[Generation]) -> AsyncGenerator[Delta]
         unfinished = {each: first for each, first in unfinished.items() if not each.done}
 
 
-async def join(deltas: AsyncIterable[Delta], choices: int) -> list[Answer]:
-    answers = [Answer(choice=index) for index in range(choices)]
-    async for delta in deltas:
+async def join(generations: Sequence[Generation]) -> list[Answer]:
+    """The whole answer of every choice, in order."""
+    answers = [Answer(choice=index) for index in range(sum(each.choices for each in generations))]
+    async for delta in interleave(generations, collecting=True):
         answers[delta.choice].extend(delta)
     return answers

@@ -6,24 +6,29 @@ The journal is in memory: it outlives the core and the workers, but not the fron
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Protocol
 
 from ...engine.protocol import (
     Admitted,
     Cancel,
-    EncoderItem,
+    Compiling,
+    Event,
     FinishReason,
-    MediaSpan,
     Outputs,
     Preempted,
+    PromptTokens,
+    Rank,
     Sample,
     Sampling,
     Scheduled,
+    Shared,
     Submit,
 )
 from ..errors import EngineCrashed, InvalidValue, RequestError
 from ..telemetry.trace import ChoiceTrace
+from .pixels import PromptPixels
 
 SUSPECT_AFTER_CRASHES_WITHOUT_TOKEN = 2
 SUSPECT_AFTER_CRASHES = 12  # catches a request that gains a token or two before each crash
@@ -31,27 +36,29 @@ TOKENS_TO_FORGIVE_CRASHES = 16
 
 
 class Listener(Protocol):
-    def choice_changed(self) -> None: ...
+    def choice_changed(self, choice: "Choice", new_tokens: int) -> None: ...
 
 
 @dataclass(eq=False)
 class Choice:
     """One of a prompt's n answers. Its reader keeps a cursor into `samples`: there is no queue."""
 
-    prompt: list[int]
-    spans: list[MediaSpan]
-    items: list[EncoderItem]
+    prompt: Shared[PromptTokens]
+    pixels: PromptPixels | None
     sampling: Sampling
     trace: ChoiceTrace
     listener: Listener
-    background: bool = False
+    rank: Rank = field(default_factory=Rank)
 
     samples: list[Sample] = field(default_factory=list)
+    accepted_predictions: int = 0
+    rejected_predictions: int = 0
     finish_reason: FinishReason | None = None
     error: RequestError | None = None
     ended: bool = False
 
-    admitted: bool = False  # by the current core, so it may have reached the workers
+    reached_workers: bool = False  # of the current core
+    holds_pixels: bool = False  # from when it is due in the core until its next token
     crashes_since_token: int = 0
     crashes: int = 0  # since it last gained TOKENS_TO_FORGIVE_CRASHES tokens between two
     length_at_crash: int = 0
@@ -90,11 +97,12 @@ class Journal:
             return
         self._withdraw(choice)
         del self._choices[choice]
-        choice.ended, choice.error, choice.items = True, error, []
+        _release_pixels(choice)
+        choice.ended, choice.error = True, error
         choice.trace.ended(len(choice.samples), choice.finish_reason is not None, error)
         if choice is self._alone:
             self._resubmit()
-        choice.listener.choice_changed()
+        choice.listener.choice_changed(choice, 0)
 
     def connect(self, send: Callable[[Submit | Cancel], None]) -> None:
         """A core is ready: submits the open choices to it."""
@@ -106,13 +114,14 @@ class Journal:
         # A suspect is to blame only if this core never ran anything else.
         culprit = self._alone if self._submissions == 1 else None
         submitted = list(self._submitted.values())
-        for choice in [choice for choice in submitted if choice.admitted] or submitted:
+        for choice in [choice for choice in submitted if choice.reached_workers] or submitted:
             choice.crashes_since_token += 1
             choice.crashes += 1
             choice.length_at_crash = len(choice.samples)
         self._send, self._alone, self._submissions = None, None, 0
         for choice in submitted:
             self._requeue(choice)
+            self._hold_pixels(choice)  # so that they are decoded while the engine restarts
         if culprit is None:
             return False
         for choice in self._choices:
@@ -130,15 +139,21 @@ class Journal:
         else:
             self._apply_outputs(message)
 
-    def _apply_events(self, events: list[Admitted | Preempted]) -> None:
+    def _apply_events(self, events: list[Event]) -> None:
         for event in events:
             if not (choice := self._submitted.get(event.request_id)):
                 continue
-            if isinstance(event, Admitted):
-                choice.admitted = True
-                choice.trace.admitted(event.cached_tokens, event.has_media)
-            else:
-                choice.trace.move("queue")
+            match event:
+                case Admitted():
+                    choice.reached_workers = True
+                    choice.trace.admitted(event.cached_tokens, event.has_media)
+                case Compiling():
+                    choice.reached_workers = True
+                case Preempted():
+                    choice.trace.move("queue")
+                    if event.returned:
+                        self._withdraw(choice, cancel=False)
+                        self._submit(choice)
 
     def _apply_outputs(self, message: Outputs) -> None:
         now = time.monotonic()
@@ -151,13 +166,17 @@ class Journal:
             if output.samples:
                 choice.samples += output.samples
                 choice.trace.sampled(len(output.samples), now)
+            if choice.holds_pixels:
+                _release_pixels(choice)
+            if output.predicted:
+                choice.accepted_predictions += output.predicted[0]
+                choice.rejected_predictions += output.predicted[1]
             choice.crashes_since_token = 0
             if len(choice.samples) >= choice.length_at_crash + TOKENS_TO_FORGIVE_CRASHES:
                 choice.crashes = 0
-            if output.finish_reason:
+            choice.listener.choice_changed(choice, len(output.samples))
+            if output.finish_reason and not choice.ended:
                 self._finish(choice, output.finish_reason)
-            else:
-                choice.listener.choice_changed()
         if self._alone and not self._alone.suspect:
             self._resubmit()
 
@@ -180,20 +199,35 @@ class Journal:
         """Leaves only the oldest suspect in the core or, if there is none, submits everything."""
         self._alone = next((choice for choice in self._choices if choice.suspect), None)
         wanted = dict.fromkeys([self._alone] if self._alone else self._choices)
-        for choice in [choice for choice in self._submitted.values() if choice not in wanted]:
+        for choice in [choice for choice in self._choices if choice not in wanted]:
             self._requeue(choice)
+            _release_pixels(choice)  # or the suspect could wait for ever for memory
         for choice in wanted:
             self._submit(choice)
 
     def _submit(self, choice: Choice) -> None:
-        if self._send is None or self._choices[choice] is not None:
+        if self._choices[choice] is not None:
+            return
+        self._hold_pixels(choice)
+        items = choice.pixels and choice.pixels.items
+        if self._send is None or (choice.pixels and not items):
             return
         request_id = self._choices[choice] = next(self._ids)
         self._submitted[request_id] = choice
         self._submissions += 1
-        tokens = choice.prompt + [sample.token for sample in choice.samples]
-        rest = (choice.spans, choice.items, choice.sampling, choice.background)
-        self._send(Submit(request_id, tokens, len(choice.prompt), *rest))
+        output = [sample.token for sample in choice.samples]
+        self._send(Submit(request_id, choice.prompt, choice.sampling, items, output, choice.rank))
+
+    def _hold_pixels(self, choice: Choice) -> None:
+        if choice.pixels:
+            choice.holds_pixels = True
+            choice.pixels.hold(choice, partial(self._pixels_restored, choice))
+
+    def _pixels_restored(self, choice: Choice, error: RequestError | None) -> None:
+        if error:
+            self.end(choice, error)
+        elif choice.holds_pixels:
+            self._submit(choice)
 
     def _requeue(self, choice: Choice) -> None:
         self._withdraw(choice)
@@ -202,6 +236,12 @@ class Journal:
     def _withdraw(self, choice: Choice, *, cancel: bool = True) -> None:
         if (request_id := self._choices[choice]) is not None:
             del self._submitted[request_id]
-            self._choices[choice], choice.admitted = None, False
+            self._choices[choice], choice.reached_workers = None, False
             if cancel and self._send:
                 self._send(Cancel(request_id))
+
+
+def _release_pixels(choice: Choice) -> None:
+    if choice.pixels and choice.holds_pixels:
+        choice.holds_pixels = False
+        choice.pixels.release(choice)

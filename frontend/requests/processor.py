@@ -1,27 +1,37 @@
 """Takes a request as far as the core, or refuses it before the first byte of its response."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import count
+from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from ...engine.protocol import PromptTokens, Rank, Sampling, Shared
 from ..errors import RequestError
 from ..grammar.writer import GrammarWriter
 from ..outputs import ImageCost, Tokenization
 from ..params.options import Options
-from ..params.sampling import SamplingParams, SamplingResolver
+from ..params.resolver import SamplingResolver
 from ..params.tool_choice import ToolUse
-from ..prompts import ChatInput, Prompt, PromptBuilder, PromptInput, TokenLimits
+from ..prompts import ChatInput, PromptBuilder, PromptInput, TokenLimits
 from ..telemetry.trace import RequestTrace
 from ..text.reasoning import Reasoning
-from ..text.reply import ReplyFormat
 from .admission import Admission
 from .generation import Generation
 from .journal import Journal
+from .reply_format import reply_format
 from .request import GenerationRequest
 
 # Of one request: enough to overlap fetches, and few enough that none waits long for pixel memory.
 PROMPTS_BUILT_AT_ONCE = 8
+# Workers keep a grammar compiled for as long as its Shared lives. Most take kilobytes there, and
+# the largest some tens of megabytes.
+RECENT_GRAMMARS = 16
+MAX_CHARACTERS_PER_TOKEN = 8  # on average; a prediction is cut to what the answer could use
 
 
 @dataclass(frozen=True)
@@ -32,16 +42,18 @@ class RequestProcessor:
     sampling: SamplingResolver
     grammars: GrammarWriter
     max_model_len: int
+    arrivals: Iterator[int] = field(default_factory=count)
 
     @asynccontextmanager
     async def submit(self, request: GenerationRequest) -> AsyncGenerator[list[Generation]]:
-        """Gives a Generation for each input. Leaving the block cancels what still runs."""
-        async with AsyncExitStack() as held:
-            if request.list_field:
-                yield await self._submit_list(request, request.list_field, held)
-            else:
-                (source,) = request.inputs
-                yield [await held.enter_async_context(self._submit_one(source, request))]
+        """Gives a Generation for each input. Leaving the block cancels what still runs.
+
+        Inside the block it has no reference to the request, whose inputs may be large.
+        """
+        with ExitStack() as held:
+            generations = await _Submission(self, request, held).submit()
+            del request
+            yield generations
 
     async def count(
         self, source: PromptInput, options: Options, trace: RequestTrace
@@ -57,69 +69,123 @@ class RequestProcessor:
         images = [ImageCost(*size, tokens) for size, tokens in costs]
         return Tokenization(len(prompt.tokens), self.max_model_len, prompt.tokens, images)
 
-    @asynccontextmanager
-    async def _submit_one(
-        self, source: PromptInput, request: GenerationRequest
-    ) -> AsyncGenerator[Generation]:
-        params, options, trace = self.sampling.check(request.params), request.options, request.trace
-        tools = options.tool_use() if isinstance(source, ChatInput) else ToolUse()
-        limits = TokenLimits(self.max_model_len, params.max_tokens)
-        with self.admission.admit(params.n or 1, owner=request) as slot, ExitStack() as held:
-            with trace.during("preprocess"):
-                async with slot.interruptible():
-                    grammar = await self.grammars.write(params.structure(), tools)
-                    prompt = await self.prompts.build(source, options, limits, trace, request)
-                    held.callback(prompt.release)
-            form = self._reply_format(source, prompt, params, tools)
-            grammar = grammar and self.grammars.after_reasoning(grammar, form.reasoning)
-            room = self.max_model_len - len(prompt.tokens)
-            samplings = self.sampling.resolve(params, room, grammar)
-            tokenizer = self.prompts.format.tokenizer
-            generation = slot.generation = Generation(self.journal, tokenizer, prompt, form, slot)
-            held.callback(generation.end)
-            generation.submit(samplings, options.background, trace)
-            yield generation
 
-    def _reply_format(
-        self, source: PromptInput, prompt: Prompt, params: SamplingParams, tools: ToolUse
-    ) -> ReplyFormat:
-        if not isinstance(source, ChatInput):
-            return ReplyFormat(params.stop_strings, Reasoning.NEVER, tools)
-        # The template's stop words must not cut into a format that the request asked for.
-        model, constrained = self.prompts.format, params.structure() or tools.required
-        stop_strings = params.stop_strings + ([] if constrained else model.stop_strings)
-        reasoning = Reasoning.after(prompt.opens_reasoning, model.may_reason)
-        return ReplyFormat(stop_strings, reasoning, tools)
+@lru_cache(RECENT_GRAMMARS)
+def _shared_grammar(grammar: str) -> Shared[str]:
+    return Shared(grammar)
 
-    async def _submit_list(
-        self, request: GenerationRequest, field: str, held: AsyncExitStack
-    ) -> list[Generation]:
+
+class _Settings(NamedTuple):
+    """What is worked out once for all of a request's prompts."""
+
+    sampling: Sampling
+    grammar: str | None
+    prediction: list[int]
+
+
+class _Submission:
+    """One request on its way to the core. All that must outlive it goes into `held`."""
+
+    def __init__(
+        self, processor: RequestProcessor, request: GenerationRequest, held: ExitStack
+    ) -> None:
+        self._processor = processor
+        self._request = request
+        self._held = held
+        self._params = processor.sampling.check(request.params)
+        self._is_chat = isinstance(request.inputs[0], ChatInput)
+        self._tools = request.options.tool_use() if self._is_chat else ToolUse()
+        self._settings: _Settings | None = None
+        self._settings_lock = asyncio.Lock()
+        self._grammars: dict[Reasoning, Shared[str]] = {}
+        self._first_turn: int | None = None
+
+    async def submit(self) -> list[Generation]:
+        if not (list_field := self._request.list_field):
+            return [await self._submit_prompt(0)]
         builds = asyncio.Semaphore(PROMPTS_BUILT_AT_ONCE)
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [
-                    group.create_task(self._submit_item(request, field, index, builds, held))
-                    for index in range(len(request.inputs))
+                    group.create_task(self._submit_item(list_field, index, builds))
+                    for index in range(len(self._request.inputs))
                 ]
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return [task.result() for task in tasks]
 
     async def _submit_item(
-        self,
-        request: GenerationRequest,
-        field: str,
-        index: int,
-        builds: asyncio.Semaphore,
-        held: AsyncExitStack,
+        self, list_field: str, index: int, builds: asyncio.Semaphore
     ) -> Generation:
         try:
             async with builds:
-                submission = self._submit_one(request.inputs[index], request)
-                return await held.enter_async_context(submission)
+                return await self._submit_prompt(index)
         except RequestError as error:
-            if not (error.param and error.param.startswith(field)):
+            if not (error.param and error.param.startswith(list_field)):
                 raise
-            place = f"{field}[{index}]"
-            param = place + error.param.removeprefix(field)
+            place = f"{list_field}[{index}]"
+            param = place + error.param.removeprefix(list_field)
             raise error.at(param, prefix=f"In {place}") from None
+
+    async def _submit_prompt(self, index: int) -> Generation:
+        processor, params, held = self._processor, self._params, self._held
+        options, trace, n = self._request.options, self._request.trace, params.n or 1
+        source, model = self._request.inputs[index], processor.prompts.format
+        limits = TokenLimits(processor.max_model_len, params.max_tokens)
+        slot = held.enter_context(processor.admission.admit(n, owner=trace))
+        with trace.during("preprocess"):
+            async with slot.interruptible():
+                settings = await self._shared_settings()
+                prompt = await processor.prompts.build(source, options, limits, trace, trace)
+                held.callback(prompt.release)
+
+        form = reply_format(model, params, self._tools, prompt, self._is_chat)
+        room = processor.max_model_len - len(prompt.tokens)
+        sampling = replace(
+            settings.sampling,
+            max_tokens=min(settings.sampling.max_tokens, room),
+            grammar=self._grammar(settings.grammar, form.reasoning) if settings.grammar else None,
+        )
+        choices = [(replace(sampling, choice=i), self._rank(index * n + i)) for i in range(n)]
+        tokens = PromptTokens(prompt.tokens, prompt.spans, options.salt, settings.prediction)
+        generation = Generation(processor.journal, model.tokenizer, prompt, form, slot)
+        slot.generation = generation
+        held.callback(generation.end)
+        generation.submit(Shared(tokens), choices, trace)
+        return generation
+
+    async def _shared_settings(self) -> _Settings:
+        async with self._settings_lock:
+            self._settings = self._settings or await self._resolve_settings()
+        return self._settings
+
+    async def _resolve_settings(self) -> _Settings:
+        processor, params = self._processor, self._params
+        tokenizer = processor.prompts.format.tokenizer
+        grammar = await processor.grammars.write(params.structure(), self._tools)
+
+        def resolve() -> _Settings:
+            sampling = processor.sampling.resolve(params, tokenizer, bool(grammar))
+            longest = min(sampling.max_tokens, processor.max_model_len)
+            text = (params.prediction or "")[: longest * MAX_CHARACTERS_PER_TOKEN]
+            return _Settings(sampling, grammar, tokenizer.encode(text)[:longest] if text else [])
+
+        slow = params.prediction or params.bad_words or params.logit_bias
+        settings = await processor.prompts.threads.run(resolve) if slow else resolve()
+        rules = settings.sampling.token_rules
+        size = len(grammar or "") + (rules.value.nbytes if rules else 0)
+        self._held.enter_context(processor.admission.hold_rules(size))
+        return settings
+
+    def _grammar(self, grammar: str, reasoning: Reasoning) -> Shared[str]:
+        if reasoning not in self._grammars:
+            whole = self._processor.grammars.after_reasoning(grammar, reasoning)
+            self._grammars[reasoning] = _shared_grammar(whole)
+        return self._grammars[reasoning]
+
+    def _rank(self, sibling: int) -> Rank:
+        """A request's k-th choice queues as if it came k requests later, so others get between."""
+        if self._first_turn is None:
+            self._first_turn = next(self._processor.arrivals)
+        options = self._request.options
+        return Rank(options.background, options.priority or 0, self._first_turn + sibling, sibling)

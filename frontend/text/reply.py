@@ -26,6 +26,7 @@ class ReplyReader:
     def __init__(
         self, tokenizer: Tokenizer, form: ReplyFormat, min_tokens: int, prompt: Sequence[int]
     ) -> None:
+        self.reasoning_tokens = 0
         names = {function["name"] for function in form.tools.functions}
         self._detokenizer = Detokenizer(tokenizer, form.stop_strings, min_tokens, prompt)
         self._reasoning = ReasoningParser(form.reasoning)
@@ -41,7 +42,9 @@ class ReplyReader:
 
     def push(self, token: int, delta: Delta) -> None:
         """Adds to `delta` whatever this token makes safe to emit."""
-        self._add(*self._reasoning.push(self._detokenizer.push(token)), delta)
+        reasoning, content = self._reasoning.push(self._detokenizer.push(token))
+        self.reasoning_tokens += bool(reasoning)
+        self._add(reasoning, content, delta)
 
     def finish(self, delta: Delta) -> None:
         """Adds to `delta` all that was held back."""

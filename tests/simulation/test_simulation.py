@@ -11,9 +11,10 @@ import pytest
 from support import fake_worker
 from support.world import CONTEXT, simulate
 from vergence.engine.checkpoint import Checkpoint
-from vergence.engine.protocol import Chunk, Encode, EncoderItem, Limits, NewRow, Plan
+from vergence.engine.protocol import Chunk, Encode, EncoderItem, Limits, NewRow, Plan, Shared
 from vergence.engine.scheduler.blocks import blocks_for
 from vergence.engine.specs import read_spec
+from vergence.frontend.params.resolver import pack_rules
 from vergence.kernels.formats import CPU_FLOAT32
 from vergence.kernels.select import select_ops
 from vergence.workers.models import load_network
@@ -22,7 +23,7 @@ from vergence.workers.runner import Runner
 
 SEEDS = int(os.environ.get("VERGENCE_SIMULATION_SEEDS", "400"))
 EVENTS = ["kills", "cancels", "preemptions", "evictions", "split items", "prefix hits"]
-EVENTS += ["accepted drafts", "rejected drafts"]
+EVENTS += ["accepted drafts", "rejected drafts", "returns"]
 
 
 class HashModel:
@@ -31,7 +32,7 @@ class HashModel:
     patch_budgets = (2, 8, 40)
     vision_layers = range(1, 6)
     fault_tokens = (fake_worker.CRASHES, fake_worker.CORRUPTS)
-    samplings = ({"seed": 0}, {"seed": 1}, {"seed": fake_worker.REPEATS})
+    samplings = ({"seed": 0}, {"seed": 1}, {"seed": fake_worker.REPEATS}, {"grammar": Shared("")})
     worker = fake_worker.FakeWorker
     undisturbed = staticmethod(fake_worker.undisturbed)
 
@@ -48,8 +49,9 @@ class TinyModel:
     samplings = (
         {},
         {"seed": 1, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2},
-        {"seed": 2, "temperature": 0.5, "logit_bias": {4: 30, 5: 30}},  # repeats, so it is drafted
-        {"frequency_penalty": 0.02, "logit_bias": {6: 30, 7: 30}},
+        {"seed": 2, "temperature": 0.5, "token_rules": pack_rules({4: 30, 5: 30})},  # is drafted
+        {"frequency_penalty": 0.02, "token_rules": pack_rules({6: 30, 7: 30})},
+        {"no_repeat_ngram_size": 3, "token_rules": pack_rules({}, range(4, 9), [[4, 5], [6]])},
     )
 
     def __init__(self, folder):
@@ -95,7 +97,7 @@ class TinyModel:
 )
 def test_over_a_fake_worker(seeds):
     seen = simulate(HashModel(), seeds)
-    events = [*EVENTS, "culprits", "kills blamed on a suspect"]
+    events = [*EVENTS, "compiles", "culprits", "kills blamed on a suspect"]
     assert all(seen[name] >= len(seeds) / 20 for name in events), seen
 
 

@@ -1,5 +1,6 @@
 """A worker with hashes for tensors. Any wrong block, span or position changes its tokens."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -65,18 +66,27 @@ class FakeWorker:
         self.rows = {}
         self.embeddings = {}
         self.encoding, self.next_layer = [], 0
+        self.compile_steps, self.compiles = 2, Counter()
 
     def step(self, plan):
+        self.compiles.update(plan.grammars)
+        for row in plan.freed_rows:
+            del self.rows[row]
         for digest in plan.evicted:
             del self.embeddings[digest]
         if plan.encode:
             self._encode(plan.encode)
         for new in plan.new_rows:
-            assert new.row < self.limits.step_sequences
+            assert new.row < self.limits.step_sequences and new.row not in self.rows
+            assert not new.sampling.grammar or self._is_compiled(new.sampling.grammar)
             self.rows[new.row] = _Row(new, list(new.tokens))
         assert sum(chunk.stop - chunk.start for chunk in plan.chunks) <= self.limits.step_tokens
         assert sum(1 + len(chunk.draft) for chunk in plan.chunks) <= self.limits.step_sequences
-        return StepResult([self._check_draft(chunk) for chunk in plan.chunks])
+        samples = [self._check_draft(chunk) for chunk in plan.chunks]
+        return StepResult(samples, compiled=list(map(self._is_compiled, plan.grammars)))
+
+    def _is_compiled(self, grammar):
+        return self.compiles[grammar] >= self.compile_steps
 
     def _encode(self, work):
         limits = self.limits

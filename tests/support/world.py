@@ -5,7 +5,16 @@ from collections import Counter, deque
 
 from vergence.engine.config import EngineConfig
 from vergence.engine.core import Core
-from vergence.engine.protocol import Limits, MediaSpan, Outputs, Ping, Sampling, Submit
+from vergence.engine.protocol import (
+    Limits,
+    MediaSpan,
+    Outputs,
+    Ping,
+    Rank,
+    Sampling,
+    Shared,
+    Submit,
+)
 from vergence.engine.scheduler.blocks import blocks_for
 from vergence.frontend.errors import EngineCrashed
 from vergence.frontend.requests.journal import Journal
@@ -18,6 +27,29 @@ from .fake_worker import (
 
 CONTEXT = 160
 MOST_EVENTS = 200_000
+
+
+class Pixels:
+    """Stands in for PromptPixels. The world restores them, while few enough others hold theirs."""
+
+    def __init__(self, world, items):
+        self.world, self.decoded = world, items
+        self.items, self.holders = None, {}
+
+    def hold(self, holder, on_restored):
+        self.holders[holder] = on_restored
+        self.world.pixels[self] = None
+
+    def release(self, holder):
+        del self.holders[holder]
+        if not self.holders:
+            self.items = None
+            del self.world.pixels[self]
+
+    def restore(self):
+        self.items = Shared(list(self.decoded))
+        for on_restored in list(self.holders.values()):
+            on_restored(None)
 
 
 class World:
@@ -57,6 +89,8 @@ class World:
         self.kill_rate = rng.choice([0.01, 0.01, 0.2])  # the last often hits a suspect
         self.stems = [self.parts(rng.randint(1, 3)) for _ in range(3)]
         self.conversations = []
+        self.pixels, self.pixel_budget = {}, rng.choice([1, 3, 99])  # those held, and how many fit
+        self.turn = 0
         self.core = self.stats = None
 
     def parts(self, count):
@@ -89,11 +123,20 @@ class World:
             stop_token_ids=frozenset(rng.choice([[], [], [3]])),
             **rng.choice(self.model.samplings),
         )
-        choice = make_choice(prompt, sampling, spans, items.values())
-        choice.background = rng.random() < 0.2
-        self.expected[choice] = self.model.undisturbed(prompt, spans, choice.items, sampling)
-        self.conversations.append([*parts, self.expected[choice]])
-        self.journal.add(choice)
+        items = list(items.values())
+        answer = self.model.undisturbed(prompt, spans, items, sampling)
+        self.conversations.append([*parts, answer])
+        pixels = Pixels(self, items) if items else None
+        salt, prediction = rng.choice([b"", b"", b"salt"]), rng.choice([[], answer, answer[::-1]])
+        background, priority = rng.random() < 0.2, rng.choice([0, 0, 0, -1, 1])
+        first, self.turn = None, self.turn + 1
+        for sibling in range(rng.choice([1, 1, 1, 3])):
+            choice = make_choice(prompt, sampling, spans, pixels, salt=salt, prediction=prediction)
+            first = first or choice
+            choice.prompt = first.prompt
+            choice.rank = Rank(background, priority, self.turn + sibling, sibling)
+            self.expected[choice] = answer
+            self.journal.add(choice)
 
     def cancel(self):
         choice = self.rng.choice([*self.expected])
@@ -139,6 +182,7 @@ class World:
 
     def run_worker(self):
         plan = self.to_worker.popleft()
+        self.seen["compiles"] += len(plan.grammars)
         self.seen["evictions"] += len(plan.evicted)
         self.seen["split items"] += bool(plan.encode and plan.encode.start_layer)
         try:
@@ -154,6 +198,8 @@ class World:
         message = self.from_core.popleft()
         if isinstance(message, Outputs):
             self.stats = message.stats
+        else:
+            self.seen["returns"] += any(getattr(each, "returned", 0) for each in message.events)
         self.journal.apply(message)
 
     def deliveries(self):
@@ -165,7 +211,10 @@ class World:
             (self.from_worker, self.return_result),
             (self.from_core, self.run_frontend),
         ]
-        return [action for queue, action in queues if queue]
+        missing = [each for each in self.pixels if not each.items]
+        can_restore = missing and len(self.pixels) - len(missing) < self.pixel_budget
+        restores = [missing[0].restore] if can_restore else []
+        return [action for queue, action in queues if queue] + restores
 
     def run(self):
         rng = self.rng
@@ -193,7 +242,7 @@ class World:
             elif choice in self.killed_alone:
                 assert isinstance(choice.error, EngineCrashed)
                 assert tokens == expected[: len(tokens)]
-            elif any(token in choice.prompt for token in self.model.fault_tokens):
+            elif any(token in choice.prompt.value.tokens for token in self.model.fault_tokens):
                 assert isinstance(choice.error, EngineCrashed)
                 assert tokens == []
             else:
@@ -212,7 +261,7 @@ class World:
         assert scheduler._pool.available == self.limits.kv_blocks
         assert len(scheduler._free_rows) == self.limits.step_sequences
         assert not scheduler._prefix_cache._in_progress
-        assert len(self.journal) == 0
+        assert len(self.journal) == len(self.pixels) == 0
         self.seen["preemptions"] += stats.preemptions
         self.seen["accepted drafts"] += stats.accepted_tokens
         self.seen["rejected drafts"] += stats.drafted_tokens - stats.accepted_tokens

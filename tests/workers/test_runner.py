@@ -20,9 +20,11 @@ from vergence.engine.protocol import (
     NewRow,
     Plan,
     Sampling,
+    Shared,
     Vocabulary,
 )
 from vergence.engine.specs import read_spec
+from vergence.frontend.params.resolver import pack_rules
 from vergence.kernels.formats import CPU_INT8
 from vergence.kernels.reference import ReferenceOps
 from vergence.kernels.select import select_ops
@@ -42,12 +44,13 @@ LIMITS = Limits(
     step_patches=128,
 )
 TILE = EncoderItem(b"tile", np.arange(3072).astype(np.uint8).reshape(1, 32, 32, 3), 64, 16)
+RULES = pack_rules({5: 2.0}, allowed=range(200), banned=[[3, 4], [9]])
 SAMPLINGS = [
     Sampling(max_tokens=20, logprobs=2),
     Sampling(max_tokens=20, temperature=1.0, top_p=0.9, top_k=50, logprobs=0),
     Sampling(max_tokens=20, temperature=0.7, top_p=0.5, presence_penalty=1, frequency_penalty=1),
-    Sampling(max_tokens=20, repetition_penalty=1.3, logit_bias={5: 2.0}, logprobs=5),
-    Sampling(max_tokens=20, min_tokens=9, stop_token_ids=frozenset([1])),
+    Sampling(max_tokens=20, repetition_penalty=1.3, token_rules=RULES, logprobs=5),
+    Sampling(max_tokens=20, min_tokens=9, stop_token_ids=frozenset([1]), no_repeat_ngram_size=2),
 ]
 
 
@@ -97,7 +100,10 @@ def test_only_a_recordable_network_is_recorded(tiny_vlm, recordable, recordings)
 def test_logprobs_are_raw_and_as_many_as_asked_for(tiny_vlm):
     runner = runner_factory(tiny_vlm, ReferenceOps(), [])()
     plain = Sampling(max_tokens=1, logprobs=400)
-    samplings = [plain, replace(plain, logprobs=2, logit_bias={4: 100}, temperature=0.5)]
+    samplings = [
+        plain,
+        replace(plain, logprobs=2, token_rules=pack_rules({4: 100}), temperature=0.5),
+    ]
     rows = [NewRow(row, [7], 1, [], each) for row, each in enumerate(samplings)]
     plan = Plan(new_rows=rows, chunks=[Chunk(row, 0, 1, [row]) for row in range(2)])
     (whole,), (biased,) = runner.launch(plan).result().samples
@@ -130,7 +136,7 @@ def test_launching_a_step_never_waits_for_the_device(tiny_vlm):
 def test_applying_grammar_masks_never_waits_for_the_device(tiny_vlm):
     vocabulary = Vocabulary(Path(tiny_vlm, "tokenizer.json").read_text(), [0])
     grammars = Grammars(vocabulary, read_spec(Checkpoint.open(tiny_vlm)).decoder.vocab_size)
-    row = NewRow(0, [7], 1, [], Sampling(max_tokens=9, grammar="start: /[a-z]+/"))
+    row = NewRow(0, [7], 1, [], Sampling(max_tokens=9, grammar=Shared("start: /[a-z]+/")))
     runner = runner_factory(tiny_vlm, ValuelessOps(), [], grammars)()
     step = runner.launch(Plan(new_rows=[row], chunks=[Chunk(0, 0, 1, [0], draft=[70, 71])]))
     with pytest.raises(NotImplementedError, match="meta"):

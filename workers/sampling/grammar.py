@@ -1,9 +1,12 @@
 """Structured output: the token bitmasks that llguidance computes for each request's grammar."""
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -12,9 +15,9 @@ from llguidance.numpy import (
     fill_next_token_bitmask_par_with_draft_tokens,
 )
 
-from ...engine.protocol import Vocabulary
+from ...engine.protocol import Shared, Vocabulary
 
-COMPILED_GRAMMARS = 16  # most take kilobytes, and the largest some tens of megabytes
+COMPILER_THREADS = 2  # so that one slow grammar does not hold up a quick one
 
 
 class Grammar:
@@ -38,16 +41,28 @@ class Masks(NamedTuple):
 
 
 class Grammars:
-    """Compiles grammars, keeps the most recently used, and computes each step's masks."""
+    """Compiles grammars on a thread, beside the steps, and computes each step's masks."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         self._vocabulary = vocabulary
         self._vocab_size = vocab_size
-        self._compiled = lru_cache(COMPILED_GRAMMARS)(self._compile)
+        self._threads = ThreadPoolExecutor(COMPILER_THREADS, "grammars")
+        self._compiles: WeakKeyDictionary[Shared[str], Future[LLMatcher]] = WeakKeyDictionary()
 
-    def start(self, grammar: str, output: Sequence[int]) -> Grammar:
+    def load_tokenizer(self) -> None:
+        """For start-up: this holds the GIL, for over a second with a large vocabulary."""
+        with suppress(ValueError):  # the frontend then refuses every grammar, with the reason
+            _ = self._model_tokens
+
+    def compile(self, grammars: Sequence[Shared[str]], wait_s: float = 0) -> list[bool]:
+        """Starts those that are new, and says which are compiled. llguidance releases the GIL."""
+        compiles = list(map(self._compiling, grammars))
+        wait(compiles, wait_s, FIRST_COMPLETED)
+        return [each.done() for each in compiles]
+
+    def start(self, grammar: Shared[str], output: Sequence[int]) -> Grammar:
         """The state after `output`, so that a resumed request goes on as if never interrupted."""
-        state = Grammar(self._compiled(grammar).deep_copy())
+        state = Grammar(self._compiling(grammar).result().deep_copy())
         state.accept(output)
         return state
 
@@ -81,8 +96,15 @@ class Grammars:
         if matcher.is_error():  # llguidance then allows the end tokens, as if it were complete
             bitmask.fill(0)
 
+    def _compiling(self, grammar: Shared[str]) -> Future[LLMatcher]:
+        if grammar not in self._compiles:
+            self._compiles[grammar] = self._threads.submit(self._compile, grammar.value)
+        return self._compiles[grammar]
+
     def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # the first is the slowest, and copies inherit what it built
+        return matcher
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:

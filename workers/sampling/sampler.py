@@ -12,10 +12,9 @@ from ...engine.protocol import Sampling
 from ..hardware.transfer import upload
 from ..rows import Row
 from .bitmask import apply_bitmask
+from .token_rules import SUPPRESSED, ban_repeated_ngrams
 
 GREEDY_BELOW = 1e-5  # temperatures under this would overflow the logits
-# For min_tokens. It is finite, so that a grammar that allows only stop tokens still gets one.
-SUPPRESSED = torch.finfo(torch.float32).min
 # Enough for nearly every top-k or top-p cut, and far cheaper than sorting a vocabulary.
 LIKELY_CANDIDATES = 256
 
@@ -23,7 +22,7 @@ LIKELY_CANDIDATES = 256
 def sample(logits: Tensor, rows: list[Row], bitmask: np.ndarray | None = None) -> Tensor:
     """Takes finite float32 logits [rows, vocabulary], which it overwrites, and returns the tokens.
 
-    `bitmask` has a mask for each row that has a grammar, in order. It overrides min_tokens.
+    `bitmask` has a mask for each row that has a grammar, in order. It overrides every ban.
     """
     for index, row in enumerate(rows):
         _apply_penalties(logits, index, row)
@@ -51,7 +50,7 @@ def _argmax(logits: Tensor) -> Tensor:
 
 
 def _apply_penalties(logits: Tensor, index: int, row: Row) -> None:
-    """Penalties, logit_bias and min_tokens, for one row. Each that is set costs a few launches."""
+    """Penalties, min_tokens and token rules, for one row. Each that is set costs some launches."""
     sampling, device = row.sampling, logits.device
     if (penalty := sampling.repetition_penalty) != 1:
         seen = row.tokens[: row.length]
@@ -61,11 +60,12 @@ def _apply_penalties(logits: Tensor, index: int, row: Row) -> None:
         seen = row.tokens[row.prompt_length : row.length]
         logits[index, seen] -= sampling.presence_penalty  # once, however often it was seen
         logits[index].index_add_(0, seen, logits.new_full(seen.shape, -sampling.frequency_penalty))
-    if bias := sampling.logit_bias:
-        amounts = upload([*bias.values()], device, logits.dtype)
-        logits[index].index_add_(0, upload([*bias], device), amounts)
     if row.output_length < sampling.min_tokens and sampling.stop_token_ids:
         logits[index].index_fill_(0, upload([*sampling.stop_token_ids], device), SUPPRESSED)
+    if sampling.no_repeat_ngram_size:
+        ban_repeated_ngrams(logits[index], row.tokens[: row.length], sampling.no_repeat_ngram_size)
+    if row.rules:
+        row.rules.apply(logits[index], row.tokens[row.prompt_length : row.length])
 
 
 def _column(values: list[Any], like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -21,6 +21,7 @@ class PendingStep:
     """A launched step, which the device may still be running. This base class samples nothing."""
 
     encoding: Stopwatch | None = None
+    compiled: Sequence[bool] = ()
 
     def __init__(self, download: Download) -> None:
         self._download = download
@@ -32,7 +33,8 @@ class PendingStep:
     def result(self) -> StepResult:
         """Waits for the device. Safe to call again."""
         if self._result is None:
-            self._result = StepResult(self._read(), self.encoding.seconds() if self.encoding else 0)
+            samples, encoder_s = self._read(), self.encoding.seconds() if self.encoding else 0
+            self._result = StepResult(samples, encoder_s, self.compiled)
         return self._result
 
     def _read(self) -> list[list[Sample] | Fault]:

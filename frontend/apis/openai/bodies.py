@@ -33,8 +33,6 @@ class GenerationBody(SamplingFields, frozen=True, kw_only=True):
         "guided_whitespace_pattern": [],
         "prompt_logprobs": [],
         "use_beam_search": [False],
-        "bad_words": [[]],
-        "allowed_token_ids": [],
         "truncate_prompt_tokens": [],
         "include_stop_str_in_output": [False],
         "skip_special_tokens": [True],

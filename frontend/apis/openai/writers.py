@@ -32,7 +32,7 @@ class ResponseWriter(ABC):
         self._envelope = f"{self.ID_PREFIX}-{uuid.uuid4().hex}", int(time.time()), model
 
     async def whole(self, generations: list[Generation]) -> Struct:
-        answers = await join(interleave(generations), len(generations) * generations[0].choices)
+        answers = await join(generations)
         dropped = [generation.dropped for generation in generations if generation.dropped]
         choices, truncated = list(map(self._choice, answers)), _total(dropped) if dropped else UNSET
         return self.WHOLE(*self._envelope, choices, _usage(generations), truncated)

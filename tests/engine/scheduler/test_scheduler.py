@@ -3,8 +3,18 @@
 from msgspec.structs import replace
 
 from support.fake_worker import FakeWorker, item
-from vergence.engine.protocol import Admitted, Limits, MediaSpan, Preempted, Sampling, Submit
-from vergence.engine.scheduler.request import Request
+from vergence.engine.protocol import (
+    Admitted,
+    Limits,
+    MediaSpan,
+    Preempted,
+    PromptTokens,
+    Rank,
+    Sampling,
+    Shared,
+    Submit,
+)
+from vergence.engine.scheduler.request import Prompt, Request
 from vergence.engine.scheduler.scheduler import Scheduler
 
 LIMITS = Limits(
@@ -20,7 +30,7 @@ LIMITS = Limits(
 )
 
 
-def make_request(request_id, *parts, max_tokens=4, background=False):
+def make_request(request_id, *parts, max_tokens=4, salt=b"", prediction=(), grammar=None, **rank):
     tokens, spans = [], []
     for part in parts:
         if isinstance(part, list):
@@ -29,8 +39,9 @@ def make_request(request_id, *parts, max_tokens=4, background=False):
             spans.append(MediaSpan(part.digest, len(tokens), part.tokens))
             tokens += [0] * part.tokens
     items = [part for part in parts if not isinstance(part, list)]
-    sampling = Sampling(max_tokens=max_tokens)
-    return Request(Submit(request_id, tokens, len(tokens), spans, items, sampling, background))
+    sampling = Sampling(max_tokens=max_tokens, grammar=grammar)
+    prompt = Shared(PromptTokens(tokens, spans, salt, list(prediction)))
+    return Request(Submit(request_id, prompt, sampling, Shared(items), rank=Rank(**rank)))
 
 
 class Bench:
@@ -147,8 +158,7 @@ def test_background_requests_give_up_their_rows():
 
 def test_a_prompt_with_a_rope_base_of_its_own_shares_only_with_its_equals():
     def key(length):
-        submit = Submit(0, [1] * length, length, [], [], Sampling(max_tokens=1))
-        return Request(submit, dynamic_rope_from=32).block_key(0)
+        return Prompt(PromptTokens([1] * length), dynamic_rope_from=32).block_keys[0]
 
     assert key(20) == key(32) != key(33) != key(34)
 
@@ -190,3 +200,120 @@ def test_encoder_time_is_reported_for_each_request_until_its_first_token():
         bench.step()
         reported.append(bench.report.encoder_s)
     assert reported == [{0: 2, 1: 2}, {1: 2}, {}]
+
+
+def admissions(bench):
+    admitted = []
+    while len(bench.scheduler):
+        bench.step()
+        admitted += [event.request_id for event in bench.events if isinstance(event, Admitted)]
+    return admitted
+
+
+def test_the_lowest_priority_goes_first_and_then_the_earliest_turn():
+    bench = Bench(step_sequences=1)
+    bench.add(0, [1], priority=-5, background=True)
+    bench.add(1, [2], priority=3)
+    bench.add(2, [3], turn=7)
+    bench.add(3, [4], turn=6)
+    bench.add(4, [5], priority=-1, turn=9)
+    assert admissions(bench) == [4, 3, 2, 1, 0]
+
+
+def test_a_priority_preempts_nobody():
+    bench = Bench(step_sequences=1)
+    bench.add(0, [1])
+    bench.step()
+    bench.add(1, [2], priority=-9)
+    assert (admissions(bench), bench.scheduler.stats().preemptions) == ([1], 0)
+
+
+def test_a_request_s_many_choices_make_way_for_another_s_first():
+    bench = Bench(step_sequences=4)
+    for sibling in range(20):
+        bench.add(sibling, [1], max_tokens=50, turn=sibling, sibling=sibling)
+    bench.step()
+    bench.add(99, [2], turn=1)
+    assert 99 in bench.step()[1]
+    assert bench.events[0] == Preempted(3)
+
+
+def test_nothing_is_preempted_unless_that_makes_enough_room():
+    bench = Bench(kv_blocks=12, step_tokens=256)
+    bench.add(0, [1] * 70, max_tokens=9)
+    bench.add(1, [2] * 20, max_tokens=9, background=True)
+    bench.step()
+    bench.add(2, [3] * 130)
+    bench.finish()
+    assert bench.scheduler.stats().preemptions == 0
+
+
+def test_blocks_that_others_share_are_not_counted_as_room():
+    bench = Bench(kv_blocks=12, step_tokens=256)
+    bench.add(0, [1] * 81, max_tokens=9)
+    bench.add(1, [1] * 81, max_tokens=9, background=True)
+    for _ in range(2):
+        bench.step()
+    bench.add(2, [3] * 112)
+    bench.step()
+    assert (bench.scheduler.stats().running, bench.events) == (2, [])
+
+
+def test_pixels_are_dropped_at_the_first_token_so_a_preemption_returns_the_request():
+    bench = Bench(step_sequences=1)
+    request = make_request(0, item(0), [1], max_tokens=9, background=True)
+    bench.scheduler.add(request)
+    bench.step()
+    assert not request.items
+    bench.add(1, [3], max_tokens=1)
+    bench.step()
+    assert bench.events[0] == Preempted(0, returned=True)
+    assert not len(bench.scheduler)
+
+
+def test_only_equal_salts_share_blocks():
+    bench, cached = Bench(), []
+    for number, salt in enumerate([b"a", b"b", b"", b"a", b""]):
+        bench.add(number, [1] * 33, salt=salt, max_tokens=1)
+        bench.step()
+        cached.append(bench.events[0].cached_tokens)
+    assert cached == [0, 0, 0, 32, 32]
+
+
+def test_others_start_and_go_on_while_a_grammar_compiles():
+    bench, grammar = Bench(), Shared("five steps")
+    bench.worker.compile_steps = 5
+    bench.add(0, [1], grammar=grammar, max_tokens=1)
+    bench.add(1, [2], max_tokens=9)
+    assert [bench.step()[1] for _ in range(7)] == [*[[1]] * 5, [0, 1], [1]]
+    bench.add(2, [3], grammar=grammar)
+    assert 2 in bench.step()[1]
+
+
+def test_a_step_admits_a_bounded_number_of_tokens_even_if_they_are_cached(monkeypatch):
+    monkeypatch.setattr("vergence.engine.scheduler.scheduler.ADMITTED_TOKENS_PER_STEP", 60)
+    bench = Bench()
+    bench.add(9, [1] * 33, max_tokens=1)
+    bench.finish()
+    for number in range(5):
+        bench.add(number, [1] * 33)
+    assert [len(bench.step()[0].plan.new_rows) for _ in range(3)] == [2, 2, 1]
+
+
+def test_a_prediction_is_drafted_and_changes_no_token():
+    def run(prediction):
+        bench = Bench(draft_tokens=7, step_cost_tokens=1000)
+        bench.add(0, [1, 2], max_tokens=60, prediction=prediction)
+        outputs = []
+        while len(bench.scheduler):
+            bench.step()
+            outputs += bench.report.outputs
+        accepted = sum(output.predicted[0] for output in outputs if output.predicted)
+        return [sample.token for output in outputs for sample in output.samples], accepted
+
+    answer, accepted = run([])
+    assert accepted == 0
+    for prediction, least in [(answer, 45), (answer[:20] + answer[30:], 30), (answer[::-1], 0)]:
+        tokens, accepted = run(prediction)
+        assert tokens == answer
+        assert accepted >= least

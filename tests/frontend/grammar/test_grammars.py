@@ -8,7 +8,7 @@ import pytest
 
 from support.tiny import tiny_tokenizer
 from vergence.engine.checkpoint import Checkpoint
-from vergence.engine.protocol import Vocabulary
+from vergence.engine.protocol import Shared, Vocabulary
 from vergence.frontend import InvalidValue, SamplingParams
 from vergence.frontend.grammar.checker import GrammarChecker
 from vergence.frontend.grammar.writer import GrammarWriter
@@ -47,7 +47,7 @@ class Model:
         """The texts that the grammar accepts as a complete answer."""
 
         def allows(text):
-            state = self.grammars.start(grammar, self.tokenizer.encode(text))
+            state = self.grammars.start(Shared(grammar), self.tokenizer.encode(text))
             return self.end in (self.next_tokens(state) or ())
 
         return list(filter(allows, texts))
@@ -95,12 +95,15 @@ async def test_formats(plain, fields, good, bad):
 
 async def test_a_complete_grammar_allows_only_eos(plain):
     grammar = await plain.grammar(guided_choice=["a"])
-    state = plain.grammars.start(grammar, plain.tokenizer.encode("a"))
+    state = plain.grammars.start(Shared(grammar), plain.tokenizer.encode("a"))
     for _ in range(2):
         assert plain.next_tokens(state) == [plain.end]
         state.accept([plain.end])
-    assert plain.next_tokens(plain.grammars.start(grammar, plain.tokenizer.encode("b"))) is None
-    assert plain.next_tokens(plain.grammars.start("not a grammar(", [])) is None
+    assert (
+        plain.next_tokens(plain.grammars.start(Shared(grammar), plain.tokenizer.encode("b")))
+        is None
+    )
+    assert plain.next_tokens(plain.grammars.start(Shared("not a grammar("), [])) is None
 
 
 async def test_a_format_constrains_only_what_follows_the_reasoning(model):

@@ -5,7 +5,7 @@ import pytest
 from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.config import EngineConfig
 from vergence.frontend import SamplingParams
-from vergence.frontend.params.sampling import SamplingResolver
+from vergence.frontend.params.resolver import SamplingResolver
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def resolve(tmp_path):
     def resolved(mode="auto", **fields):
         config, checkpoint = EngineConfig(generation_config=mode), Checkpoint.open(str(tmp_path))
         resolver = SamplingResolver(config, checkpoint, frozenset([2]), vocab_size=100)
-        return resolver.resolve(resolver.check(SamplingParams(**fields)), room=50)[0]
+        return resolver.resolve(resolver.check(SamplingParams(**fields)), None, has_grammar=False)
 
     return resolved
 

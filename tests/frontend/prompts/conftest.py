@@ -40,8 +40,10 @@ class Builder(PromptBuilder):
         limits = TokenLimits(max_model_len, max_tokens, count_only)
         options = Options(**{"trusted": False} | options)
         prompt = await self.build(source, options, limits, RequestTrace())
-        if prompt.reservation:
-            prompt.reservation.release()
+        items = prompt.items
+        prompt.release()
+        if prompt.media:
+            prompt.media.items = items
         return prompt
 
 
@@ -59,7 +61,7 @@ async def build():
     for builder in builders:
         builder.close()
     await media.close()
-    assert media.pixels.used == 0
+    assert media.pixels.used == media.kept.used == 0
 
 
 @pytest.fixture(scope="session")

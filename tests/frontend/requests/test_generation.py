@@ -12,7 +12,16 @@ from support.tiny import SMOLLM
 from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.config import EngineConfig
 from vergence.engine.logs import ACTIVITY_LOGGER
-from vergence.engine.protocol import Output, Outputs, Sample, Sampling, Stats
+from vergence.engine.protocol import (
+    Output,
+    Outputs,
+    PromptTokens,
+    Rank,
+    Sample,
+    Sampling,
+    Shared,
+    Stats,
+)
 from vergence.frontend import Answer
 from vergence.frontend.params.tool_choice import ToolUse
 from vergence.frontend.prompts import Prompt
@@ -37,9 +46,9 @@ class Served:
         self.journal, self.answer = Journal(), Answer()
         self.journal.connect(lambda _: None)
         samplings = [Sampling(max_tokens=9999, logprobs=0, choice=i) for i in range(n)]
-        slot = SimpleNamespace(hold_logprobs=lambda count: None)
+        slot = SimpleNamespace(logprobs=0, hold_logprobs=lambda count: None)
         self.generation = Generation(self.journal, tokenizer, Prompt([1]), form, slot)
-        self.generation.submit(samplings, background=False, trace=trace)
+        self.generation.submit(Shared(PromptTokens([1])), [(x, Rank()) for x in samplings], trace)
 
     def deliver(self, tokens, reason=None):
         samples = [Sample(token, -token) for token in tokens]

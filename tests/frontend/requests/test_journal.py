@@ -18,7 +18,7 @@ def live_through(crashes, tokens_between):
         journal.disconnect("killed")
     journal.connect(sent.append)
     journal.add(newcomer)
-    return choice, isinstance(sent[-1], Submit) and sent[-1].tokens == [2]
+    return choice, isinstance(sent[-1], Submit) and sent[-1].prompt.value.tokens == [2]
 
 
 def test_a_stream_that_keeps_making_progress_is_never_blamed():

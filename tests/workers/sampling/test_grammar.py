@@ -7,7 +7,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from support.tiny import tiny_tokenizer
-from vergence.engine.protocol import Vocabulary
+from vergence.engine.protocol import Shared, Vocabulary
 from vergence.workers.sampling.grammar import Grammars
 
 TOKENIZER = tiny_tokenizer([], "<|im_end|>")
@@ -15,6 +15,10 @@ X, Y, Z, END = TOKENIZER.convert_tokens_to_ids(["x", "y", "z", "<|im_end|>"])
 VOCABULARY = Vocabulary(TOKENIZER.backend_tokenizer.to_str(), [END])
 REFERENCE_TOKENIZER = LLTokenizer(VOCABULARY.tokenizer_json, eos_token=[END])
 GRAMMARS = Grammars(VOCABULARY, len(TOKENIZER))
+
+
+def state_of(grammar, output):
+    return GRAMMARS.start(Shared(grammar), output)
 
 
 def ids_in(mask):
@@ -45,22 +49,22 @@ def test_with_drafts_and_after_resuming(grammar, seed):
         output.append(generator.choice(expected[-1]))
         assert reference.consume_token(output[-1])
 
-    state = GRAMMARS.start(grammar, [])
+    state = state_of(grammar, [])
     for start in range(0, len(output), 3):
         accepted = output[start : start + 3]
-        for each in (state, GRAMMARS.start(grammar, output[:start])):
+        for each in (state, state_of(grammar, output[:start])):
             assert allowed(each, accepted[:-1]) == expected[start : start + 3]
         state.accept(accepted)
 
 
 @pytest.mark.parametrize("forbidden", [Z, len(TOKENIZER)])
 def test_masks_after_a_forbidden_draft_token_fail(forbidden):
-    state = GRAMMARS.start(LLMatcher.grammar_from_regex("xyz"), [])
+    state = state_of(LLMatcher.grammar_from_regex("xyz"), [])
     assert allowed(state, [X, forbidden, Z]) == [[X], [Y], None, None]
 
 
 def test_a_grammar_that_cannot_roll_back_rejects_drafts_and_goes_on():
-    state = GRAMMARS.start('start: head "z"\nhead[max_tokens=9]: /xy/', [])
+    state = state_of('start: head "z"\nhead[max_tokens=9]: /xy/', [])
     assert allowed(state, [X]) == [[X], None]
     state.accept([X])
     assert allowed(state) == [[Y]]
@@ -69,10 +73,10 @@ def test_a_grammar_that_cannot_roll_back_rejects_drafts_and_goes_on():
 @pytest.mark.parametrize(("vocab_size", "expected"), [(Y + 1, [Y]), (Y, None)])
 def test_a_grammar_fails_if_the_model_lacks_every_token_that_it_allows(vocab_size, expected):
     grammars = Grammars(VOCABULARY, vocab_size)
-    assert allowed(grammars.start('start: "y"', []), grammars=grammars) == [expected]
+    assert allowed(grammars.start(Shared('start: "y"'), []), grammars=grammars) == [expected]
 
 
 def test_a_failed_mask_still_allows_a_token_to_be_sampled():
-    (mask,), (failed,) = GRAMMARS.masks([(GRAMMARS.start("not a grammar(", []), ())])
+    (mask,), (failed,) = GRAMMARS.masks([(state_of("not a grammar(", []), ())])
     assert failed
     assert ids_in(mask) == list(range(len(TOKENIZER)))

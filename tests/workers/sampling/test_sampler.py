@@ -5,17 +5,20 @@ import transformers
 from llguidance.numpy import apply_token_bitmask_inplace
 
 from vergence.engine.protocol import Sampling
+from vergence.frontend.params.resolver import pack_rules
 from vergence.workers.rows import Row
 from vergence.workers.sampling import bitmask, sampler
 from vergence.workers.sampling.sampler import sample
+from vergence.workers.sampling.token_rules import DeviceRules
 
 PROMPT = [3, 3, 9]
 
 
-def row(output=(), grammar=None, **fields):
+def row(output=(), grammar=None, logit_bias=None, allowed=(), banned=(), **fields):
     tokens = torch.tensor([*PROMPT, *output], dtype=torch.int32)
     sampling = Sampling(max_tokens=99, **fields)
-    return Row(tokens, len(tokens), len(PROMPT), [], sampling, positions=None, grammar=grammar)
+    rules = DeviceRules(pack_rules(logit_bias or {}, allowed, banned).value, tokens.device)
+    return Row(tokens, len(tokens), len(PROMPT), [], sampling, None, grammar, rules)
 
 
 def logits_of(size, spread=2.0):
@@ -109,3 +112,33 @@ def test_a_bitmask_is_applied_as_llguidance_applies_it(monkeypatch, vocab_size, 
         apply_token_bitmask_inplace(expected[index].numpy(), mask)
     sample(logits, [row(), row(grammar=True), row(), row(grammar=True)], masks)
     assert torch.equal(logits, expected)
+
+
+def banned_in(each):
+    logits = torch.zeros(1, 12)
+    sample(logits, [each])
+    return (logits[0] < -1e30).tolist()
+
+
+def test_bad_words_and_repeated_ngrams_are_banned_as_transformers_bans_them():
+    rng, seen = np.random.default_rng(0), 0
+    for _ in range(200):
+        output = rng.choice([3, 9, 5], rng.integers(12)).tolist()
+        size = int(rng.integers(1, 6))
+        ids = torch.tensor([[*PROMPT, *output]])
+        theirs = transformers.NoRepeatNGramLogitsProcessor(size)(ids, torch.zeros(1, 12))
+        assert banned_in(row(output, no_repeat_ngram_size=size)) == theirs[0].isinf().tolist()
+
+        # Only the answer counts, so the reference gets a prompt that no word can begin in.
+        words = [rng.choice([3, 9, 5], rng.integers(1, 5)).tolist() for _ in range(3)]
+        ids = torch.tensor([[0] * 5 + output])
+        banned = transformers.NoBadWordsLogitsProcessor(words)(ids, torch.zeros(1, 12)).isinf()
+        assert banned_in(row(output, banned=words)) == banned[0].tolist()
+        seen += bool(banned.any() and theirs.isinf().any())
+    assert seen > 20
+
+
+def test_nothing_lifts_a_token_that_is_not_allowed():
+    fields = {"logit_bias": {1: 100}, "min_tokens": 9, "stop_token_ids": frozenset([2, 7])}
+    rows = [row(allowed=[7], banned=[[7]], temperature=heat, **fields) for heat in (0.0, 2.0)]
+    assert tokens_of(logits_of(50), rows) == [7, 7]

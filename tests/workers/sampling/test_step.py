@@ -6,7 +6,7 @@ import torch
 from llguidance import LLMatcher
 
 from support.tiny import tiny_tokenizer
-from vergence.engine.protocol import Chunk, Limits, NewRow, Sampling, Vocabulary
+from vergence.engine.protocol import Chunk, Limits, NewRow, Sampling, Shared, Vocabulary
 from vergence.workers.ranks import Ranks
 from vergence.workers.rows import RowTable
 from vergence.workers.sampling.grammar import Grammars
@@ -23,7 +23,7 @@ NAN = None
 def steps(*drafts_and_favourites, regex=None):
     """Each step's tokens or fault. A step is its draft, and the argmax of each row of logits."""
     table = RowTable(LIMITS, torch.device("cpu"))
-    grammar = regex and GRAMMARS.start(LLMatcher.grammar_from_regex(regex), [])
+    grammar = regex and GRAMMARS.start(Shared(LLMatcher.grammar_from_regex(regex)), [])
     table.assign(NewRow(0, [Z], 1, [], Sampling(max_tokens=20)), np.arange(21)[None], grammar)
     for draft, favourites in drafts_and_favourites:
         chunk = Chunk(0, table[0].length - 1, table[0].length, draft=draft)
@@ -61,7 +61,7 @@ def test_a_batch_gives_each_row_its_own_masks():
     table = RowTable(LIMITS, torch.device("cpu"))
     cases = [("z", [Z, Z], []), ("xy", [Z], [X]), (None, [Z], [Z]), ("y", [Z], []), ("(", [Z], [])]
     for row, (regex, prompt, _) in enumerate(cases):
-        grammar = regex and GRAMMARS.start(LLMatcher.grammar_from_regex(regex), [])
+        grammar = regex and GRAMMARS.start(Shared(LLMatcher.grammar_from_regex(regex)), [])
         new = NewRow(row, prompt, len(prompt), [], Sampling(max_tokens=20))
         table.assign(new, np.arange(22)[None], grammar)
     chunks = [Chunk(row, 0, 1, draft=draft) for row, (*_, draft) in enumerate(cases)]

@@ -1,0 +1,23 @@
+"""Decides, from a request and its prompt, how its output is parsed."""
+
+from dataclasses import replace
+
+from ..params.sampling import SamplingParams
+from ..params.tool_choice import ToolUse
+from ..prompts import Prompt, PromptFormat
+from ..text.reasoning import Reasoning
+from ..text.reply import ReplyFormat
+
+
+def reply_format(
+    model: PromptFormat, params: SamplingParams, tools: ToolUse, prompt: Prompt, is_chat: bool
+) -> ReplyFormat:
+    """It is held for as long as the request runs, so it keeps nothing large."""
+    if not is_chat:
+        return ReplyFormat(params.stop_strings, Reasoning.NEVER, tools)
+    # The template's stop words must not cut into a format that the request asked for.
+    constrained = params.structure() or tools.required
+    stop_strings = params.stop_strings + ([] if constrained else model.stop_strings)
+    reasoning = Reasoning.after(prompt.opens_reasoning, model.may_reason)
+    named = replace(tools, functions=[{"name": each["name"]} for each in tools.functions])
+    return ReplyFormat(stop_strings, reasoning, named)
