@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from .tool_choice import MAX_TOOLS, Tool, ToolChoice, ToolUse, choose_tools
 from .validation import convert
 
-UNSET_IF_EMPTY = ("truncation", "mm_processor_kwargs", "chat_template_kwargs")
+UNSET_IF_EMPTY = ("truncation", "mm_processor_kwargs", "media_io_kwargs", "chat_template_kwargs")
 
 
 class PromptFields(Struct, frozen=True, kw_only=True):
@@ -23,6 +23,7 @@ class PromptFields(Struct, frozen=True, kw_only=True):
     truncation: Literal["disabled", "auto"] | None = None
     literal_placeholders: bool | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None  # requests with different salts share nothing that is cached
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None  # the lowest goes first
