@@ -1,29 +1,37 @@
 """A media process, titled "decoder N". It is stateless, so it can be killed at any time."""
 
+import re
 import warnings
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import msgspec
 import numpy as np
-import pillow_heif
 import zmq
 from blake3 import blake3
-from PIL import AvifImagePlugin, Image
+from PIL import Image
 
 from ...engine.ipc.transport import Channel
 from ...engine.protocol import EncoderItem
-from ...engine.sizing.host import usable_cores
 from ..errors import InvalidImage
 from ..families import FAMILIES, Size, VideoHeader
+from . import animation, frame_list
 from .image import read_pixels, read_size
 from .messages import Ack, Decode, Decoded, Header, Job, ReadHeader, Refused, Reply
+from .plugins import configure_pillow
+from .rgb import SIZE_LIMITS
+from .sources import FRAME_LIST
+
+
+class VideoReader(Protocol):
+    def read_video_header(self, data: bytes) -> VideoHeader: ...
+
+    def read_frames(self, data: bytes, numbers: Sequence[int]) -> Iterator[Image.Image]: ...
 
 
 async def main(socket: zmq.Socket) -> None:
     warnings.simplefilter("ignore")  # odd metadata in a client's file must not fill the log
-    Image.MAX_IMAGE_PIXELS = None  # `check_size` applies our own limit
-    Image.init()
-    AvifImagePlugin.DEFAULT_MAX_THREADS = usable_cores()
-    pillow_heif.register_heif_opener(decode_threads=usable_cores())
+    configure_pillow()
     channel = Channel[Job](socket, Job)
     channel.send(Ack())
     while True:
@@ -38,6 +46,8 @@ def _run_job(job: Job) -> Reply:
         return Header(_read_header(job)) if isinstance(job, ReadHeader) else _decode(job)
     except InvalidImage as error:
         return Refused(error.message)
+    except Image.DecompressionBombError:
+        return Refused(f"The {job.kind} has too many pixels. {SIZE_LIMITS}")
     except MemoryError:
         return Refused(f"There is too little memory to decode the {job.kind}. Scale it down.")
     except Exception as error:  # Pillow's plug-ins and FFmpeg raise errors of every kind
@@ -48,22 +58,28 @@ def _run_job(job: Job) -> Reply:
 
 
 def _read_header(job: ReadHeader) -> Size | VideoHeader:
-    if job.kind == "image":
-        return read_size(job.file.tobytes())
-    from .video import read_video_header  # PyAV is optional
+    data = job.file.tobytes()
+    return read_size(data) if job.kind == "image" else _video_reader(data).read_video_header(data)
 
-    return read_video_header(job.file.tobytes())
+
+def _video_reader(data: bytes) -> VideoReader:
+    if data.startswith(FRAME_LIST):
+        return frame_list
+    if re.match(animation.SIGNATURE, data):
+        return animation
+    from . import video  # PyAV is optional
+
+    return video
 
 
 def _decode(job: Decode) -> Decoded:
     preprocessor = msgspec.msgpack.decode(job.settings, type=FAMILIES[job.family])
     layout = preprocessor.layout_of(job.header)
+    data = job.file.tobytes()
     if isinstance(job.header, VideoHeader):
-        from .video import read_frames
-
-        items = preprocessor.cut_video(read_frames(job.file.tobytes(), layout.frames), layout)
+        items = preprocessor.cut_video(_video_reader(data).read_frames(data, layout.frames), layout)
     else:
-        image = read_pixels(job.file.tobytes())
+        image = read_pixels(data)
         if image.size != job.header:
             raise ValueError(f"its header says {job.header}, but its pixels are {image.size}")
         items = preprocessor.cut(image)

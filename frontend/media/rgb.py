@@ -1,7 +1,8 @@
 """Converts any Pillow image to 8-bit RGB, rotated by its EXIF tag and composited on white."""
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
+from PIL.ExifTags import Base as Tag
 
 from ..errors import InvalidImage
 from .limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
@@ -16,21 +17,24 @@ EXIF_TRANSPOSES = {
     8: Image.Transpose.ROTATE_90,
 }
 SWAPS_AXES = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+UNSIGNED, SIGNED, FLOAT = 1, 2, 3  # a TIFF's sample format
+WHITE_IS_ZERO, BLACK_IS_ZERO = 0, 1  # its photometric interpretation
+SIZE_LIMITS = (
+    f"The limits are {MAX_IMAGE_PIXELS // 10**6} megapixels and {MAX_IMAGE_SIDE} a side. "
+    "Scale it down."
+)
 
 
 def check_size(width: int, height: int) -> None:
     if min(width, height) < 1:
         raise InvalidImage(f"The image is empty: {width}x{height} pixels.")
     if width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_IMAGE_SIDE:
-        raise InvalidImage(
-            f"The image has {width}x{height} pixels, and the limits are "
-            f"{MAX_IMAGE_PIXELS // 10**6} megapixels and {MAX_IMAGE_SIDE} a side. Scale it down."
-        )
+        raise InvalidImage(f"The image has {width}x{height} pixels. {SIZE_LIMITS}")
 
 
 def orientation(image: Image.Image) -> int:
     try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return int(image.getexif().get(Tag.Orientation, 1))
     except Exception:  # damaged metadata is no reason to refuse the image
         return 1
 
@@ -50,18 +54,31 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scales 16- and 32-bit greyscale, which Pillow's own conversion would clip."""
-    values = np.asarray(image)
-    if image.mode.startswith("I;16"):
-        grey = (values >> 8).astype(np.uint8)
-    else:  # 32-bit samples declare no range: take the smallest usual one that holds them
-        finite = values[np.isfinite(values)]
-        low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
-        usual = (1, 255, 65535) if image.mode == "F" else (255, 65535)
-        high = next((top for top in usual if high <= top), high)
+    """Scales greyscale of more than 8 bits, which Pillow's own conversion would clip."""
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    bits = tags.get(Tag.BitsPerSample, (None,))[0]
+    if image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I"):
+        grey = (values >> ((bits or 16) - 8)).astype(np.uint8)
+    else:
+        if bits == 32 and tags.get(Tag.SampleFormat, (UNSIGNED,))[0] == UNSIGNED:
+            values = values.view(np.uint32)  # Pillow has only signed integers
+        low, high = _shown_range(values, bits or 32)
         scale = 255 / (high - low)
         scaled = np.nan_to_num(values.astype(np.float32) * scale - low * scale)
         grey = scaled.clip(0, 255).round().astype(np.uint8)
+    if tags.get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO:
+        grey = ~grey
     if (transparent := image.info.get("transparency")) is not None:
         grey[values == transparent] = 255
     return Image.fromarray(grey)
+
+
+def _shown_range(values: np.ndarray, bits: int) -> tuple[float, float]:
+    """Signed, 32-bit and float samples seldom fill their type. Takes the smallest usual range."""
+    finite = values[np.isfinite(values)]
+    low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
+    if values.dtype.kind == "f":
+        usual = (1, 255, 65535)
+    else:
+        usual = () if low else (min(top, 2 ** (bits - 1) - 1) for top in (255, 65535))
+    return low, next((top for top in usual if high <= top), high)

@@ -21,6 +21,8 @@ ImageSource = Image.Image | os.PathLike | bytes | str
 SCHEME = re.compile(r"\s{0,16}([a-z][a-z0-9+.-]{1,15}):", re.IGNORECASE)
 FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(/.*)", re.IGNORECASE | re.DOTALL)
 FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+FRAME_LIST = b"data:video/jpeg;base64,"
+JPEG_OR_PNG = ("/9j/", "iVBOR")  # how they start in base64
 MAX_LOCATION_LENGTH = 1 << 14
 MAX_DATA_URL_PREFIX = 1024
 
@@ -79,7 +81,9 @@ def read_inline(source: ImageSource, kind: Kind = "image") -> bytes:
     """The bytes of a source that carries its own content: a data URL, bytes or a Pillow image."""
     if isinstance(source, Image.Image):
         return _as_bitmap(source)
-    data = read_data_url(source, kind) if isinstance(source, str) else source
+    data = source
+    if isinstance(source, str):
+        data = (kind == "video" and _frame_list(source)) or read_data_url(source, kind)
     assert isinstance(data, bytes)
     check_length(len(data), kind)
     return data
@@ -115,6 +119,17 @@ def check_length(length: int, kind: Kind) -> None:
             f"The {kind} file has at least {length} bytes, and the limit is "
             f"{mebibytes(_max_bytes(kind))}. Scale it down or compress it."
         )
+
+
+def _frame_list(url: str) -> bytes | None:
+    """A data URL of frames stays base64, for a media process to split. None for any other URL."""
+    start = url.find(",", 0, MAX_DATA_URL_PREFIX) + 1
+    if not url[:start].lstrip().lower().startswith("data:video/jpeg;"):
+        return None
+    if url.find(",", start) < 0 and not url.startswith(JPEG_OR_PNG, start):
+        return None  # a video file with a wrong MIME type
+    check_length(len(url), "video")
+    return FRAME_LIST + url[start:].encode(errors="replace")
 
 
 def _max_bytes(kind: Kind) -> int:

@@ -1,150 +1,51 @@
-"""Decodes video files with PyAV. Native code, so only media processes call it.
-
-Frames are numbered as if the frame rate were constant: frame N is the one on screen at N / fps
-seconds. Timestamps then stay right at a variable frame rate, as in a screen recording.
-"""
+"""Decodes video files with PyAV. Native code, so only media processes call it."""
 
 import bisect
-import io
 import itertools
-import re
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import av
 import numpy as np
 from av.container import InputContainer
-from av.stream import Disposition
+from av.error import FFmpegError
 from PIL import Image
 
 from ...engine.sizing.host import usable_cores
-from ..errors import InvalidImage
-from ..families import VideoHeader
-from .image import IMAGE_SIGNATURE, SIGNATURES, describe_file
-from .limits import MAX_FRAME_PIXELS, MAX_VIDEO_FRAMES
+from ..families import Size, VideoHeader
+from .demux import has_only_dts, open_video, read_packets
+from .rgb import EXIF_TRANSPOSES, SWAPS_AXES
+from .timeline import Timeline
+from .video_limits import check_frame_count, check_frame_size
 
-# FFmpeg is told the format and never probes for it: playlists and the like would open other files.
-DEMUXERS = {
-    rb"(?s)....(ftyp(?!avif|hei|mif)|moov|mdat|wide|free)": "mov",
-    rb"\x1aE\xdf\xa3": "matroska",
-    rb"(?s)RIFF....AVI ": "avi",
-    rb"(?s)(G.{187}){3}": "mpegts",
+TimedFrame = tuple[int, av.VideoFrame]  # with its PTS
+
+# The EXIF orientation for the upper left 2x2 of a display matrix.
+ORIENTATIONS = {
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
 }
-NO_OTHER_FILES = {"protocol_whitelist": "none", "enable_drefs": "0"}
-CODEC_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
-ROTATIONS = {
-    90: Image.Transpose.ROTATE_90,
-    180: Image.Transpose.ROTATE_180,
-    270: Image.Transpose.ROTATE_270,
-}
+MAX_FREEZE_S = 1.0  # for how long a frame may stand in for lost ones
 DURATION_TOLERANCE_S = 0.5  # by how much the header's duration may exceed that of the packets
-JITTER_S = 0.02  # a frame that is this late still counts as on time
-SINGLE_FRAME_FPS = 24.0
 
 
 @dataclass(frozen=True)
 class PacketIndex:
-    """Built by demuxing the file, without decoding it. Packets are numbered in decode order."""
+    """Built by decoding one frame and demuxing the rest. Packets are numbered in decode order."""
 
     frames: list[tuple[int, int]]  # each frame's PTS and packet, in presentation order
     keyframes: list[tuple[int, int]]  # the same, for the keyframes alone
-    times_s: np.ndarray  # of `frames`, counted from the first
-    fps: float
-
-
-def read_video_header(data: bytes) -> VideoHeader:
-    """Decodes only the first frame, to learn the video's rotation."""
-    index = _read_index(data)
-    (first,) = _decode(data, index, [0])
-    return VideoHeader(first.size, len(index.frames), index.fps)
-
-
-def read_frames(data: bytes, numbers: Sequence[int]) -> Iterator[Image.Image]:
-    return _decode(data, _read_index(data), numbers)
-
-
-def _open(data: bytes) -> tuple[InputContainer, av.VideoStream]:
-    demuxer = next(
-        (name for signature, name in DEMUXERS.items() if re.match(signature, data)), None
-    )
-    if not demuxer:
-        found = describe_file(data, SIGNATURES | {IMAGE_SIGNATURE: "an image"})
-        raise InvalidImage(
-            f"The file ({len(data)} bytes) is {found}. "
-            "Send an MP4, MOV, WebM, MKV, AVI or MPEG-TS video."
-        )
-    container = av.open(
-        io.BytesIO(data),
-        "r",
-        format=demuxer,
-        options=CODEC_OPTIONS,
-        container_options=NO_OTHER_FILES,
-        metadata_errors="ignore",
-        io_open=_refuse_to_open,
-    )
-    cover = Disposition.attached_pic
-    stream = next((s for s in container.streams.video if not s.disposition & cover), None)
-    if stream is None or stream.codec_context is None:
-        container.close()
-        raise InvalidImage("The file has no video track that can be decoded. Send H.264 or VP9.")
-    return container, stream
-
-
-def _refuse_to_open(*_: Any) -> NoReturn:
-    raise InvalidImage("The video refers to another file. Send one that holds its own frames.")
-
-
-def _packets(container: InputContainer) -> Iterator[av.Packet]:
-    for packet in container.demux():
-        if packet.pts is None:  # AVI has only a DTS
-            packet.pts = packet.dts
-        if packet.size and packet.pts is not None:
-            yield packet
-
-
-def _read_index(data: bytes) -> PacketIndex:
-    container, stream = _open(data)
-    frames, keyframes, end_s = [], [], 0.0
-    numbers = itertools.count()
-    with container:
-        if stream.width * stream.height > MAX_FRAME_PIXELS:
-            raise InvalidImage(
-                f"The video's frames have {stream.width}x{stream.height} pixels, and the limit is "
-                f"{MAX_FRAME_PIXELS // 10**6} megapixels. Scale it down."
-            )
-        tick_s = {s.index: float(s.time_base or 0) for s in container.streams}
-        for packet in _packets(container):
-            assert packet.pts is not None
-            end = packet.pts + (packet.duration or 0)
-            end_s = max(end_s, end * tick_s.get(packet.stream_index, 0))
-            if packet.stream_index != stream.index:
-                continue
-            if (number := next(numbers)) == MAX_VIDEO_FRAMES:
-                raise InvalidImage(f"The video has over {number} frames. Send a shorter one.")
-            if packet.is_keyframe:
-                keyframes.append((packet.pts, number))
-            if not packet.is_discard:  # trimmed by an edit, but later frames depend on it
-                frames.append((packet.pts, number))
-        if not frames:
-            raise ValueError("it has no frames")
-        frames.sort()
-        times_s = np.array([pts - frames[0][0] for pts, _ in frames]) * tick_s[stream.index]
-        declared_s = (container.duration or 0) / av.time_base
-        # The last frame need not say how long it lasts.
-        if end_s + np.diff(times_s).max(initial=0) + DURATION_TOLERANCE_S < declared_s:
-            raise ValueError(f"it holds {end_s:.1f} of its {declared_s:.1f} seconds")
-        fps = _constant_frame_rate(times_s, float(stream.average_rate or 0))
-    return PacketIndex(frames, sorted(keyframes), times_s, fps)
-
-
-def _constant_frame_rate(times_s: np.ndarray, declared: float) -> float:
-    """The header's frame rate, which is exact, unless the timestamps contradict it."""
-    intervals, span_s = len(times_s) - 1, float(times_s[-1])
-    if not span_s:
-        return declared or SINGLE_FRAME_FPS
-    return declared if abs(span_s * declared - intervals) < 0.5 else intervals / span_s
+    tick_s: float  # the unit of a PTS
+    timeline: Timeline  # of `frames`
+    size: Size  # as shown
+    orientation: int
+    pts_in_decode_order: bool  # so only the decoder knows the order of the frames
 
 
 @dataclass
@@ -156,51 +57,157 @@ class Segment:
     wanted_pts: deque[int]
 
 
-def _plan_segments(index: PacketIndex, numbers: Sequence[int]) -> list[Segment]:
+def read_video_header(data: bytes) -> VideoHeader:
+    index = _read_index(data)
+    return VideoHeader(index.size, len(index.timeline), index.timeline.fps)
+
+
+def read_frames(data: bytes, numbers: Sequence[int]) -> Iterator[Image.Image]:
+    """Upright frames. Resizing them to the header's aspect ratio makes their pixels square."""
+    index = _read_index(data)
+    transpose = EXIF_TRANSPOSES.get(index.orientation)
+    wanted = deque(index.frames[position] for position in index.timeline.on_screen(numbers))
+    frozen = 0
+    # A keyframe may be damaged, or only begin an intra refresh. Then play from the start.
+    for attempt in (index, replace(index, keyframes=[])):
+        for shown_pts, frame in _sample(data, attempt, _plan_segments(attempt, wanted)):
+            pts, _ = wanted.popleft()
+            frozen += (pts - shown_pts) * index.tick_s > MAX_FREEZE_S
+            if frozen > len(numbers) / 2:
+                raise ValueError("most of its frames cannot be decoded")
+            image = Image.fromarray(frame.to_ndarray(format="rgb24", threads=usable_cores()))
+            yield image if transpose is None else image.transpose(transpose)
+        if not wanted:
+            return
+    raise ValueError("a frame is missing")
+
+
+def _read_index(data: bytes) -> PacketIndex:
+    container, stream = open_video(data)
+    frames, keyframes, end_s, count = [], [], 0.0, 0
+    with container:
+        check_frame_size(stream.width, stream.height)
+        tick_s = {s.index: float(s.time_base or 0) for s in container.streams}
+        for packet in read_packets(container, stream):
+            end = (packet.pts or 0) + (packet.duration or 0)
+            end_s = max(end_s, end * tick_s.get(packet.stream_index, 0))
+            if packet.stream_index != stream.index:
+                continue
+            if packet.is_keyframe:
+                keyframes.append((packet.pts, count))
+            if not packet.is_discard:  # trimmed by an edit, but later frames depend on it
+                frames.append((packet.pts, count))
+            count += 1
+            check_frame_count(count)
+        pts_in_decode_order = has_only_dts(container, stream) and stream.codec_context.has_b_frames
+        # A recording that starts between keyframes has frames that cannot be decoded.
+        first_pts, first = _first_frame(data)
+        frames = sorted(frame for frame in frames if frame[0] >= first_pts)
+        times_s = np.array([pts - frames[0][0] for pts, _ in frames]) * tick_s[stream.index]
+        # The last frame need not say how long it lasts.
+        _check_whole(container, stream, count, end_s, slack_s=np.diff(times_s).max(initial=0))
+        orientation = _orientation(first)
+        width = max(round(first.width * (stream.sample_aspect_ratio or 1)), 1)
+        return PacketIndex(
+            frames,
+            [] if pts_in_decode_order else sorted(keyframes),
+            tick_s[stream.index],
+            Timeline(times_s, float(stream.average_rate or 0)),
+            (first.height, width) if orientation in SWAPS_AXES else (width, first.height),
+            orientation,
+            pts_in_decode_order,
+        )
+
+
+def _check_whole(
+    container: InputContainer, stream: av.VideoStream, packets: int, end_s: float, slack_s: float
+) -> None:
+    """Refuses part of a finished file. A recording that broke off never declared its length."""
+    declares_more = packets < stream.frames or "matroska" in container.format.name
+    declared_s = (container.duration or 0) / av.time_base
+    if declares_more and end_s + slack_s + DURATION_TOLERANCE_S < declared_s:
+        raise ValueError(f"it holds {end_s:.1f} of its {declared_s:.1f} seconds")
+
+
+def _first_frame(data: bytes) -> TimedFrame:
+    container, stream = open_video(data)
+    with container:
+        for frame in _decode(stream, _video_packets(container, stream)):
+            return frame
+    raise ValueError("none of its frames can be decoded")
+
+
+def _orientation(frame: av.VideoFrame) -> int:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return 1
+    corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]
+    return ORIENTATIONS.get(tuple(np.sign(corner).tolist()), 1)
+
+
+def _plan_segments(index: PacketIndex, wanted: Iterable[tuple[int, int]]) -> list[Segment]:
     segments: list[Segment] = []
-    sample_times_s = np.array(numbers) / index.fps + min(0.5 / index.fps, JITTER_S)
-    for position in np.searchsorted(index.times_s, sample_times_s, side="right") - 1:
-        pts, packet = index.frames[position]
+    for pts, packet in wanted:
         earlier_keyframes = bisect.bisect_right(index.keyframes, pts, key=lambda key: key[0])
         first = min(index.keyframes[earlier_keyframes - 1][1], packet) if earlier_keyframes else 0
         if not segments or first > segments[-1].last:
             segments.append(Segment(first, packet, deque()))
-        segments[-1].last = max(segments[-1].last, packet)
+        last = index.frames[-1][1] if index.pts_in_decode_order else packet
+        segments[-1].last = max(segments[-1].last, last)
         segments[-1].wanted_pts.append(pts)
     return segments
 
 
-def _decode(data: bytes, index: PacketIndex, numbers: Sequence[int]) -> Iterator[Image.Image]:
-    """Skips the packets that no sampled frame depends on, which in a long video is most of them."""
-    container, stream = _open(data)
-    codec, threads = stream.codec_context, usable_cores()
-    codec.options = dict(CODEC_OPTIONS)
-    codec.thread_type, codec.thread_count = "AUTO", threads
+def _sample(data: bytes, index: PacketIndex, segments: list[Segment]) -> Iterator[TimedFrame]:
+    """Skips the packets that no sampled frame depends on, which in a long video is most of them.
+
+    Stops early at a segment that has no frame to show in time.
+    """
+    container, stream = open_video(data)
+    stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", usable_cores()
     with container:
-        packets = (p for p in _packets(container) if p.stream_index == stream.index)
-        position = 0
-        for segment in _plan_segments(index, numbers):
+        packets, position = _video_packets(container, stream), 0
+        for segment in segments:
             needed = itertools.islice(
                 packets, segment.first - position, segment.last + 1 - position
             )
             position = segment.last + 1
-            for packet in itertools.chain(needed, [None]):  # None drains the decoder
-                for frame in codec.decode(packet):
-                    while (
-                        segment.wanted_pts
-                        and frame.pts is not None
-                        and frame.pts >= segment.wanted_pts[0]
-                    ):
-                        segment.wanted_pts.popleft()
-                        yield _upright(frame, threads)
+            frames = _decode(stream, needed)
+            if index.pts_in_decode_order:
+                frames = zip((pts for pts, _ in index.frames), (f for _, f in frames), strict=False)
+            yield from _on_screen(frames, segment.wanted_pts)
             if segment.wanted_pts:
-                raise ValueError("a frame is missing")
-            codec.flush_buffers()
+                return
+            stream.codec_context.flush_buffers()
 
 
-def _upright(frame: av.VideoFrame, threads: int) -> Image.Image:
-    if frame.is_corrupt:
-        raise ValueError("a frame is corrupt")
-    image = Image.fromarray(frame.to_ndarray(format="rgb24", threads=threads))
-    rotation = ROTATIONS.get(frame.rotation % 360)
-    return image if rotation is None else image.transpose(rotation)
+def _on_screen(frames: Iterable[TimedFrame], wanted_pts: deque[int]) -> Iterator[TimedFrame]:
+    """Takes the wanted PTS in turn. As in a player, the frame before a lost one stays on screen."""
+    shown = None
+    for pts, frame in frames:
+        while wanted_pts and wanted_pts[0] <= pts:
+            if wanted_pts[0] == pts:
+                shown = pts, frame
+            if shown is None:
+                return
+            wanted_pts.popleft()
+            yield shown
+        shown = pts, frame
+    while wanted_pts and shown:
+        wanted_pts.popleft()
+        yield shown
+
+
+def _video_packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
+    return (p for p in read_packets(container, stream) if p.stream_index == stream.index)
+
+
+def _decode(stream: av.VideoStream, packets: Iterable[av.Packet]) -> Iterator[TimedFrame]:
+    for packet in itertools.chain(packets, [None]):  # None drains the decoder
+        try:
+            frames = stream.codec_context.decode(packet)
+        except MemoryError:
+            raise
+        except FFmpegError:  # a damaged packet
+            continue
+        yield from ((frame.pts, frame) for frame in frames if frame.pts is not None)

@@ -16,23 +16,57 @@ def panning(count, size=(96, 64), name="coffee.png"):
     return [np.roll(pixels, 3 * index, axis=1) ^ np.uint8(index // 16) for index in range(count)]
 
 
-def clip(frames=24, fps=8, *, container="mp4", codec="libx264", times_ms=None, rotation=0, **more):
-    """A video file's bytes. `frames` is a count or RGB arrays; `more` goes to the encoder."""
+def clip(
+    frames=24,
+    fps=8,
+    *,
+    container="mp4",
+    codec="libx264",
+    times_ms=None,
+    rotation=0,
+    mirror=False,
+    muxer=None,
+    tags=None,
+    **more,
+):
+    """A video file's bytes. `frames` is a count or RGB arrays.
+
+    `muxer` holds the container's options, `tags` attributes of the codec, and `more` its options.
+    """
     frames = panning(frames) if isinstance(frames, int) else frames
     file = io.BytesIO()
-    with av.open(file, "w", format=container) as output:
+    with av.open(file, "w", format=container, options=muxer) as output:
         stream = output.add_stream(codec, rate=fps, options={k: str(v) for k, v in more.items()})
         stream.height, stream.width, _ = frames[0].shape
         tick = Fraction(1, 1000) if times_ms else 1 / Fraction(fps)
         stream.codec_context.time_base = tick
-        if rotation:
-            stream.set_display_rotation(rotation)
+        for name, value in (tags or {}).items():
+            setattr(stream.codec_context, name, value)
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, hflip=mirror)
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
             frame.pts, frame.time_base = times_ms[index] if times_ms else index, tick
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
     return file.getvalue()
+
+
+def without_packets(data, numbers, container):
+    """A copy of a video that lacks these packets, which are numbered in decode order."""
+    file = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", container) as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for number, packet in enumerate(source.demux()):
+            if packet.size and number not in numbers:
+                packet.stream = stream
+                output.mux(packet)
+    return file.getvalue()
+
+
+def frame_list(files):
+    """vLLM's data URL for a video's frames."""
+    return "data:video/jpeg;base64," + ",".join(base64.b64encode(file).decode() for file in files)
 
 
 def every_frame(data):
@@ -42,7 +76,12 @@ def every_frame(data):
 
 
 def video_part(data, **fields):
-    url = "data:video/mp4;base64," + base64.b64encode(data).decode()
+    """`data` is a file's bytes or a URL."""
+    url = (
+        data
+        if isinstance(data, str)
+        else "data:video/mp4;base64," + base64.b64encode(data).decode()
+    )
     return {"type": "video_url", "video_url": {"url": url, **fields}}
 
 

@@ -2,9 +2,11 @@
 
 import base64
 import io
+import zlib
 from importlib.resources import files
 
 import numpy as np
+import tifffile
 from PIL import Image
 
 
@@ -25,6 +27,32 @@ def encoded(image, kind="PNG", **options):
     buffer = io.BytesIO()
     image.save(buffer, kind, **options)
     return buffer.getvalue()
+
+
+def tiff(samples, **options):
+    """A TIFF from tifffile, which writes layouts that Pillow cannot."""
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, samples, **options)
+    return buffer.getvalue()
+
+
+def packed_tiff(samples, bits, **options):
+    """A grey TIFF of any depth. Its rows are written as bytes, and its tags then corrected."""
+    digits = samples.astype(int)[..., None] >> np.arange(bits)[::-1] & 1
+    buffer = io.BytesIO(tiff(np.packbits(digits.reshape(len(samples), -1), axis=1), **options))
+    with tifffile.TiffFile(buffer) as file:
+        file.pages[0].tags["BitsPerSample"].overwrite(bits)
+        file.pages[0].tags["ImageWidth"].overwrite(samples.shape[1])
+    return buffer.getvalue()
+
+
+def png_chunk(name, content):
+    return len(content).to_bytes(4) + name + content + zlib.crc32(name + content).to_bytes(4)
+
+
+def with_chunk(png, chunk, before=b"IDAT"):
+    position = png.index(before) - 4
+    return png[:position] + chunk + png[position:]
 
 
 def data_url(image):

@@ -7,15 +7,17 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
-from support.photos import encoded, noise, photo
+from support.photos import encoded, noise, packed_tiff, photo, png_chunk, tiff, with_chunk
 from vergence.frontend.errors import InvalidImage
 
 pillow_heif.register_heif_opener()
 
 CAT = photo("chelsea.png", (48, 48))
 GREY = CAT.convert("L")
+LEVELS = np.resize(np.arange(256), (48, 48))
+RAMP = Image.fromarray(LEVELS.astype(np.uint8))
 LOSSY = {"JPEG": 4, "WEBP": 4, "AVIF": 4, "HEIF": 4, "GIF": 4}
 
 
@@ -29,7 +31,7 @@ async def test_a_clean_png_arrives_untouched(loader):
     assert np.array_equal(item.pixels, np.asarray(CAT)[None])
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP"])
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP", "PPM"])
 async def test_every_format_is_detected_from_its_content(loader, kind):
     options = {"quality": 95} if kind in LOSSY else {}
     await assert_decodes_to(loader, encoded(CAT, kind, **options), CAT, LOSSY.get(kind, 0))
@@ -80,6 +82,132 @@ async def test_16_and_32_bit_grey_is_scaled_not_clipped(loader, dtype, scale, ki
     await assert_decodes_to(loader, encoded(deep, kind), GREY)
 
 
+@pytest.mark.parametrize("byteorder", "<>")
+@pytest.mark.parametrize("photometric", ["minisblack", "miniswhite"])
+@pytest.mark.parametrize("bits", [1, 2, 4, 12])
+async def test_packed_grey_is_scaled_by_its_depth(loader, bits, photometric, byteorder):
+    top = 2**bits - 1
+    samples = np.round(LEVELS / 255 * top)
+    file = packed_tiff(samples, bits, photometric=photometric, byteorder=byteorder)
+    shown = samples if photometric == "minisblack" else top - samples
+    await assert_decodes_to(loader, file, Image.fromarray((shown * 255 / top).round().astype("u1")))
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("byteorder", "<>")
+@pytest.mark.parametrize("dtype", ["u2", "u4", "i1", "i2", "i4", "f4", "f8"])
+async def test_each_sample_format_runs_from_black_to_white(loader, dtype, byteorder, compression):
+    low, high = (0, 1) if dtype[0] == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    samples = (low + LEVELS * (high - low) / 255).astype(dtype)
+    for photometric, shown in [("minisblack", RAMP), ("miniswhite", ImageOps.invert(RAMP))]:
+        file = tiff(samples, photometric=photometric, byteorder=byteorder, compression=compression)
+        await assert_decodes_to(loader, file, shown)
+
+
+async def test_16_bit_colour_planes_are_read(loader):
+    planes = np.asarray(CAT, "u2").transpose(2, 0, 1) * 257
+    await assert_decodes_to(loader, tiff(planes, photometric="rgb", planarconfig="separate"), CAT)
+
+
+async def test_an_uncompressed_tiff_need_not_give_its_strips_lengths(loader):
+    file = tiff(np.asarray(CAT), photometric="rgb", rowsperstrip=8, byteorder="<")
+    strip_byte_counts, unknown_tag = struct.pack("<H", 279), struct.pack("<H", 65000)
+    await assert_decodes_to(loader, file.replace(strip_byte_counts, unknown_tag, 1), CAT)
+
+
+async def test_premultiplied_alpha_is_applied_once(loader):
+    half = np.dstack([np.asarray(CAT) // 2, np.full(CAT.size, 128, "u1")])
+    file = tiff(half, photometric="rgb", extrasamples=["assocalpha"])
+    await assert_decodes_to(loader, file, Image.fromarray(half[..., :3] + 127), 1)
+
+
+@pytest.mark.parametrize(("top", "brightest"), [(1023, 1023), (65535, 65535), (65535, 100)])
+async def test_a_pgm_is_scaled_by_its_maxval(loader, top, brightest):
+    samples = (LEVELS * brightest / 255).round()
+    file = b"P5 48 48 %d\n" % top + samples.astype(">u2").tobytes()
+    await assert_decodes_to(
+        loader, file, Image.fromarray((samples * 255 / top).round().astype("u1"))
+    )
+
+
+async def test_a_10_bit_heic_is_scaled(loader):
+    file = io.BytesIO()
+    deep = (np.asarray(CAT, "<u2") * 257).tobytes()
+    pillow_heif.from_bytes("RGB;16", CAT.size, deep).save(file, quality=95)
+    await assert_decodes_to(loader, file.getvalue(), CAT, 4)
+
+
+@pytest.mark.parametrize(
+    ("bits", "colour_type", "pixels", "colour"),
+    [
+        (2, 0, b"\x55", b"\0\1"),
+        (4, 0, b"\x33", b"\0\3"),
+        (16, 2, b"\x12\x34" * 3, b"\x12\x34" * 3),
+    ],
+)
+async def test_a_transparent_colour_is_white_at_any_depth(
+    loader, bits, colour_type, pixels, colour
+):
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", 1, 1, bits, colour_type, 0, 0, 0),
+        b"tRNS": colour,
+        b"IDAT": zlib.compress(b"\0" + pixels),
+        b"IEND": b"",
+    }
+    file = b"\x89PNG\r\n\x1a\n" + b"".join(png_chunk(*chunk) for chunk in chunks.items())
+    await assert_decodes_to(loader, file, Image.new("RGB", CAT.size, "white"))
+
+
+@pytest.mark.parametrize("mode", ["LAB", "YCbCr"])
+async def test_luma_and_chroma_are_converted(loader, mode):
+    await assert_decodes_to(loader, encoded(CAT.convert(mode), "TIFF"), CAT, 1.5)
+
+
+async def test_a_colour_profile_is_not_applied(loader):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    await assert_decodes_to(loader, encoded(CAT, icc_profile=swapped), CAT)
+
+
+ODD_CHUNKS = {
+    "a bad checksum": png_chunk(b"tEXt", b"Title\0cat")[:-4] + bytes(4),
+    "too short": png_chunk(b"pHYs", b"\0"),
+    "huge text": png_chunk(b"zTXt", b"Comment\0\0" + zlib.compress(bytes(4 << 20))),
+}
+
+
+@pytest.mark.parametrize("before", [b"IDAT", b"IEND"])
+@pytest.mark.parametrize("fault", ODD_CHUNKS)
+async def test_a_pngs_odd_metadata_is_passed_over(loader, fault, before):
+    await assert_decodes_to(loader, with_chunk(encoded(CAT), ODD_CHUNKS[fault], before), CAT)
+
+
+@pytest.mark.parametrize(
+    "segment",
+    [
+        b"\xe0JFIF",
+        b"\xedPhotoshop 3.0\08BIM\4\4",
+        # The resolution is one byte, where a fraction belongs.
+        b"\xe1Exif\0\0MM\0*"
+        + struct.pack(">IH2HI4s2HI4sI", 8, 2, 282, 7, 1, b"H", 296, 3, 1, b"\0\2", 0),
+    ],
+    ids=["JFIF", "Photoshop", "EXIF"],
+)
+async def test_a_jpegs_damaged_metadata_is_passed_over(loader, segment):
+    clean = encoded(CAT, "JPEG")
+    file = clean[:3] + segment[:1] + (len(segment) + 1).to_bytes(2) + segment[1:] + clean[2:]
+    await assert_decodes_to(loader, file, Image.open(io.BytesIO(clean)))
+
+
+@pytest.mark.parametrize(("kind", "marker_bytes"), [("JPEG", 2), ("PNG", 12), ("GIF", 1)])
+async def test_only_the_end_marker_may_be_missing(loader, kind, marker_bytes):
+    for seed in range(4):
+        file = encoded(noise(seed), kind)
+        await assert_decodes_to(loader, file[:-marker_bytes], Image.open(io.BytesIO(file)))
+        with pytest.raises(InvalidImage, match="cut off"):
+            await loader.load(file[: -marker_bytes - 12])
+
+
 @pytest.mark.parametrize(
     ("mode", "kind"), [("CMYK", "TIFF"), ("L", "PNG"), ("P", "PNG"), ("1", "BMP")]
 )
@@ -115,6 +243,13 @@ REFUSED = {
     "PDF": encoded(CAT, "PDF"),
     "unknown format": bytes(range(200, 256)),
     "3 pages": encoded(CAT, "TIFF", save_all=True, append_images=[CAT, CAT]),
+    "10-bit unsigned samples, 1 a pixel": packed_tiff(LEVELS, 10),
+    "32-bit float samples, 3 a pixel": tiff(np.asarray(CAT, "f4"), photometric="rgb"),
+    "8-bit unsigned samples, 2 a pixel": tiff(
+        np.zeros((2, 8, 8), "u1"), planarconfig="separate", extrasamples=["unassalpha"]
+    ),
+    "Unsupported BMP compression": encoded(CAT, "BMP")[:30] + b"\4" + encoded(CAT, "BMP")[31:],
+    "too many pixels": b"GIF89a\xff\xff\xff\xff" + encoded(CAT, "GIF")[10:],
     "100000x100000 pixels": png_claiming(100_000, 100_000),
     "200000000x1 pixels": png_claiming(200_000_000, 1),
     "limit is 64 MiB": bytes((64 << 20) + 1),

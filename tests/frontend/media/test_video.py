@@ -5,11 +5,11 @@ import av
 import numpy as np
 import pytest
 
-from support.clips import clip, every_frame, panning
+from support.clips import clip, every_frame, panning, without_packets
 from support.photos import encoded, noise
 from vergence.frontend.errors import InvalidImage
 from vergence.frontend.families import VideoHeader
-from vergence.frontend.media import video
+from vergence.frontend.media import video_limits
 from vergence.frontend.media.video import read_frames, read_video_header
 
 NTSC = Fraction(30000, 1001)
@@ -44,7 +44,17 @@ def remuxed(data, shift=0, options=None, file=None):
         {"container": "matroska", "g": 12},
         {"container": "webm", "codec": "libvpx-vp9", "g": 12, "cpu-used": 8},
         {"container": "avi", "codec": "mpeg4", "g": 12},
+        {"container": "avi", "g": 12, "x264-params": "open-gop=1:bframes=3:b-adapt=0"},
         {"container": "mpegts", "g": 12},
+        {"container": "mpegts", "g": 12, "x264-params": "intra-refresh=1"},
+        {"container": "mpegts", "muxer": {"mpegts_m2ts_mode": "1"}},
+        {"muxer": {"movflags": "frag_keyframe+empty_moov"}, "g": 12},
+        {"container": "webm", "codec": "libvpx", "muxer": {"live": "1"}},
+        {"container": "flv", "g": 12},
+        {"container": "asf", "codec": "wmv2"},
+        {"container": "mpeg", "codec": "mpeg2video"},
+        {"container": "h264", "g": 12},
+        {"container": "hevc", "codec": "libx265", "x265-params": "keyint=12:log-level=none"},
     ],
     ids=str,
 )
@@ -77,6 +87,81 @@ def test_rotation_metadata_is_applied(quarters):
     expected = np.rot90(every_frame(data), quarters, axes=(1, 2))
     assert read_video_header(data).size == expected.shape[2:0:-1]
     assert np.array_equal(frames_of(data, [0, 1]), expected)
+
+
+@pytest.mark.parametrize("quarters", range(4))
+def test_mirroring_is_applied(quarters):
+    data = clip(2, rotation=90 * quarters, mirror=True)
+    expected = np.rot90(every_frame(data), quarters, axes=(1, 2))[:, :, ::-1]
+    assert np.array_equal(frames_of(data, [0, 1]), expected)
+
+
+def test_wide_pixels_widen_the_video():
+    tags = {"sample_aspect_ratio": Fraction(4, 3)}
+    assert read_video_header(clip(2, tags=tags)).size == (128, 64)
+    assert read_video_header(clip(2, tags=tags, rotation=90)).size == (64, 128)
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])
+@pytest.mark.parametrize("open_gop", [0, 1])
+def test_a_start_between_keyframes_gives_the_frames_that_decode(container, open_gop):
+    settings = {"x264-params": f"keyint=8:scenecut=0:b-adapt=0:open-gop={open_gop}"}
+    whole = clip(24, container=container, **settings)
+    data = without_packets(whole, range(3), container)
+    assert read_video_header(data) == VideoHeader((96, 64), 16, 8)
+    assert np.array_equal(frames_of(data, range(16)), every_frame(whole)[8:])
+
+
+@pytest.mark.parametrize("container", ["mpegts", "h264"])
+def test_a_stream_may_start_at_any_byte(container):
+    whole = clip(24, container=container, g=8, sc_threshold=0)
+    assert np.array_equal(frames_of(whole[1001:], range(16)), every_frame(whole)[8:])
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"container": "mpegts"},
+        {"muxer": {"movflags": "frag_keyframe+empty_moov"}},
+        {"container": "matroska", "muxer": {"live": "1"}},
+    ],
+    ids=str,
+)
+def test_a_recording_that_broke_off_gives_the_frames_that_it_has(how):
+    whole = clip([np.asarray(noise(seed)) for seed in range(24)], bf=0, **how)
+    data = whole[: len(whole) // 2]
+    count = read_video_header(data).frames
+    assert 8 < count < 14
+    assert np.array_equal(frames_of(data, range(count))[:-1], every_frame(whole)[: count - 1])
+
+
+def zeroed(data, numbers):
+    """An MP4 with zeros in place of these packets."""
+    damaged = bytearray(data)
+    with av.open(io.BytesIO(data)) as container:
+        for number, packet in enumerate(container.demux()):
+            if number in numbers:
+                damaged[packet.pos : packet.pos + packet.size] = bytes(packet.size)
+    return bytes(damaged)
+
+
+def test_the_frame_before_a_damaged_one_stays_on_screen():
+    whole = clip(24, g=1)
+    assert np.array_equal(frames_of(zeroed(whole, [9]), [2, 9, 10]), every_frame(whole)[[2, 8, 10]])
+
+
+def test_a_video_that_is_mostly_damaged_is_refused():
+    with pytest.raises(ValueError, match="most of its frames"):
+        frames_of(zeroed(clip(48, g=1), range(4, 48)), range(48))
+
+
+def test_joined_streams_play_one_after_the_other():
+    parts = [clip(panning(8, size), container="mpegts") for size in [(96, 64), (48, 32)]]
+    data = b"".join(parts)
+    assert read_video_header(data) == VideoHeader((96, 64), 16, 8)
+    expected = [frame for part in parts for frame in every_frame(part)]
+    for frame, pixels in zip(read_frames(data, range(16)), expected, strict=True):
+        assert np.array_equal(frame, pixels)
 
 
 def test_one_frame_is_a_video():
@@ -123,6 +208,6 @@ def test_an_audio_only_file_is_refused():
     ("limit", "message"), [("MAX_VIDEO_FRAMES", "over 10 frames"), ("MAX_FRAME_PIXELS", "96x64")]
 )
 def test_a_limit_is_named(monkeypatch, limit, message):
-    monkeypatch.setattr(video, limit, 10)
+    monkeypatch.setattr(video_limits, limit, 10)
     with pytest.raises(InvalidImage, match=message):
         read_video_header(clip(panning(11)))
