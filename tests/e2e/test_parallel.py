@@ -38,6 +38,13 @@ async def test_more_ranks_than_kv_heads_with_biases_and_odd_sizes(tmp_path):
 
 
 @pytest.fixture
+def isolated_python():
+    can_isolate = shutil.which("unshare") and subprocess.run([*ISOLATED, "true"]).returncode == 0
+    require(can_isolate, "Linux namespaces, through `unshare`")
+    return [*ISOLATED, sys.executable]
+
+
+@pytest.fixture
 def fault_environment(faults, set_fault):
     with mock.patch.dict(os.environ, with_faults(faults)):
         yield
@@ -51,21 +58,21 @@ def test_local_workers_recover_from_a_failed_rank(tiny_vlm):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("fault_environment")
-def test_ray_workers_recover_from_a_failed_rank(tiny_vlm):
-    run_isolated("two-nodes", tiny_vlm)
+def test_ray_workers_recover_from_a_failed_rank(isolated_python, tiny_vlm):
+    command = [*isolated_python, "-m", "support.parallel", tiny_vlm]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True, timeout=580)
 
 
 @pytest.mark.slow
 @pytest.mark.regression
-def test_without_a_ray_cluster_the_workers_are_local(tiny_vlm):
-    run_isolated("no-cluster", tiny_vlm)
-
-
-def run_isolated(*arguments):
-    can_isolate = shutil.which("unshare") and subprocess.run([*ISOLATED, "true"]).returncode == 0
-    require(can_isolate, "Linux namespaces, through `unshare`")
-    command = [*ISOLATED, sys.executable, "-m", "support.parallel", *arguments]
-    subprocess.run(command, cwd=Path(__file__).parents[1], check=True, timeout=580)
+def test_without_a_ray_cluster_the_workers_are_local(isolated_python, tiny_llm, tmp_path):
+    command = [*isolated_python, "-Pm", "vergence.frontend.cli", "chat", tiny_llm, "--prompt", "Hi"]
+    command += ["--max-model-len", "48", "--distributed-executor-backend", "ray"]
+    env = os.environ | {"RAY_TMPDIR": str(tmp_path)}  # where `ray start` would leave its address
+    env.pop("RAY_ADDRESS", None)
+    result = subprocess.run(command, env=env, input="", capture_output=True, text=True, timeout=180)
+    assert result.returncode == 0, result.stderr
+    assert "all workers run on this host" in result.stderr
 
 
 @pytest.mark.slow

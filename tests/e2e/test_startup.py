@@ -111,13 +111,14 @@ def test_a_whole_file_is_preferred_to_a_stale_index(tiny_llm, tmp_path):
         assert web.post(CHAT, json={"messages": ask("Hi"), "max_tokens": 1}).status_code == 200
 
 
+@pytest.mark.slow
 @pytest.mark.regression
-def test_weights_that_end_in_zeros_get_a_warning(tiny_llm, tmp_path, capfd, caplog):
+def test_weights_that_end_in_zeros_get_a_warning(tiny_llm, tmp_path):
     file = shutil.copytree(tiny_llm, tmp_path / "model") / "model.safetensors"
     data = file.read_bytes()
     file.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
-    with thread_server(file.parent):
-        assert f"{file} looks damaged" in capfd.readouterr().err + caplog.text
+    with LocalServer(str(file.parent)) as server:
+        assert f"{file} looks damaged" in server.log
 
 
 def test_a_refusal_in_the_worker_process_reaches_the_user(tiny_llm, tmp_path):

@@ -1,6 +1,6 @@
 """Tensor-parallel checks, shared by the tests of local workers and of Ray workers.
 
-As a script, it takes `two-nodes` or `no-cluster` and a model's folder, and checks the Ray backend.
+As a script, it takes a model's folder, starts a two-node Ray cluster, and runs the checks there.
 It must be started in a new network namespace, as tests/e2e/test_parallel.py does.
 """
 
@@ -109,16 +109,7 @@ def _check_on_two_ray_nodes(folder, scratch):
     check_against_one_rank(folder, find_worker, "--distributed-executor-backend", "ray")
 
 
-def _check_without_a_cluster(folder, scratch):
-    os.environ.pop("RAY_ADDRESS", None)
-    os.environ.update(RAY_TMPDIR=scratch)  # where `ray start` would have left its address
-    with LocalServer(folder, "--distributed-executor-backend", "ray") as server:
-        assert len(answer(server)[0]) == 16
-        assert "all workers run on this host" in server.log
-
-
 if __name__ == "__main__":
     _bring_loopback_up()
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        checks = {"two-nodes": _check_on_two_ray_nodes, "no-cluster": _check_without_a_cluster}
-        checks[sys.argv[1]](sys.argv[2], scratch)
+        _check_on_two_ray_nodes(sys.argv[1], scratch)
