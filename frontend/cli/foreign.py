@@ -37,7 +37,9 @@ def read_foreign_flags(arguments: Namespace, model: str) -> dict[str, Any]:
         if names := [name for name, _ in split_rows([row]) if name in given]:
             notify(f"Ignoring {', '.join(names)}. {reason}.")
     for usage, variable in ENVIRONMENT.items():
-        if (value := given.get(usage.split()[0])) and value.lower() != "true":
+        value = given.get(usage.split()[0], "")
+        is_bare = usage.endswith("]") and value.lower() == "true"
+        if value and not is_bare:
             os.environ[variable] = value
     return _translate(given)
 

@@ -67,6 +67,7 @@ IGNORED = {
         "--renderer-num-workers N, --numa-bind"
     ),
     "Give a request its own seed to make its answer repeatable": "--seed N",
+    "Requests run by their priority field, then in order of arrival": "--scheduling-policy NAME",
     "A request may always ask for up to 20 logprobs": "--max-logprobs N",
     "/metrics, request ids and token details are always on, with fixed contents": (
         "--enable-metrics, --enable-request-id-headers, --enable-prompt-tokens-details, "
@@ -173,11 +174,9 @@ REFUSED = {
     "A template gets a message's parts in order if it can read them. Leave this out": (
         "--chat-template-content-format auto|openai"
     ),
-    "Choose frames with fps, max_frames or num_frames in --mm-processor-kwargs": (
+    "Choose frames with fps, max_frames or num_frames in --mm-processor-kwargs, or send "
+    "media_io_kwargs with each request": (
         "--media-io-kwargs JSON, --video-pruning-rate 0, --video-pruning-method NAME"
-    ),
-    "Requests run in order of arrival, and batch jobs last. Use /v1/batches for what can wait": (
-        "--scheduling-policy fcfs"
     ),
     "Replies have OpenAI's form, with raw logprobs. Leave this out, and adapt the client": (
         "--response-role assistant, --logprobs-mode raw_logprobs, --return-tokens-as-token-ids, "

@@ -29,6 +29,7 @@ def test_newer_names_are_honoured(read, flags, expected):
         "--kv-cache-dtype bfloat16",
         "--disable-sliding-window",
         "--stream-interval 4",
+        "--scheduling-policy priority",
         "--safetensors-load-strategy eager",
     ],
 )
