@@ -17,6 +17,7 @@ Json = dict[str, Any]
 STREAMED: Json = {"stream": True, "stream_options": {"include_usage": True}}
 HUNG = "hung"
 MAX_MESSAGE_LENGTH = 400
+MAX_LINE_BYTES = 1 << 24
 
 
 class Failure(Struct, frozen=True):
@@ -58,6 +59,9 @@ class _Chunk(Struct):
     error: Any = None
 
 
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+
+
 @dataclass
 class Reply:
     """Updated as the answer streams. A chunk may hold several tokens: only `usage` counts them."""
@@ -78,7 +82,7 @@ class Reply:
 
     def take(self, data: bytes, now: float) -> None:
         """Adds one chunk of a stream, or a whole response."""
-        chunk = msgspec.json.decode(data, type=_Chunk)
+        chunk = _decode_chunk(data)
         if chunk.error:
             self.failure = _failure("error event", data)
         self.usage = chunk.usage or self.usage
@@ -172,10 +176,22 @@ class Client:
             elif response.content_type != "text/event-stream":
                 reply.take(await response.read(), time.perf_counter())
             else:
-                async for line in response.content:
-                    name, _, value = line.partition(b":")
-                    if name == b"data" and value.strip() not in (b"", b"[DONE]"):
-                        reply.take(value, time.perf_counter())
+                await _take_events(response.content, reply)
+
+
+async def _take_events(stream: aiohttp.StreamReader, reply: Reply) -> None:
+    """Reads whole blocks, since this process may share its cores with the server."""
+    unfinished = b""
+    while True:
+        block = await stream.readany()
+        *lines, unfinished = (unfinished + (block or b"\n")).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and line[5:].strip() not in (b"", b"[DONE]"):
+                reply.take(line[5:], time.perf_counter())
+        if len(unfinished) > MAX_LINE_BYTES:
+            raise ValueError(f"A line of the stream has over {MAX_LINE_BYTES} bytes.")
+        if not block:
+            return
 
 
 def route_of(body: Json) -> str:

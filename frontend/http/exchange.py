@@ -1,7 +1,7 @@
 """One HTTP request and its response, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable
 from contextlib import asynccontextmanager
 
 import msgspec
@@ -102,10 +102,10 @@ class Exchange:
             else:
                 self._wrote_lately = False
 
-    async def _write(self, data: bytes, last: bool = False) -> None:
+    def _write(self, data: bytes, last: bool = False) -> Awaitable[None]:
         self._wrote_lately = True
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        return self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
 def _event(data: bytes) -> bytes:
-    return b"data: " + data + b"\n\n"
+    return b"data: %s\n\n" % data

@@ -3,6 +3,7 @@
 import hmac
 import re
 import uuid
+from collections.abc import Awaitable
 
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
@@ -47,10 +48,10 @@ class TagWithId:
         request_id = given if USABLE_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}"
         header = (REQUEST_ID.encode(), request_id.encode())
 
-        async def send_tagged(message: Message) -> None:
+        def send_tagged(message: Message) -> Awaitable[None]:  # saves a coroutine for each chunk
             if message["type"] == "http.response.start":
                 message = {**message, "headers": [*message.get("headers", ()), header]}
-            await send(message)
+            return send(message)
 
         await self._app({**scope, "request_id": request_id}, receive, send_tagged)
 
