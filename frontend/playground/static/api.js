@@ -15,7 +15,8 @@ class ApiError extends Error {
 
   /** Whether the fault lies in reaching a ready server, rather than in the request. */
   get isOutage() {
-    return [undefined, 401, 502, 503, 504].includes(this.status);
+    if (this.code) return ["engine_unavailable", "invalid_api_key"].includes(this.code);
+    return [undefined, 401, 502, 503, 504].includes(this.status); // the network's, or a proxy's
   }
 }
 

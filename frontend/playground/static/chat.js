@@ -11,7 +11,7 @@ import { notify } from "./notice.js";
 import { scrollToEnd } from "./scroll.js";
 import { currentSettings, imageDetail, requestFor, settingsAreValid } from "./settings.js";
 import { Turn } from "./turn.js";
-import { questionAnswered, recordRemoval, takeRemoval } from "./undo.js";
+import { offerRedo, questionAnswered, recordRemoval, takeRedo, takeRemoval } from "./undo.js";
 
 const EXAMPLE = { text: "Hello!", images: [] };
 
@@ -50,6 +50,7 @@ export function setUpChat() {
   });
   byId("new-chat").onclick = clear;
   byId("undo").onclick = undo;
+  byId("redo").onclick = redo;
   byId("show-code").onclick = async () => {
     await imagesLoaded();
     const draft = composer.draft();
@@ -141,18 +142,32 @@ function clear() {
 }
 
 function undo() {
-  const { index, turns: removed, draft, imageIndex, edited } = takeRemoval();
-  if (removed) finish();
-  if (draft) composer.restoreDraft(draft, imageIndex);
-  if (removed) {
-    const { text, images } = removed.at(-1)?.question ?? { images: [] };
-    composer.withdraw({ text: edited ? text : "", images });
-    showTurns([...turns.slice(0, index), ...removed]);
-    countSentImages();
-    scrollToEnd();
+  const removal = takeRemoval();
+  if (removal.turns) finish();
+  if (removal.draft) composer.restoreDraft(removal.draft, removal.imageIndex);
+  if (removal.turns) {
+    const displaced = turns[removal.index];
+    if (displaced) offerRedo(removal, displaced);
+    reinstate(removal.index, removal.turns, removal.edited);
   }
-  notify("");
   composer.focusDraft();
+}
+
+function redo() {
+  finish();
+  const { removal, displaced } = takeRedo();
+  reinstate(removal.index, [displaced], Boolean(removal.draft));
+  composer.focusDraft();
+}
+
+/** With `textIsInDraft`, the last turn's question had been put back in the composer. */
+function reinstate(index, removed, textIsInDraft) {
+  const { text, images = [] } = removed.at(-1)?.question ?? {};
+  composer.withdraw({ text: textIsInDraft ? text : "", images });
+  showTurns([...turns.slice(0, index), ...removed]);
+  countSentImages();
+  scrollToEnd();
+  notify("");
 }
 
 function setRunning(request) {

@@ -72,7 +72,8 @@ export function setUpComposer() {
     const node = target.closest(".remove")?.parentElement;
     if (node) remove(images.find((image) => image.node === node));
   };
-  byId("tray").addEventListener("refused", ({ target }) => target.scrollIntoView({ block: "nearest" }));
+  byId("tray").addEventListener("refused", scrollTray);
+  new ResizeObserver(scrollTray).observe(byId("tray"));
   addEventListener("paste", paste);
   acceptDrops();
 }
@@ -119,7 +120,7 @@ function attach(files) {
       .then(() => Attachment.read(file))
       .then((image) => {
         show(box.value, [...images, image]);
-        showRefusedOr(image);
+        scrollTray();
       })
       .catch((error) => {
         errors.push(error.message);
@@ -128,9 +129,10 @@ function attach(files) {
   }
 }
 
-/** The tray scrolls, and a reason matters more than the newest image. */
-function showRefusedOr(image) {
-  (byId("tray").querySelector(".refused") ?? image.node).scrollIntoView({ block: "nearest" });
+/** Shows a refused image, since its reason must be read, or else the newest. */
+function scrollTray() {
+  const tray = byId("tray");
+  (tray.querySelector(".refused") ?? tray.lastChild)?.scrollIntoView({ block: "nearest" });
 }
 
 function show(text, shown) {

@@ -10,13 +10,14 @@ import { byId } from "./dom.js";
 const MAX_REMOVALS = 20;
 
 let removals = [];
+let undone; // { removal, displaced }, if the last step was an Undo that itself removed a turn
 
 export const allRemovals = () => removals;
 
 export function setRemovals(list) {
   removals = list.slice(-MAX_REMOVALS);
-  byId("undo-bar").hidden = !removals.length;
-  byId("undo-label").textContent = removals.at(-1)?.label ?? "";
+  undone = undefined;
+  showBar();
 }
 
 export const recordRemoval = (removal) => setRemovals([...removals, removal]);
@@ -27,9 +28,29 @@ export function takeRemoval() {
   return latest;
 }
 
+/** Undoing `removal` took away the turn `displaced`, which Redo can bring back. */
+export function offerRedo(removal, displaced) {
+  undone = { removal, displaced };
+  showBar();
+}
+
+/** Returns what `offerRedo` was given, and makes its removal the next to undo again. */
+export function takeRedo() {
+  const latest = undone;
+  recordRemoval(latest.removal);
+  return latest;
+}
+
 /** The conversation has moved on, so only an edit that this question completes can be undone. */
 export function questionAnswered(question) {
   const earlier = removals.filter((removal) => removal.turns);
   const { index, turns, edited } = earlier.pop() ?? {};
   setRemovals(edited ? [...earlier, { label: "Question replaced", index, turns, draft: question }] : []);
+}
+
+function showBar() {
+  byId("undo-bar").hidden = !removals.length && !undone;
+  byId("undo").hidden = !removals.length;
+  byId("redo").hidden = !undone;
+  byId("undo-label").textContent = removals.at(-1)?.label ?? "Earlier answer restored";
 }

@@ -67,8 +67,11 @@ def test_retry_replaces_the_answer_only_once_the_next_begins(page):
     add_request_fields(page, guided_choice=["B"])
     button(page, "Retry").click()
     expect(finished(page).locator(".name, .answer")).to_have_text(["a.png", "B"])
+    after = transcript(page)
     button(page, "Undo").click()
     assert transcript(page) == before
+    button(page, "Redo").click()
+    assert transcript(page) == after
     assert_composer_holds(page, "", [])
 
 
@@ -165,6 +168,9 @@ def test_every_removal_can_be_undone(page):
     assert transcript(page) == before
     assert_composer_holds(page, "Reworded", [])
     expect(button(page, "Undo")).to_be_hidden()
+    button(page, "Redo").click()
+    expect(page.locator(".turn :is(.name, .question)")).to_have_text(["a.png", "b.png", "Reworded"])
+    assert_composer_holds(page, "", [])
 
     button(page, "New chat").click()
     converse(page, "Anew")  # Undo would remove this turn

@@ -58,13 +58,13 @@ def test_needs_a_key_clears_when_the_server_returns_without_one(page):
     expect(button(page, "API key")).to_be_hidden()
 
 
-@pytest.mark.parametrize("system", ["", "Be brief."])
-def test_a_refused_file_is_named(page, system):
-    fill_settings(page, system=system)
+def test_a_refused_file_is_named(page):
     converse(page, "One")
     pick(page, "good.png", encoded(noise(1)))
     pick(page, "notes.txt", b"Some notes")
-    assert re.fullmatch(r"notes\.txt: .* Remove it to go on\.", refusal_of(page, "Two"))
+    for system in ("", "Be brief."):  # which moves each message along
+        fill_settings(page, system=system)
+        assert re.fullmatch(r"notes\.txt: .* Remove it to go on\.", refusal_of(page, "Two"))
 
 
 def test_a_placeholder_mismatch_says_what_to_type(page):

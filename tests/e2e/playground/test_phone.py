@@ -22,6 +22,12 @@ UPRIGHT, ON_ITS_SIDE = {"width": 375, "height": 667}, {"width": 667, "height": 3
 SMALL_TARGETS = """() => [...document.querySelectorAll("button, input, select, textarea, summary")]
     .filter((node) => node.checkVisibility() && Math.min(node.offsetWidth, node.offsetHeight) < 44)
     .map((node) => node.outerHTML)"""
+# As from a browser that does not count taps: both clicks have a `detail` of 1.
+DOUBLE_TAP = """(node) => {
+    const options = { bubbles: true, cancelable: true, detail: 1, pointerType: "touch" };
+    const types = ["pointerdown", "click", "pointerdown", "click"];
+    types.map((type) => new PointerEvent(type, options)).forEach((it) => node.dispatchEvent(it));
+}"""
 
 
 @pytest.fixture
@@ -70,6 +76,14 @@ def test_send_stays_on_screen_when_the_phone_is_on_its_side(page):
     expect(page.locator("#notice")).to_be_visible()
     for part in ("#send", "#pick", "#question", "#notice", "#new-chat"):
         expect_in_sight(page.locator(part))
+    expect_in_sight(button(page, "Remove notes.txt"))
+    button(page, "View code").click()
+    expect_in_sight(button(page, "Close"))
+
+
+def test_a_double_tap_is_one_action(page):
+    button(page, "Engine & settings").evaluate(DOUBLE_TAP)
+    assert page.locator("#panel").is_visible()
 
 
 def test_touch_targets_are_44_pixels(page):
