@@ -3,6 +3,8 @@
 The two share a status socket: a socket pair whose far end is the child's standard input. Each
 learns of the other's death when it closes. A child that fails first writes an exit report to it:
 one byte of exit status, and then the error message.
+
+A child's output goes to a pipe that the parent always drains, so a full stderr never blocks it.
 """
 
 import asyncio
@@ -14,15 +16,18 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Generic, Self
 
 from ..errors import StartupError, VergenceError
+from ..log_writer import STDERR, log_writer
 from .transport import Channel, ChannelClosed, Incoming, open_socket
 
 CONNECT_TIMEOUT_S = 60.0
 EXIT_TIMEOUT_S = 10.0
+OUTPUT_TIMEOUT_S = 0.5  # for a dead child's last lines to be written, before its death is reported
 MAX_EXIT_REPORT_BYTES = 1 << 14
 STARTUP_ERROR_STATUS = os.EX_CONFIG
 MAX_SOCKET_FOLDER_LENGTH = 70  # a Unix socket's whole path must fit in about 100 bytes
@@ -33,11 +38,16 @@ class ProcessFailed(VergenceError):
     """A child died or missed a deadline. The message names it and the cause."""
 
 
+class ProcessHung(ProcessFailed):
+    """A child missed a deadline, and was killed."""
+
+
 class Process:
     """Runs `module.main(socket)`, titled "vergence: NAME", with its socket connected to `address`.
 
     With `own_group` it leads a new process group: the terminal's Ctrl-C does not reach it, and
-    killing it also kills the descendants that stay in that group.
+    killing it also kills the descendants that stay in that group. Those share its pipe for
+    output, so what they wrote survives them all.
     """
 
     def __init__(
@@ -54,14 +64,19 @@ class Process:
         self._on_exit = on_exit
         self._own_group = own_group
         self._exit_report = b""
+        self._relay: threading.Thread | None = None
         self._status_socket, far_end = socket.socketpair()
+        output = self._relay_output() if own_group else None
         log_level = str(logging.getLogger("vergence").getEffectiveLevel())
         # -P: a file in the user's working folder must not shadow a module.
-        command = [sys.executable, "-Pm", f"{__package__}.child", module, name, address, log_level]
+        # -u: what it prints must not be lost in a buffer when it crashes.
+        command = [sys.executable, "-Pum", f"{__package__}.child", module, name, address, log_level]
         try:
             self._process = subprocess.Popen(
                 command,
                 stdin=far_end.fileno(),
+                stdout=output,
+                stderr=output,
                 process_group=0 if own_group else None,
                 env=environment and {**os.environ, **environment},
             )
@@ -70,6 +85,8 @@ class Process:
             raise
         finally:
             far_end.close()
+            if output is not None:
+                os.close(output)
         asyncio.get_running_loop().add_reader(self._status_socket.fileno(), self._read_status)
 
     @property
@@ -103,6 +120,15 @@ class Process:
             return ProcessFailed(f"{self.name} died: {signal.strsignal(self.exit_signal)}")
         return ProcessFailed(f"{self.name} exited with status {self._process.returncode or 0}")
 
+    def _relay_output(self) -> int:
+        """Returns the child's end of the pipe. A thread reads it: a script may block its loop."""
+        source, sink = os.pipe()
+        self._relay = threading.Thread(
+            target=log_writer(STDERR).relay, args=[source], name=f"log of {self.name}", daemon=True
+        )
+        self._relay.start()
+        return sink
+
     def _kill(self) -> None:
         if self._process.returncode is None:  # not reaped, so its pid has not been reused
             with suppress(ProcessLookupError, PermissionError):
@@ -115,6 +141,8 @@ class Process:
             # As PID 1 in a container, we inherit the group's orphans and must reap them too.
             while self._own_group and os.getpid() == 1:
                 os.waitpid(-self.pid, 0)
+        if self._relay:
+            self._relay.join(OUTPUT_TIMEOUT_S)
 
     def _read_status(self) -> None:
         data = b""
@@ -180,7 +208,7 @@ class Child(Process, Generic[Incoming]):
             return await self._channel.receive(timeout_s)
         except TimeoutError:
             await self.stop()
-            raise ProcessFailed(f"{self.name} made no progress for {timeout_s:g} s") from None
+            raise ProcessHung(f"{self.name} made no progress for {timeout_s:g} s") from None
         except ChannelClosed:
             await self.stop()
             raise self.cause_of_death() from None

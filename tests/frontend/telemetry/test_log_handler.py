@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from vergence.frontend.telemetry.log_handler import MAX_WAITING_LINES, BackgroundLogHandler
+from vergence.engine.log_writer import MAX_WAITING_LINES
+from vergence.frontend.telemetry.log_handler import BackgroundLogHandler
 
 
 @pytest.mark.parametrize("blocking", [True, False])
