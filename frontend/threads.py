@@ -6,12 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar, TypeVarTuple
 
+from ..engine.fair_queue import FairQueue
 from .errors import ServerOverloaded, shutting_down
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
 POOL_SIZE = 4  # more would only compete with the event loop for the GIL
+SPARE_THREADS, SPARE_AFTER_S = 8, 0.1  # for requests that slow work keeps waiting
 TIMEOUT_S = 120.0
 
 
@@ -28,16 +30,22 @@ async def input_deadline() -> AsyncIterator[None]:
 
 
 class Threads:
-    def __init__(self, name: str) -> None:
-        self._executor = ThreadPoolExecutor(POOL_SIZE, name)
+    def __init__(self, name: str, size: int = POOL_SIZE, spares: int = SPARE_THREADS) -> None:
+        self._executor = ThreadPoolExecutor(size + spares, name)
+        self._queue = FairQueue(size, spares, SPARE_AFTER_S)
         self._closed = False
 
     async def run(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         """If the caller is cancelled, work that has not begun is dropped."""
-        if self._closed:
-            raise shutting_down()
         async with input_deadline():
-            return await asyncio.wrap_future(self._executor.submit(function, *arguments))
+            turn = await self._queue.acquire(None)
+            with turn.released_on_error():
+                if self._closed:
+                    raise shutting_down()
+                work = asyncio.wrap_future(self._executor.submit(function, *arguments))
+            # A thread cannot be interrupted, so its turn may outlast the caller.
+            work.add_done_callback(lambda _: turn.release())
+            return await asyncio.shield(work)
 
     def close(self) -> None:
         self._closed = True

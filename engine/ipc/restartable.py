@@ -32,6 +32,10 @@ class RestartableChild(Generic[Incoming]):
         self._closed = False
 
     @property
+    def started(self) -> bool:
+        return self._startup is not None
+
+    @property
     def ready(self) -> bool:
         """Whether a job would not have to wait for the process to start."""
         return self._startup is not None and self._startup.done()
@@ -48,6 +52,8 @@ class RestartableChild(Generic[Incoming]):
         It is replaced if it is dead afterwards. So it is if the job raised or was cancelled, since
         the next job might read that one's reply.
         """
+        if self.ready and self._child and not self._child.alive:  # it died while idle
+            self.start()
         child = await self._started_child()
         try:
             yield child

@@ -5,10 +5,12 @@ A long chain of references overflows llguidance's stack, and some schemas take i
 
 import asyncio
 import signal
+from functools import partial
 
 from blake3 import blake3
 
 from ...engine.ipc.process import Child, ProcessFailed
+from ...engine.ipc.process_pool import ProcessPool
 from ...engine.ipc.restartable import ATTEMPTS, RestartableChild
 from ...engine.protocol import Vocabulary
 from ..errors import EngineUnavailable, shutting_down
@@ -24,16 +26,19 @@ FATAL_SIGNALS: dict[int | None, str] = {
     signal.SIGBUS: "it is too large, or nested too deeply. Simplify it.",
     signal.SIGABRT: "it takes too much memory to compile. Simplify it.",
 }
+KILLS_THE_COMPILER = "the compiler died on it twice, perhaps for lack of memory. Simplify it."
 
 
 class GrammarChecker:
-    """Checks one grammar at a time, and caches the verdicts. Its process starts on first use."""
+    """Caches the verdicts. Its process starts on first use, and a spare once a grammar is slow."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._process = RestartableChild[Reply](
-            f"{__package__}.main", "grammars", Reply, setup=LoadVocabulary(vocabulary)
-        )
-        self._lock = asyncio.Lock()
+        setup = LoadVocabulary(vocabulary)
+        processes = [
+            RestartableChild[Reply](f"{__package__}.main", name, Reply, setup)
+            for name in ("grammars", "spare grammars")
+        ]
+        self._pool = ProcessPool(processes, spares=1)
         self._verdicts: dict[bytes, str] = {}  # by the grammar's digest, oldest first
         self._closed = False
 
@@ -45,10 +50,10 @@ class GrammarChecker:
         if self._closed:
             raise shutting_down()
         async with input_deadline():
-            await self._lock.acquire()
+            check = await self._pool.assign(
+                partial(self._check, digest, grammar), None, len(grammar)
+            )
             # A check that has begun outlives its request: stopping it would cost a new process.
-            check = asyncio.create_task(self._check(digest, grammar))
-            check.add_done_callback(lambda _: self._lock.release())
             verdict = await asyncio.shield(check)
         if verdict is None:
             raise EngineUnavailable("The grammar compiler stopped. Try again shortly.")
@@ -56,26 +61,29 @@ class GrammarChecker:
 
     async def close(self) -> None:
         self._closed = True
-        await self._process.close()
-        async with self._lock:  # waits for the check in progress, which has lost its process
-            pass
+        await self._pool.close()
 
-    async def _check(self, digest: bytes, grammar: bytes) -> str | None:
+    async def _check(
+        self, digest: bytes, grammar: bytes, process: RestartableChild[Reply]
+    ) -> str | None:
         if digest in self._verdicts:  # a request ahead in the queue had the same grammar
             return self._verdicts[digest]
+        deaths = 0
         for _ in range(ATTEMPTS):
-            async with self._process.borrow() as child:
+            async with process.borrow() as child:
                 verdict = await _compile(grammar, child) if child else None
             if verdict is not None:
                 if len(self._verdicts) >= MAX_CACHED_VERDICTS:
                     del self._verdicts[next(iter(self._verdicts))]
                 self._verdicts[digest] = verdict
                 return verdict
-        return None
+            deaths += child is not None
+        # Not cached, since the memory may have been short for another reason.
+        return KILLS_THE_COMPILER if deaths == ATTEMPTS and not self._closed else None
 
 
 async def _compile(grammar: bytes, child: Child[Reply]) -> str | None:
-    """The verdict; None if the process was lost through no fault of the grammar."""
+    """The verdict; None if the process was lost, perhaps through no fault of the grammar."""
     child.send(CheckGrammar(grammar))
     try:
         reply = await child.receive(REPLY_TIMEOUT_S)

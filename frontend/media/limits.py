@@ -14,10 +14,14 @@ MAX_VIDEO_FRAMES = 216_000  # in the file: two hours at 30 fps
 MAX_FRAME_PIXELS = 36_000_000  # 8K
 MAX_REQUEST_FETCHED_BYTES = 256 * MIB  # from URLs and files
 MAX_TOTAL_FETCHED_BYTES = 512 * MIB
+SMALL_FETCH_BYTES = 16 * MIB  # a prompt with less, such as one photo, may use the spare bytes
+SPARE_FETCHED_BYTES = 128 * MIB
+SPARE_PIXEL_SHARE = 1 / 8  # of --media-memory-gb, and beyond it
 
 FETCH_TIMEOUT_S = 20.0
 MAX_REDIRECTS = 5
-MAX_CONNECTIONS = 256
+MAX_CONNECTIONS, SPARE_CONNECTIONS = 256, 256  # a prompt may have one of the spares
+MAX_LOOKUPS, SPARE_LOOKUPS = 32, 256  # likewise
 
 HEADER_TIMEOUT_S = 10.0
 DECODE_TIMEOUT_S = 60.0

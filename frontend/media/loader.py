@@ -6,7 +6,7 @@ files and their headers, and `decode` reserves memory and fills it.
 
 import asyncio
 import dataclasses
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Generator, Hashable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from ...engine.config import EngineConfig
 from ...engine.errors import StartupError
+from ...engine.fair_queue import Reservation, on_behalf_of
 from ...engine.protocol import EncoderItem
 from ...engine.sizing.host import usable_cores
 from ..errors import InvalidImage, RequestError
@@ -28,7 +29,7 @@ from ..telemetry.trace import RequestTrace
 from ..threads import Threads
 from . import limits, sources
 from .addresses import HostGuard
-from .budget import DownloadAllowance, FetchBudget, PixelBudget, Reservation
+from .budget import DownloadAllowance, FetchBudget, PixelBudget
 from .cache import SharedCache
 from .decoded import DecodedMedia
 from .limits import Kind
@@ -40,8 +41,7 @@ Result = TypeVar("Result")
 
 GIB = 1 << 30
 HEADER_CACHE_BYTES, HEADER_BYTES = 1 << 20, 256
-# The shared queues are served in order, so a prompt that keeps few jobs in them starves nobody.
-FILES_READ_AT_ONCE = 2
+FILES_READ_AT_ONCE = 2  # by one prompt, so that its files do not time out behind each other
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,11 @@ class MediaLoader:
         self.pixels = PixelBudget(int(config.media_memory_gb * GIB), self._wait_s)
         # For what is kept, after the prefill, in case the pixels are needed again.
         self.kept = PixelBudget(self.pixels.capacity, self._wait_s)
-        self.fetched = FetchBudget(limits.MAX_TOTAL_FETCHED_BYTES, limits.MAX_REQUEST_FETCHED_BYTES)
+        self.fetched = FetchBudget(
+            limits.MAX_TOTAL_FETCHED_BYTES,
+            limits.MAX_REQUEST_FETCHED_BYTES,
+            limits.SPARE_FETCHED_BYTES,
+        )
         cache_gb = 0 if config.disable_mm_preprocessor_cache else config.mm_processor_cache_gb
         self._items = SharedCache[list[EncoderItem]](int(cache_gb * GIB))
         self._headers = SharedCache[Size | VideoHeader](HEADER_CACHE_BYTES)
@@ -98,8 +102,9 @@ class MediaLoader:
     def start(self) -> None:
         count = min(usable_cores(), limits.MAX_DECODERS)
         # Headers have a process to themselves, so that refusals never queue behind decoding.
-        self._header_pool = MediaPool([0], limits.HEADER_TIMEOUT_S, self._wait_s)
-        self._decode_pool = MediaPool(range(1, count + 1), limits.DECODE_TIMEOUT_S, self._wait_s)
+        headers, decoders = [0, count + 2], range(1, count + 2)  # the last of each is a spare
+        self._header_pool = MediaPool(headers, limits.HEADER_TIMEOUT_S, self._wait_s, spares=1)
+        self._decode_pool = MediaPool(decoders, limits.DECODE_TIMEOUT_S, self._wait_s, spares=1)
         self._fetcher = self._new_fetcher()  # needs the event loop
         for part in (self._header_pool, self._decode_pool, self._fetcher):
             self._started.push_async_callback(part.close)
@@ -113,9 +118,15 @@ class MediaLoader:
         self, requests: Sequence[MediaRequest], trusted: bool, trace: RequestTrace
     ) -> AsyncGenerator[list[OpenMedia]]:
         """The files are held, and count against the fetch budget, until the block ends."""
-        with self.fetched.holder() as holder:
+        with self.fetched.holder(trace) as holder:
             context = _OpenContext(trusted, trace, holder, asyncio.Semaphore(FILES_READ_AT_ONCE))
-            yield await _gather(self._open_one(request, context) for request in requests)
+            firsts: dict[Hashable, MediaRequest] = {}
+            for request in requests:
+                firsts.setdefault(_location(request), request)
+            with on_behalf_of(trace):
+                opened = await _gather(self._open_one(each, context) for each in firsts.values())
+            by_location = dict(zip(firsts, opened, strict=True))
+            yield [_opened_for(request, by_location[_location(request)]) for request in requests]
 
     async def decode(
         self, media: Sequence[OpenMedia], owner: object = None
@@ -131,21 +142,23 @@ class MediaLoader:
         with kept.released_on_error():
             pixels = await self.pixels.reserve(pixel_bytes, owner)
             with pixels.released_on_error():
-                decoded = await self._decode_all(files)
+                decoded = await self._decode_all(files, owner)
         items, by_key = _distinct(decoded), dict(zip(unique, decoded, strict=True))
         if file_bytes < pixel_bytes:
-            again = partial(self._decode_again, files, pixel_bytes, [x.digest for x in items])
+            again = partial(
+                self._decode_again, files, pixel_bytes, [x.digest for x in items], owner
+            )
         else:
-            again = partial(self._reserve_again, items, pixel_bytes)
+            again = partial(self._reserve_again, items, pixel_bytes, owner)
         in_order = [item for each in media for item in by_key[each.key]]
         return in_order, DecodedMedia(items, pixels, kept, again)
 
     async def _decode_again(
-        self, files: list[OpenMedia], size: int, digests: list[bytes]
+        self, files: list[OpenMedia], size: int, digests: list[bytes], owner: object
     ) -> tuple[list[EncoderItem], Reservation]:
-        pixels = await self.pixels.reserve(size, patient=True)
+        pixels = await self.pixels.reserve(size, owner, patient=True)
         with pixels.released_on_error():
-            items = _distinct(await self._decode_all(files))
+            items = _distinct(await self._decode_all(files, owner))
             if [item.digest for item in items] != digests:
                 raise InvalidImage(
                     "A file had to be decoded a second time, and gave other pixels, so it is "
@@ -154,13 +167,14 @@ class MediaLoader:
         return items, pixels
 
     async def _reserve_again(
-        self, items: list[EncoderItem], size: int
+        self, items: list[EncoderItem], size: int, owner: object
     ) -> tuple[list[EncoderItem], Reservation]:
-        return items, await self.pixels.reserve(size, patient=True)
+        return items, await self.pixels.reserve(size, owner, patient=True)
 
-    async def _decode_all(self, files: list[OpenMedia]) -> list[list[EncoderItem]]:
+    async def _decode_all(self, files: list[OpenMedia], owner: object) -> list[list[EncoderItem]]:
         jobs = asyncio.Semaphore(len(self._decode_pool))
-        return await _gather(self._decode_one(each, jobs) for each in files)
+        with on_behalf_of(owner or object()):
+            return await _gather(self._decode_one(each, jobs) for each in files)
 
     async def _open_one(self, request: MediaRequest, context: _OpenContext) -> OpenMedia:
         source = request.source
@@ -173,7 +187,7 @@ class MediaLoader:
                 return await self._inspect(request, await self._read(request, context))
 
     async def _download(self, url: str, kind: Kind, context: _OpenContext) -> bytes:
-        timeout_s = limits.FETCH_TIMEOUT_S / 2  # or our own wait would be blamed on the host
+        timeout_s = limits.FETCH_TIMEOUT_S / 2  # a host may drop a connection that is not read
         allowance = DownloadAllowance(self.fetched, context.holder, timeout_s)
         with context.trace.during("fetch"):
             return await self._fetcher.fetch(url, allowance, kind)
@@ -214,6 +228,21 @@ class MediaLoader:
         reply = await self._decode_pool.run(Decode(media.file, media.header, family, settings))
         assert isinstance(reply, Decoded)
         return [replace(item, digest=media.request.salt + item.digest) for item in reply.items]
+
+
+def _location(request: MediaRequest) -> Hashable:
+    """Equal for parts that name the same URL or file. Inline data is too long to compare."""
+    source = request.source
+    named = isinstance(source, str) and len(source) <= sources.MAX_LOCATION_LENGTH
+    return (source, request.kind, request.salt) if named else request
+
+
+def _opened_for(request: MediaRequest, first: OpenMedia) -> OpenMedia:
+    if request is first.request:
+        return first
+    with _errors_naming(request.param):
+        layout = request.preprocessor.layout_of(first.header)
+    return dataclasses.replace(first, request=request, layout=layout)
 
 
 def _without_source(media: OpenMedia) -> OpenMedia:

@@ -2,40 +2,44 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Iterable
-from contextlib import suppress
+from functools import partial
 
-from ...engine.ipc.process import Child, ProcessFailed
+from ...engine.ipc.process import Child, ProcessFailed, ProcessHung
+from ...engine.ipc.process_pool import ProcessPool
 from ...engine.ipc.restartable import ATTEMPTS, RestartableChild
 from ..errors import EngineUnavailable, InvalidImage, ServerOverloaded, shutting_down
-from .messages import Job, Refused, Reply
+from ..families import VideoHeader
+from .messages import Job, ReadHeader, Refused, Reply
 
 logger = logging.getLogger("vergence")
 
 ACK_TIMEOUT_S = 5.0
 # A cancelled job may run this much longer: an ordinary image decodes faster than a process starts.
 CANCEL_GRACE_S = 0.3
+MAX_EXPRESS_PIXELS = 52_000_000  # a phone's photo, which takes about a second
+PIXELS_PER_FILE_BYTE = 4  # reading a byte of a file takes at most about as long as decoding these
 
 
 class MediaPool:
-    """Runs jobs first come, first served. Its processes start in the background."""
+    """Its processes start in the background. The last `spares` of them take only quick jobs."""
 
-    def __init__(self, numbers: Iterable[int], timeout_s: float, queue_timeout_s: float) -> None:
+    def __init__(
+        self, numbers: Iterable[int], timeout_s: float, queue_timeout_s: float, spares: int = 0
+    ) -> None:
         self._processes = [
             RestartableChild[Reply](f"{__package__}.main", f"decoder {number}", Reply)
             for number in numbers
         ]
-        for process in self._processes:
-            process.start()
-        self._idle = list(self._processes)
-        self._free_slots = asyncio.Semaphore(len(self._processes))
-        self._running: set[asyncio.Task[Reply | None]] = set()
+        self._pool = ProcessPool(self._processes, spares)
+        self._pool.start()
         self._timeout_s = timeout_s
         self._queue_timeout_s = queue_timeout_s
         self._closed = False
 
     def __len__(self) -> int:
-        return len(self._processes)
+        return self._pool.size
 
     async def run(self, job: Job) -> Reply:
         task = await self._assign(job)
@@ -44,7 +48,7 @@ class MediaPool:
         except asyncio.CancelledError:
             asyncio.get_running_loop().call_later(CANCEL_GRACE_S, task.cancel)
             raise
-        if task.cancelled():
+        if self._closed:
             raise shutting_down()
         try:
             reply = task.result()
@@ -61,39 +65,42 @@ class MediaPool:
 
     async def close(self) -> None:
         self._closed = True
-        for task in self._running:
-            task.cancel()
-        await asyncio.gather(*(process.close() for process in self._processes))
+        await self._pool.close()
 
     async def _assign(self, job: Job) -> asyncio.Task[Reply | None]:
         try:
-            async with asyncio.timeout(self._queue_timeout_s):
-                await self._free_slots.acquire()
+            run = partial(self._run_job, job)
+            return await self._pool.assign(run, self._queue_timeout_s, _cost(job))
         except TimeoutError:
             raise ServerOverloaded(
                 f"No image decoder was free for {self._queue_timeout_s:g} s. Try again later."
             ) from None
-        if self._closed:
-            self._free_slots.release()
-            raise shutting_down()
-        # Prefer one that has finished starting, and then the last used, whose caches are warm.
-        process = max(reversed(self._idle), key=lambda process: process.ready)
-        self._idle.remove(process)
 
-        def finished(task: asyncio.Task[Reply | None]) -> None:
-            self._running.remove(task)
-            self._idle.append(process)
-            self._free_slots.release()
-            with suppress(asyncio.CancelledError):
-                task.exception()  # marks it as retrieved, in case the caller was cancelled
-
-        task = asyncio.create_task(_run_job(process, job, self._timeout_s))
-        task.add_done_callback(finished)
-        self._running.add(task)
-        return task
+    async def _run_job(self, job: Job, process: RestartableChild[Reply]) -> Reply | None:
+        """One death may have come from outside. A hang is not retried, since it takes too long."""
+        try:
+            return await _attempt(process, job, self._timeout_s)
+        except ProcessFailed as error:
+            if isinstance(error, ProcessHung) or self._closed:
+                raise
+            logger.warning("Trying one %s again because %s", job.kind, error)
+        return await _attempt(process, job, self._timeout_s)
 
 
-async def _run_job(process: RestartableChild[Reply], job: Job, timeout_s: float) -> Reply | None:
+def _cost(job: Job) -> float:
+    """In pixels decoded; infinite if it might keep the express lane busy for long."""
+    pixels = job.file.nbytes * PIXELS_PER_FILE_BYTE
+    if isinstance(job, ReadHeader):
+        if job.kind == "image":
+            return pixels
+    elif isinstance(job.header, VideoHeader):
+        pixels = max(pixels, math.prod(job.header.size) * job.header.frames)
+    else:
+        pixels = max(pixels, math.prod(job.header))
+    return pixels if pixels <= MAX_EXPRESS_PIXELS else math.inf
+
+
+async def _attempt(process: RestartableChild[Reply], job: Job, timeout_s: float) -> Reply | None:
     """None if no process acknowledged the job, which then cannot be what killed them."""
     for _ in range(ATTEMPTS):
         async with process.borrow() as child:

@@ -2,17 +2,24 @@
 
 import asyncio
 import json
+import re
 import resource
 import signal
 
 import psutil
 import pytest
 
+from support.serving import eventually
 from support.tiny import tiny_tokenizer
+from vergence.engine.ipc import process_pool
+from vergence.engine.ipc.process import Child
 from vergence.engine.protocol import Vocabulary
 from vergence.frontend import EngineUnavailable, ServerOverloaded, threads
 from vergence.frontend.grammar import checker as module
 from vergence.frontend.grammar.checker import GrammarChecker
+from vergence.frontend.grammar.messages import CheckGrammar
+
+TITLE = re.compile("vergence: (spare )?grammars")
 
 
 def lark(rule):
@@ -21,7 +28,7 @@ def lark(rule):
 
 def processes():
     children = psutil.Process().children()
-    return {child for child in children if "vergence: grammars" in " ".join(child.cmdline())}
+    return {child for child in children if TITLE.match(" ".join(child.cmdline()))}
 
 
 class Checker(GrammarChecker):
@@ -53,7 +60,8 @@ def vocabulary():
 
 
 @pytest.fixture
-async def checker(vocabulary):
+async def checker(vocabulary, monkeypatch):
+    monkeypatch.setattr(process_pool, "SLOW_JOB_S", 60)  # keeps the spare out of these tests
     checker = Checker(vocabulary)
     yield checker
     await checker.close()
@@ -62,7 +70,7 @@ async def checker(vocabulary):
 
 async def test_the_first_grammar_starts_a_limited_process(checker):
     await asyncio.sleep(0.05)
-    assert not checker._process._startup
+    assert not any(process.started for process in checker._pool.processes)
     process = await checker.running_process()
     assert process.rlimit(resource.RLIMIT_CORE) == (0, 0)
     assert 0 < process.rlimit(resource.RLIMIT_AS)[0] <= process.memory_info().vms + (2 << 30)
@@ -106,6 +114,36 @@ async def test_a_cancelled_check_keeps_the_process_and_leaves_no_stale_reply(che
     process.resume()
     assert await following == ""
     assert checker.processes() == {process}
+
+
+async def test_a_slow_grammar_does_not_keep_a_quick_one_waiting(vocabulary):
+    checker = Checker(vocabulary)
+    check, process = await checker.frozen_in_a_check(lark('"slow"'))
+    assert await checker.find_problem(lark('"quick"')) == ""
+    assert not check.done()
+    process.kill()
+    assert await check == ""
+    await checker.close()
+    assert not checker.processes()
+
+
+async def test_a_crash_while_idle_is_no_verdict(checker):
+    (await checker.running_process()).send_signal(signal.SIGSEGV)
+    await eventually(lambda: not checker._pool.processes[0]._child.alive)
+    assert await checker.find_problem(lark('"innocent"')) == ""
+
+
+@pytest.mark.slow
+async def test_a_grammar_that_kills_two_compilers_is_refused(checker, monkeypatch):
+    send = Child.send
+
+    def send_or_kill(child, message):
+        child._kill() if isinstance(message, CheckGrammar) else send(child, message)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Child, "send", send_or_kill)
+        assert "died on it twice" in await checker.find_problem(lark('"a"'))
+    assert await checker.find_problem(lark('"a"')) == ""
 
 
 async def test_the_newest_verdicts_are_cached(checker, monkeypatch):

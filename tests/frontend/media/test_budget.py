@@ -12,29 +12,30 @@ async def started(coroutine):
     return task
 
 
-async def test_a_small_request_does_not_overtake_a_big_one():
-    budget = PixelBudget(10, timeout_s=60)
+async def test_a_small_request_passes_a_waiting_big_one_without_delaying_it():
+    budget = PixelBudget(16, timeout_s=60)
     first = await budget.reserve(6)
-    big, small = await started(budget.reserve(10)), await started(budget.reserve(1))
-    assert budget.used == 6
+    big, medium = await started(budget.reserve(16)), await started(budget.reserve(3))
+    small = await budget.reserve(2)
+    assert budget.used == 8
     first.release()
     first.release()
-    assert budget.used == 10
+    assert budget.used == 18
     (await big).release()
-    assert budget.used == (await small).size == 1
+    assert budget.used == (await medium).size + small.size
 
 
 @pytest.mark.parametrize("granted_meanwhile", [False, True])
 async def test_a_cancelled_waiter_holds_nothing_and_blocks_nobody(granted_meanwhile):
     budget = PixelBudget(10, timeout_s=60)
     first = await budget.reserve(6)
-    big, small = await started(budget.reserve(10)), await started(budget.reserve(1))
+    big, small = await started(budget.reserve(10)), await started(budget.reserve(2))
     big.cancel()
     if granted_meanwhile:
         first.release()
     await small
     first.release()
-    assert budget.used == 1
+    assert budget.used == 2
 
 
 async def test_too_much_is_refused_at_once_and_a_long_wait_at_its_deadline():
@@ -43,7 +44,7 @@ async def test_too_much_is_refused_at_once_and_a_long_wait_at_its_deadline():
         await budget.reserve(11)
     first = await budget.reserve(10)
     with pytest.raises(ServerOverloaded):
-        await budget.reserve(1)
+        await budget.reserve(2)
     first.release()
     assert budget.used == 0
 
@@ -76,3 +77,25 @@ async def test_the_oldest_download_can_always_finish():
         await waiting
         assert budget.used == 6
     assert budget.used == 0
+
+
+async def test_large_downloads_leave_spare_bytes_for_small_ones():
+    budget = FetchBudget(10, request_capacity=9, spare=2)
+    with budget.holder() as oldest, budget.holder() as large, budget.holder() as small:
+        for holder, size in [(oldest, 1), (large, 8), (oldest, 8)]:
+            await budget.take(holder, size, 60)
+        with pytest.raises(ServerOverloaded):
+            await budget.take(large, 1, 0.01)
+        await budget.take(small, 2, 0.01)
+        with pytest.raises(ServerOverloaded):
+            await budget.take(small, 1, 0.01)
+
+
+async def test_a_download_outwaits_its_own_list():
+    budget = FetchBudget(10, request_capacity=10)
+    with budget.holder("list") as second:
+        with budget.holder("list") as first:
+            await budget.take(first, 10, 0.01)
+            waiting = await started(budget.take(second, 1, 0.01))
+            assert not (await asyncio.wait([waiting], timeout=0.05))[0]
+        await waiting

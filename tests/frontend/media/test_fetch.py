@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 
-import aiohttp
 import pytest
 
 from support.photos import encoded, noise
@@ -59,7 +58,7 @@ class Mock:
             case []:  # CONNECT
                 send(403, "Content-Length: 0")
             case _:
-                if path == ["together"]:
+                if path[0] == "together":
                     await self.together.wait()
                 send(200, "Content-Type: text/plain", FILE)
 
@@ -86,7 +85,7 @@ async def fetch(url, allowed=("127.0.0.1",), timeout_s=20):
 
 
 async def test_a_requests_images_are_fetched_concurrently(loader, mock):
-    items = await loader.load(FILE, *[f"{mock.url}/together"] * 8)
+    items = await loader.load(FILE, *(f"{mock.url}/together/{i}" for i in range(8)))
     assert len({item.digest for item in items}) == 1
 
 
@@ -144,6 +143,56 @@ async def test_a_private_host_is_never_connected_to(mock, host):
     assert mock.requests == []
 
 
+@pytest.fixture
+def lookups(monkeypatch):
+    """Every name resolves to loopback. Gives the names that were looked up."""
+    look_up, names = socket.getaddrinfo, []
+
+    def fake(name, *arguments, **options):
+        names.append(name)
+        return look_up("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", fake)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("typed", "sent"),
+    [
+        ("/my cat.png?q=a b#top", "/my%20cat.png?q=a%20b"),
+        ("/猫%2F.png?é", "/%E7%8C%AB%2F.png?%C3%A9"),
+        ("/100%.png?5%=%2x", "/100%25.png?5%25=%252x"),
+        ("/a/../b//c.png", "/b//c.png"),
+        ("//other.test/c.png", "//other.test/c.png"),
+    ],
+)
+async def test_a_url_may_be_written_as_people_type_it(mock, lookups, typed, sent):
+    url = f"HTTP://me:p%40ss@Bücher.test:{mock.port}{typed}"
+    assert await fetch(url, allowed=["xn--bcher-kva.test"]) == FILE
+    assert (lookups, mock.requests) == (["xn--bcher-kva.test"], [f"GET {sent} HTTP/1.1"])
+
+
+@pytest.mark.parametrize(
+    "host", ["images.test", "public.test@127.0.0.1", "\uff11\uff12\uff17.0.0.1"]
+)
+async def test_the_guard_checks_the_address_that_would_be_connected_to(mock, lookups, host):
+    with pytest.raises(ImageFetchFailed, match="not a public address"):
+        await fetch(f"http://{host}:{mock.port}/a%3Ab", allowed=None)
+    assert mock.requests == []
+
+
+async def test_a_wait_for_the_budget_is_not_blamed_on_the_host(mock):
+    budget, fetcher = FetchBudget(1 << 20, 1 << 20), Fetcher(HostGuard(["127.0.0.1"]), 0.5)
+    with budget.holder() as waiter:
+        with budget.holder() as first:
+            await budget.take(first, 1 << 20, 60)
+            allowance = DownloadAllowance(budget, waiter, 60)
+            fetching = asyncio.create_task(fetcher.fetch(f"{mock.url}/cat", allowance))
+            await asyncio.sleep(0.6)
+        assert await fetching == FILE
+    await fetcher.close()
+
+
 async def test_a_redirect_is_checked_again(mock):
     with pytest.raises(ImageFetchFailed, match="may not fetch from localhost"):
         await fetch(f"{mock.url}/redirect/http://localhost:{mock.port}/cat")
@@ -151,10 +200,10 @@ async def test_a_redirect_is_checked_again(mock):
 
 
 async def test_a_proxy_is_used_unless_excluded(mock, monkeypatch):
-    async def unknown(*_):
+    def unknown(*_, **__):
         raise socket.gaierror
 
-    monkeypatch.setattr(aiohttp.ThreadedResolver, "resolve", unknown)
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
     monkeypatch.setenv("HTTPS_PROXY", f"http://user:secret@127.0.0.1:{mock.port}")
     with pytest.raises(ImageFetchFailed, match="proxy") as refusal:
         await fetch("https://images.test/cat", allowed=None)

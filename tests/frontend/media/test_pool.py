@@ -42,19 +42,26 @@ def processes():
 
 
 async def frozen_in_a_job(pool):
+    job = asyncio.create_task(pool.run(decode_job((8000, 8000))))
+    return job, await frozen_once_busy()
+
+
+async def frozen_once_busy():
     (process,) = processes()
     idle_bytes = process.memory_info().rss
-    job = asyncio.create_task(pool.run(decode_job((8000, 8000))))
     while process.memory_info().rss < idle_bytes + 20e6:  # noqa: ASYNC110
         await asyncio.sleep(0.001)
     process.suspend()
-    return job, process
+    return process
 
 
-async def test_a_crash_fails_only_its_own_job(pool):
+async def test_a_second_crash_fails_only_its_own_job(pool):
     job, process = await frozen_in_a_job(pool)
     queued = asyncio.create_task(pool.run(QUICK_JOB))
     process.kill()
+    while process.is_running() or not pool._processes[0].ready:  # noqa: ASYNC110
+        await asyncio.sleep(0.001)
+    (await frozen_once_busy()).kill()
     with pytest.raises(InvalidImage, match="decoder 99 was killed"):
         await job
     assert await queued == Header((64, 48))
@@ -95,6 +102,18 @@ async def test_waiting_ends_at_a_deadline_or_on_closing(pool):
     for task in (job, queued):
         with pytest.raises(EngineUnavailable):
             await task
+
+
+async def test_a_quick_job_takes_the_spare_and_a_long_one_does_not():
+    pool = MediaPool([99, 98], timeout_s=60, queue_timeout_s=60, spares=1)
+    await pool.run(decode_job((64, 64)))
+    running, _ = await frozen_in_a_job(pool)
+    queued = asyncio.create_task(pool.run(decode_job((8000, 8000))))
+    await asyncio.sleep(0)
+    assert (await pool.run(decode_job((64, 64)))).items
+    assert not running.done() and not queued.done()
+    await pool.close()
+    await asyncio.gather(running, queued, return_exceptions=True)
 
 
 async def test_a_decoder_has_no_torch(pool):
