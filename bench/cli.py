@@ -88,18 +88,23 @@ def _report(parser: Parser, words: list[str], _: list[str]) -> bool:
 
 
 def _soak(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
-    """Mixed traffic with disconnects, bad input and kills"""
+    """Mixed traffic with disconnects, bad input, hostile neighbours and kills"""
     from .endurance.soak import SoakOptions, soak
 
     _add_model(parser)
     parser.add_argument("--duration", type=positive, default=300, metavar="S")
     parser.add_argument("--requests", type=positive, default=1_000_000, metavar="N")
-    parser.add_argument("--clients", type=positive, default=8, metavar="N")
+    parser.add_argument("--clients", type=_count, default=8, metavar="N", help="Of mixed traffic")
     parser.add_argument("--kill-every", type=_interval, default=60, metavar="S", help="0 for never")
+    parser.add_argument(
+        "--neighbour-every", type=_interval, default=5, metavar="S", help="0 for never"
+    )
     parser.add_argument("--hang-after", type=amount, default=600, metavar="S")
     parser.add_argument("--seed", type=int, default=0)
     a = parser.parse_strictly(words)
-    options = SoakOptions(a.duration, a.requests, a.clients, a.kill_every, a.hang_after, a.seed)
+    options = SoakOptions(
+        a.duration, a.requests, a.clients, a.kill_every, a.hang_after, a.seed, a.neighbour_every
+    )
     return soak(a.model, serve_flags, options)
 
 
@@ -148,6 +153,10 @@ def _parser(name: str, about: str | None) -> Parser:
 def _format_list(title: str, descriptions: dict[str, str]) -> str:
     lines = [f"  {name:<12}{about}" for name, about in descriptions.items()]
     return "\n".join([f"{title}:", *lines])
+
+
+def _count(text: str) -> int:
+    return 0 if text == "0" else positive(text)
 
 
 def _interval(text: str) -> float:

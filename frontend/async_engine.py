@@ -48,6 +48,7 @@ class AsyncEngine:
         self._admission = Admission(self.config.max_queued_requests, self.config.request_timeout)
         self._admission.refuse_new("The engine has not started. Use `async with AsyncEngine(...)`.")
         self._supervisor: Supervisor | None = None
+        self._loading: asyncio.Task[None] | None = None
         self._supervision: asyncio.Task[Exception] | None = None
         self._resources = AsyncExitStack()  # the thread pools and the frontend's helper processes
 
@@ -60,29 +61,20 @@ class AsyncEngine:
 
     async def start(self) -> None:
         """Loads the model. Raises StartupError, with the cause and the fix, if it cannot."""
-        if self._supervisor:
+        if self._supervisor or self._loading:
             raise StartupError("This engine has been started before. Make a new AsyncEngine.")
         self._admission.refuse_new("The model is still loading. Try again shortly.")
-        journal = Journal()
+        self._loading = loading = asyncio.create_task(self._load())
         try:
-            async with showing_stages() as stages:
-                model = await asyncio.to_thread(prepare, self.config, stages)
-                self.config, self.checkpoint = model.start.config, model.start.checkpoint
-                self._supervisor = Supervisor(model.start, journal, self.monitor)
-                prompts, grammars = self._start_preprocessing(model)
-                self.limits = await self._supervisor.start(stages)
+            await asyncio.wait([loading])
+            if loading.cancelled():
+                raise StartupError("The engine was closed while it was starting.")
+            loading.result()
         except BaseException:
             await self.close()
             raise
-        self._processor = RequestProcessor(
-            self._admission, journal, prompts, model.sampling, grammars, self.limits.max_model_len
-        )
-        # Twice a step's worth, so that images are ready in time; half the queue is left to others.
-        window = min(2 * self.limits.step_sequences, max(self.config.max_queued_requests // 2, 1))
-        self._batches = BatchRunner(self, window, self.config.request_timeout)
-        self._supervision = asyncio.create_task(self._supervise(self._supervisor))
-        self.monitor.start(self.limits)
-        self._admission.accept_new()
+        finally:
+            self._loading = None
 
     async def drain(self, timeout_s: float) -> None:
         """Refuses new requests, and waits for the open ones."""
@@ -92,9 +84,10 @@ class AsyncEngine:
     async def close(self) -> None:
         """Fails the open requests with EngineUnavailable, and ends every child process."""
         self._admission.abort_all("The engine was shut down.")
-        if self._supervision:
-            self._supervision.cancel()
-            await asyncio.wait([self._supervision])
+        for task in (self._loading, self._supervision):
+            if task:
+                task.cancel()
+                await asyncio.wait([task])
         if self._supervisor:
             await self._supervisor.stop()
         await self.monitor.close()
@@ -217,6 +210,24 @@ class AsyncEngine:
             request = GenerationRequest([source], params or SamplingParams(), options, trace)
             async with self.processor.submit(request) as (generation,):
                 yield generation
+
+    async def _load(self) -> None:
+        journal = Journal()
+        async with showing_stages() as stages:
+            model = await asyncio.to_thread(prepare, self.config, stages)
+            self.config, self.checkpoint = model.start.config, model.start.checkpoint
+            self._supervisor = Supervisor(model.start, journal, self.monitor)
+            prompts, grammars = self._start_preprocessing(model)
+            self.limits = await self._supervisor.start(stages)
+        self._processor = RequestProcessor(
+            self._admission, journal, prompts, model.sampling, grammars, self.limits.max_model_len
+        )
+        # Twice a step's worth, so that images are ready in time; half the queue is left to others.
+        window = min(2 * self.limits.step_sequences, max(self.config.max_queued_requests // 2, 1))
+        self._batches = BatchRunner(self, window, self.config.request_timeout)
+        self._supervision = asyncio.create_task(self._supervise(self._supervisor))
+        self.monitor.start(self.limits)
+        self._admission.accept_new()
 
     def _start_preprocessing(self, model: PreparedModel) -> tuple[PromptBuilder, GrammarWriter]:
         checker = GrammarChecker(model.start.vocabulary)

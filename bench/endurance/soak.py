@@ -1,4 +1,4 @@
-"""Mixed traffic with disconnects, bad input and kills, against a server of its own."""
+"""Mixed traffic with disconnects, bad input, hostile neighbours and kills, on its own server."""
 
 import asyncio
 import random
@@ -6,16 +6,22 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle
 
 import aiohttp
 import psutil
 import uvloop
+from rich.console import Console
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import StartupError
-from ...engine.specs import read_spec
+from ...engine.specs import ModelSpec, read_spec
 from ..client import HUNG, STREAMED, Client, Reply
-from ..server import LocalServer
+from ..photos import user_turn
+from ..server import HOST, LocalServer
+from .bystander import FIELDS, RESTART, Bystander
+from .image_host import ImageHost
+from .neighbours import Neighbours, with_urls
 from .traffic import Case, Traffic
 
 DISCONNECT_SHARE = 0.1
@@ -35,14 +41,15 @@ class SoakOptions:
     kill_every_s: float  # 0 for no kills
     hang_after_s: float
     seed: int
+    neighbour_every_s: float = 5.0  # the rest between two; 0 for no hostile neighbours
 
 
 def soak(model: str, serve_flags: list[str], options: SoakOptions) -> bool:
     """Prints what happened, and returns True if it found no problem."""
-    takes_images = read_spec(Checkpoint.open(model)).vision is not None
-    with LocalServer(model, *serve_flags) as server:
+    spec = read_spec(Checkpoint.open(model))
+    with LocalServer(model, "--allowed-media-domains", HOST, *serve_flags) as server:
         run = _Soak(server, options)
-        uvloop.run(run.drive(takes_images))
+        uvloop.run(run.drive(spec))
         if "Traceback" in server.log:
             run.problems.append(f"the server logged a traceback:\n{server.log[-4000:]}")
     return run.report()
@@ -59,20 +66,36 @@ class _Soak:
         self._restart_s: list[float] = []
         self._last_restart = 0  # as an index into the readings of memory
         self._began = 0.0
+        self._bystander = Bystander()
+        self._neighbour_running = False
         self._mean_latency_s = 0.1  # disconnects are spread over it, to hit every stage
 
-    async def drive(self, takes_images: bool) -> None:
-        options = self._options
-        async with Client(self._server.base_url, options.hang_after_s) as client:
+    async def drive(self, spec: ModelSpec) -> None:
+        options, port = self._options, self._server.port
+        async with (
+            Client(self._server.base_url, options.hang_after_s) as client,
+            ImageHost() as host,
+        ):
             context = (await client.models())[0]["max_model_len"]
-            traffic = Traffic(options.seed, context, takes_images)
+            traffic = Traffic(options.seed, context, takes_images=bool(spec.vision))
+            images = host if spec.vision else None
+            neighbours = Neighbours(client, port, context, spec.decoder.vocab_size, images)
+            messages = with_urls(images.thumbnail_url) if images else user_turn("Tell me a story.")
+            standing_by = Case("bystander", {"messages": messages} | FIELDS)
+            self._check_reply(standing_by, await client.ask(standing_by.body))  # fills the caches
             self._began = time.monotonic()
             killer = asyncio.create_task(self._kill_periodically())
             watcher = asyncio.create_task(self._watch_memory())
-            await asyncio.gather(*(self._client(client, traffic) for _ in range(options.clients)))
+            await asyncio.gather(
+                self._stand_by(client, standing_by),
+                self._harass(neighbours),
+                *(self._client(client, traffic) for _ in range(options.clients)),
+            )
+            if self._server.process.poll() is not None:
+                self.problems.append(f"the server exited:\n{self._server.log[-2000:]}")
             for task in (killer, watcher):
                 task.cancel()
-                # These fail too if the server has exited, which the clients have reported.
+                # These fail too if the server has exited, which is reported above.
                 with suppress(asyncio.CancelledError, psutil.Error, StartupError):
                     await task
             await self._check_idle(client.session)
@@ -81,11 +104,11 @@ class _Soak:
         by_time = (time.monotonic() - self._began) / self._options.duration_s
         return max(by_time, self._counts["requests"] / self._options.requests)
 
+    def _goes_on(self) -> bool:
+        return self._share_done() < 1 and self._server.process.poll() is None
+
     async def _client(self, client: Client, traffic: Traffic) -> None:
-        while self._share_done() < 1:
-            if self._server.process.poll() is not None:
-                self.problems.append(f"the server exited:\n{self._server.log[-2000:]}")
-                return
+        while self._goes_on():
             case = traffic.next()
             self._counts.update({"requests": 1, "new images": case.new_images})
             case.new_images = 0
@@ -100,6 +123,26 @@ class _Soak:
             else:
                 self._mean_latency_s += (reply.ended_at - reply.sent_at - self._mean_latency_s) / 50
                 self._check_reply(case, reply)
+
+    async def _stand_by(self, client: Client, case: Case) -> None:
+        while self._goes_on() or self._neighbour_running:
+            reply = await client.ask(case.body)
+            self._bystander.record(reply)
+            self._check_reply(case, reply)
+
+    async def _harass(self, neighbours: Neighbours) -> None:
+        for name, neighbour in cycle(neighbours.by_name.items()):
+            await asyncio.sleep(self._options.neighbour_every_s)
+            if not (self._options.neighbour_every_s and self._goes_on()):
+                return
+            self._counts["hostile neighbours"] += 1
+            self._neighbour_running = True
+            try:
+                with self._bystander.beside(name), suppress(ConnectionRefusedError):
+                    failures = {reply.failure for reply in await neighbour() if reply.failure}
+                    self.problems += [f"{name} got {failure}" for failure in failures]
+            finally:
+                self._neighbour_running = False
 
     def _check_reply(self, case: Case, reply: Reply) -> None:
         failure = reply.failure
@@ -128,8 +171,9 @@ class _Soak:
                 self._server.processes()[name].kill()
                 self._counts["kills"] += 1
             began = time.monotonic()
-            await asyncio.sleep(0.5)  # until the supervisor notices, /health still gives 200
-            await asyncio.to_thread(self._server.wait_until_ready, self._options.hang_after_s)
+            with self._bystander.beside(RESTART):
+                await asyncio.sleep(0.5)  # until the supervisor notices, /health still gives 200
+                await asyncio.to_thread(self._server.wait_until_ready, self._options.hang_after_s)
             self._restart_s.append(time.monotonic() - began)
             self._last_restart = len(self._memory)
 
@@ -175,6 +219,7 @@ class _Soak:
     def report(self) -> bool:
         if self._restart_s:
             print(f"Longest wait for a restart: {max(self._restart_s):.1f} s")
+        Console().print(*self._bystander.report())
         self._check_memory()
         for problem in self.problems[:MAX_PROBLEMS_SHOWN]:
             print(f"Problem: {problem}")

@@ -18,7 +18,7 @@ class Device(Message, frozen=True, kw_only=True):
     numerics: Numerics
     kernels: str
     free_bytes: int
-    step_flops: float  # the vision work that one step may take without visibly stalling streams
+    step_flops: float  # the work that one step may take without visibly stalling streams
     address: tuple[str, int] = ("", 0)  # of the rendezvous, where rank 0 awaits the others
 
 
@@ -39,6 +39,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     encoder_cache_tokens: int = 0
     # A longer prompt gets its own RoPE base, and shares KV blocks only with equally long prompts.
     dynamic_rope_from: int | None = None
+    prefill_tokens_while_streaming: int | None = None  # in a step, if fewer than `step_tokens`
+    costly_positions: int | None = None  # attending to this many costs as much as the linear layers
 
 
 class Vocabulary(Struct, frozen=True):

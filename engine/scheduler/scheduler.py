@@ -30,6 +30,7 @@ from ..protocol import (
 from .blocks import BlockPool, blocks_for
 from .encoder_planner import EncoderPlanner
 from .grammars import GrammarCompiles
+from .prefill import chunk_lengths
 from .prefix_cache import PrefixCache
 from .request import Request, RunningRequest
 from .speculation import drafts_for
@@ -225,24 +226,27 @@ class Scheduler:
         return run
 
     def _schedule_chunks(self, runs: list[RunningRequest]) -> dict[RunningRequest, Chunk]:
-        """Shares out the token budget: one for each run that is ready, the rest by rank."""
+        """One token for each run that is ready, and the rest of the budget for prefills."""
         ready_until = self._encoder.ready_until()
         runs = [run for run in runs if run.num_scheduled < ready_until.get(run, run.num_needed)]
-        spare = self._limits.step_tokens - len(runs)
-        chunks, prefills, prefill_tokens = {}, 0, 0
+        wanted = {
+            run: ready_until.get(run, run.num_needed) - run.num_scheduled
+            for run in runs
+            if run.num_scheduled < run.request.prompt_length
+            or run.num_scheduled + 1 < run.num_needed
+        }
+        lengths = chunk_lengths(wanted, len(runs) - len(wanted), self._limits) if wanted else {}
+        for run, length in lengths.items():
+            self._encoder.unpin_before(run, run.num_scheduled + length)
+        chunks = {}
         for run in runs:
-            request, start, stop = run.request, run.num_scheduled, run.num_needed
-            if start < request.prompt_length or stop > start + 1:
-                stop = min(ready_until.get(run, stop), start + 1 + spare)
-                spare -= stop - start - 1
-                prefills, prefill_tokens = prefills + 1, prefill_tokens + stop - start
-                self._encoder.unpin_before(run, stop)
-            chunks[run] = Chunk(run.row, start, stop, run.unsent_blocks)
+            stop = run.num_scheduled + lengths.get(run, 1)
+            chunks[run] = Chunk(run.row, run.num_scheduled, stop, run.unsent_blocks)
             run.num_scheduled, run.unsent_blocks = stop, ()
-            if stop == run.num_needed < request.max_length - 1:
+            if stop == run.num_needed < run.request.max_length - 1:
                 run.num_needed += 1
-        self._counts.prefill_tokens += prefill_tokens
-        self._counts.decode_tokens += len(runs) - prefills
+        self._counts.prefill_tokens += sum(lengths.values())
+        self._counts.decode_tokens += len(runs) - len(lengths)
         return chunks
 
     def _with_draft(self, run: RunningRequest, chunk: Chunk, draft: list[int]) -> Chunk:

@@ -78,7 +78,7 @@ def plan_memory(
     if measured_bytes:
         activations = measured_bytes - weights
     media = limits.encoder_cache_tokens * spec.embedding_width * device.numerics.activation_bytes
-    if spec.vision and not device.is_gpu:  # the frontend and the core each hold a request's pixels
+    if spec.vision and not device.is_gpu:
         # Pixels are in the frontend and in the core until their prefill, and files are kept after.
         media += int((3 * config.media_memory_gb + config.mm_processor_cache_gb) * GIB / ranks)
     room -= activations + media

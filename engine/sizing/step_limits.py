@@ -12,6 +12,8 @@ CPU_STEP_SEQUENCES, GPU_STEP_SEQUENCES = 64, 256
 # The ratio of compute to memory bandwidth: the tokens computed in the time it takes to read the
 # weights. It sets the cost of a draft token.
 CPU_STEP_COST_TOKENS, GPU_STEP_COST_TOKENS = 12, 128
+MIN_CPU_PREFILL_TOKENS = 4 * CPU_STEP_COST_TOKENS  # with fewer, reading the weights would dominate
+CPU_ATTENTION_SLOWDOWN = 2  # for each operation: it is in float32, and linear layers in integers
 MAX_STEP_PATCHES = 1 << 16
 IDLE_VISION_FACTOR = 4  # when no request is decoding, a step may do this much more vision work
 # Decode-only steps between encoder steps. Each is some 50 times shorter, so images barely slow.
@@ -23,6 +25,11 @@ def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> L
     on_gpu = device.is_gpu
     tokens = config.max_num_batched_tokens or (GPU_STEP_TOKENS if on_gpu else CPU_STEP_TOKENS)
     sequences = config.max_num_seqs or (GPU_STEP_SEQUENCES if on_gpu else CPU_STEP_SEQUENCES)
+    decoder, flops = spec.decoder, device.step_flops * config.tensor_parallel_size
+    token_flops = 2 * sum(half.weight_count(0, 1) for half in decoder.halves)
+    position_flops = 4 * sum(each.heads * each.head_dim for each in decoder.attentions)
+    position_cost = position_flops * (1 if on_gpu else CPU_ATTENTION_SLOWDOWN)
+    prefill_tokens = max(int(flops / token_flops), MIN_CPU_PREFILL_TOKENS)
     limits = Limits(
         max_model_len=0,
         kv_blocks=0,
@@ -30,11 +37,14 @@ def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> L
         step_sequences=min(sequences, tokens),
         draft_tokens=config.num_speculative_tokens,
         step_cost_tokens=GPU_STEP_COST_TOKENS if on_gpu else CPU_STEP_COST_TOKENS,
-        dynamic_rope_from=spec.decoder.dynamic_rope_from,
+        dynamic_rope_from=decoder.dynamic_rope_from,
+        prefill_tokens_while_streaming=(
+            None if on_gpu or config.max_num_batched_tokens else prefill_tokens
+        ),
+        costly_positions=max(token_flops // position_cost, tokens),
     )
     if not (vision := spec.vision):
         return limits
-    flops = device.step_flops * config.tensor_parallel_size
     patches = config.max_num_batched_patches or int(flops / (2 * vision.parameters))
     embedding_bytes = spec.embedding_width * device.numerics.activation_bytes
     cache_tokens = int(config.encoder_cache_gb * 2**30 / embedding_bytes)

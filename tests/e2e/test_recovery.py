@@ -242,7 +242,14 @@ def test_children_exit_when_the_frontend_is_killed(tiny_vlm, faults, tmp_path):
 @pytest.mark.slow
 def test_a_short_soak(tiny_vlm, capsys):
     options = SoakOptions(
-        duration_s=15, requests=10_000, clients=8, kill_every_s=4, hang_after_s=120, seed=0
+        duration_s=15,
+        requests=10_000,
+        clients=8,
+        kill_every_s=4,
+        hang_after_s=120,
+        seed=0,
+        neighbour_every_s=0.1,
     )
     assert soak(tiny_vlm, ["--kv-cache-gb", "0.0002", "--encoder-cache-gb", "0.0001"], options)
-    assert " kills" in capsys.readouterr().out
+    report = capsys.readouterr().out
+    assert all(text in report for text in (" kills", " hostile neighbours", "longest pause"))

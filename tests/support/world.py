@@ -71,6 +71,8 @@ class World:
             step_tokens=sequences + rng.choice([0, 5, 30, 200]),
             draft_tokens=rng.choice([0, 2, 15, 15]),
             step_cost_tokens=rng.choice([12, 1000]),
+            prefill_tokens_while_streaming=rng.choice([None, 3]),
+            costly_positions=rng.choice([None, 20]),
             step_items=rng.randint(1, 4),
             step_patches=patches * 4,
             step_patches_while_streaming=patches,

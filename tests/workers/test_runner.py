@@ -21,6 +21,7 @@ from vergence.engine.protocol import (
     Plan,
     Sampling,
     Shared,
+    TokenRules,
     Vocabulary,
 )
 from vergence.engine.specs import read_spec
@@ -30,9 +31,11 @@ from vergence.kernels.reference import ReferenceOps
 from vergence.kernels.select import select_ops
 from vergence.workers.hardware.devices import graph_buckets, require_gpus
 from vergence.workers.hardware.peak_memory import run_largest_encode, run_largest_prefill
+from vergence.workers.hardware.transfer import upload
 from vergence.workers.models import load_network
 from vergence.workers.ranks import Ranks
 from vergence.workers.runner import Runner
+from vergence.workers.sampling import token_rules
 from vergence.workers.sampling.grammar import Grammars
 
 LIMITS = Limits(
@@ -175,3 +178,15 @@ def test_an_unusable_gpu_stops_start_up(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(StartupError, match=r"NVIDIA driver.*--device cpu"):
         require_gpus(1)
+
+
+def test_token_rules_are_uploaded_once_for_all_rows_and_steps(tiny_vlm, monkeypatch):
+    uploads = []
+    monkeypatch.setattr(token_rules, "upload", lambda *x: uploads.append(x) or upload(*x))
+    runner = runner_factory(tiny_vlm, ReferenceOps(), [])()
+    sampling = Sampling(max_tokens=9, token_rules=pack_rules({4: 100}))
+    rows = [NewRow(row, [7], 1, [], sampling) for row in range(3)]
+    runner.launch(Plan(new_rows=rows, chunks=[Chunk(row, 0, 1, [row]) for row in range(3)]))
+    step = runner.launch(Plan(chunks=[Chunk(row, 1, 2) for row in range(3)]))
+    assert [sample.token for (sample,) in step.result().samples] == [4, 4, 4]
+    assert len(uploads) == len(TokenRules.__struct_fields__)

@@ -317,3 +317,34 @@ def test_a_prediction_is_drafted_and_changes_no_token():
         tokens, accepted = run(prediction)
         assert tokens == answer
         assert accepted >= least
+
+
+def chunk_sizes(step):
+    return [chunk.stop - chunk.start for chunk in step.plan.chunks]
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_s_prefill():
+    bench = Bench()
+    bench.add(0, [1] * 2000)
+    bench.step()
+    bench.add(1, [2] * 60)
+    assert [bench.step()[1] for _ in range(2)] == [[], [1]]
+
+
+def test_equal_prompts_are_prefilled_in_order():
+    bench = Bench()
+    for number in range(3):
+        bench.add(number, [number] * 200)
+    assert chunk_sizes(bench.step()[0]) == [62, 1, 1]
+
+
+def test_chunks_shrink_as_attention_grows_and_while_a_stream_runs():
+    bench = Bench(costly_positions=128, prefill_tokens_while_streaming=9)
+    bench.add(0, [1] * 1200, max_tokens=99)
+    sizes = [chunk_sizes(bench.step()[0])[0] for _ in range(40)]
+    assert sizes[:2] == [64, 64]
+    assert all(size * sum(sizes[:index]) <= 72 * 128 for index, size in enumerate(sizes))
+    while not bench.step()[1]:
+        pass
+    bench.add(1, [2] * 100)
+    assert chunk_sizes(bench.step()[0]) == [1, 10]
