@@ -7,8 +7,7 @@ from typing import Any, Self
 import msgspec
 
 from .errors import StartupError
-from .hub import OnBytes, download_newest, record_revision
-from .hub import download as _download
+from .hub import OnBytes, download, download_newest, record_revision
 
 SETTINGS_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 WEIGHTS_FILES = [  # in transformers' order of preference
@@ -89,11 +88,11 @@ class Checkpoint(msgspec.Struct, frozen=True):
         for file in WEIGHTS_FILES:
             if not file.endswith(".json"):  # indexes came with the settings
                 # The client warns if nothing matches, and config.json always does.
-                _download(self.name, [file, "config.json"], on_bytes, self.commit)
+                download(self.name, [file, "config.json"], on_bytes, self.commit)
             if self._files_of(file):
                 break
         if shards := self._missing_weights():
-            _download(self.name, shards, on_bytes, self.commit)
+            download(self.name, shards, on_bytes, self.commit)
 
     def _files_of(self, file: str) -> list[str]:
         """The shards that an index lists, or the file itself. Empty if it is absent."""

@@ -42,8 +42,9 @@ def test_an_hours_load_neither_falls_silent_nor_floods(clock, caplog):
 
 def test_a_real_download_reports_its_bytes_and_draws_no_bar(tmp_path):
     script = f"""
-from vergence.engine.checkpoint import Checkpoint, _download
-print(_download({SMOLLM!r}, ["tokenizer.json"], print))
+from vergence.engine.checkpoint import Checkpoint
+from vergence.engine.hub import download
+print(download({SMOLLM!r}, ["tokenizer.json"], print))
 Checkpoint.open({SMOLLM!r})
 """
     env = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
