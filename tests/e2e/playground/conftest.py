@@ -5,7 +5,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.prerequisites import require
 
-from .tab import NOT_LOCALHOST, TIMEOUT_MS, fill_settings, visit, wait_until_ready
+from .tab import NOT_LOCALHOST, TIMEOUT_MS, fill_settings, fresh_url, visit, wait_until_ready
 
 CHROMIUM = shutil.which("chromium")
 FLAGS = [
@@ -15,7 +15,8 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
     "--no-proxy-server",
-    f"--host-resolver-rules=MAP {NOT_LOCALHOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    f"--host-resolver-rules=MAP {NOT_LOCALHOST} 127.0.0.1, MAP *.localhost 127.0.0.1, "
+    "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
 
@@ -26,6 +27,12 @@ def browser():
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
 
 
+@pytest.fixture(scope="package")
+def desktop(browser):
+    """Tests share a window, which a blank tab keeps open: a new one costs a second of CPU."""
+    return browser.new_context().new_page().context
+
+
 @pytest.fixture(autouse=True)
 def patience(request):
     """Regression tests are also run on old releases, where each must wait in vain once."""
@@ -34,8 +41,8 @@ def patience(request):
 
 
 @pytest.fixture
-def page(browser, server):
-    with visit(browser, f"{server.url}/") as opened:
+def page(desktop, server):
+    with visit(desktop, fresh_url(server)) as opened:
         wait_until_ready(opened)
         fill_settings(opened, temperature=0, max_tokens=8)
         yield opened

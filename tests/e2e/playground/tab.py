@@ -1,6 +1,7 @@
 """Opens the playground in a tab, and does there what a user does."""
 
 from contextlib import contextmanager
+from uuid import uuid4
 
 from playwright.sync_api import expect
 
@@ -17,30 +18,40 @@ DISPATCH_FILES = """async ([type, files]) => {
 }"""
 
 
+def fresh_url(server):
+    """The page under a new loopback name, so that it starts with empty storage."""
+    return f"http://{uuid4().hex}.localhost:{server.port}/"
+
+
 @contextmanager
-def visit(browser, url, upstream=None, script=None, **device):
+def visit(context, url, upstream=None, script=None):
     """Opens a tab, and fails on any script error or any request outside `url`.
 
     With `upstream`, requests under `url` are forwarded there, as a reverse proxy would do.
     `script` runs before the page's own.
     """
-    with browser.new_context(**device) as context:
-        page = context.new_page()
-        page.set_default_timeout(TIMEOUT_MS)
-        page.errors, page.sent, crashes, urls = [], [], [], []
-        page.on("pageerror", crashes.append)
-        page.on("console", lambda line: line.type == "error" and page.errors.append(line.text))
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("request", lambda it: it.url.endswith(CHAT) and page.sent.append(it.post_data_json))
-        if upstream:
-            page.route("**", lambda it: it.continue_(url=it.request.url.replace(url, upstream)))
-        if script:
-            page.add_init_script(script)
-        page.goto(url)
+    earlier_tabs = set(context.pages)
+    page = context.new_page()
+    page.set_default_timeout(TIMEOUT_MS)
+    page.errors, page.sent, crashes, urls = [], [], [], []
+    page.on("pageerror", crashes.append)
+    page.on("console", lambda line: line.type == "error" and page.errors.append(line.text))
+    page.on("request", lambda request: urls.append(request.url))
+    page.on("request", lambda it: it.url.endswith(CHAT) and page.sent.append(it.post_data_json))
+    if upstream:
+        page.route("**", lambda it: it.continue_(url=it.request.url.replace(url, upstream)))
+    if script:
+        page.add_init_script(script)
+    page.goto(url)
+    try:
         yield page
-        assert not crashes
-        assert not [error for error in page.errors if "Failed to load resource" not in error]
-        assert not [each for each in urls if not each.startswith((url, upstream or url, "data:"))]
+    finally:
+        context.set_offline(False)
+        for tab in set(context.pages) - earlier_tabs:
+            tab.close()
+    assert not crashes
+    assert not [error for error in page.errors if "Failed to load resource" not in error]
+    assert not [each for each in urls if not each.startswith((url, upstream or url, "data:"))]
 
 
 def fill_settings(page, **settings):

@@ -197,8 +197,8 @@ def test_a_refused_question_is_restored_with_the_reason(page, tmp_path):
     assert len(page.sent[-1]["messages"]) == 1
 
 
-def test_copied_code_runs_and_copying_works_on_plain_http(browser, server, web):
-    with visit(browser, f"http://{NOT_LOCALHOST}:{server.port}/") as page:
+def test_copied_code_runs_and_copying_works_on_plain_http(desktop, server, web):
+    with visit(desktop, f"http://{NOT_LOCALHOST}:{server.port}/") as page:
         assert page.evaluate("navigator.clipboard") is None
         expect(page.locator("#model")).to_have_text("tiny")
         fill_settings(page, system=HARD_TO_QUOTE, temperature=0, max_tokens=8)
@@ -228,8 +228,8 @@ def test_copied_code_runs_and_copying_works_on_plain_http(browser, server, web):
     assert run_code([sys.executable], python) == f"{text}\n"
 
 
-def test_it_works_behind_a_path_prefix_and_on_a_phone(browser, server):
-    with visit(browser, f"{server.url}/models/tiny/", upstream=f"{server.url}/") as page:
+def test_it_works_behind_a_path_prefix_and_on_a_phone(desktop, server):
+    with visit(desktop, f"{server.url}/models/tiny/", upstream=f"{server.url}/") as page:
         page.set_viewport_size({"width": 360, "height": 640})
         page.get_by_role("button", name="Engine & settings").click()
         fill_settings(page, max_tokens=8)
@@ -251,7 +251,11 @@ def test_a_server_with_a_key_while_loading_full_and_killed(browser, tiny_vlm, fa
     try:
         wait_for(lambda: "worker 0" in server.processes())
         server.processes()["worker 0"].suspend()
-        with visit(browser, f"{server.url}/") as page, http(server) as web:
+        with (
+            browser.new_context() as context,
+            visit(context, f"{server.url}/") as page,
+            http(server) as web,
+        ):
             web.headers["authorization"] = f"Bearer {KEY}"
             enter_a_wrong_key_and_the_right_one(page)
             ask_while_loading(page, server)

@@ -10,6 +10,7 @@ from .tab import (
     converse,
     dispatch_files,
     fill_settings,
+    fresh_url,
     hold_next_request,
     send,
     visit,
@@ -30,9 +31,16 @@ DOUBLE_TAP = """(node) => {
 }"""
 
 
+@pytest.fixture(scope="module")
+def phone(browser):
+    with browser.new_context(viewport=UPRIGHT, is_mobile=True, has_touch=True) as context:
+        context.new_page()  # keeps the window open
+        yield context
+
+
 @pytest.fixture
-def page(browser, server):
-    with visit(browser, f"{server.url}/", viewport=UPRIGHT, is_mobile=True, has_touch=True) as page:
+def page(phone, server):
+    with visit(phone, fresh_url(server)) as page:
         wait_until_ready(page)
         button(page, "Engine & settings").click()
         fill_settings(page, temperature=0, max_tokens=8)

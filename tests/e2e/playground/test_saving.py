@@ -16,6 +16,7 @@ from .tab import (
     converse,
     fill_settings,
     finished,
+    fresh_url,
     hold_next_request,
     pick,
     send,
@@ -34,6 +35,12 @@ FILL_STORAGE = """() => {
         try { sessionStorage.setItem(size, "x".repeat(size)); } catch {}
     }
 }"""
+COUNT_STORED_IMAGES = """() => new Promise((resolve) => {
+    indexedDB.open("vergence-images").onsuccess = ({ target }) => {
+        const counting = target.result.transaction("urls").objectStore("urls").count();
+        counting.onsuccess = () => resolve(counting.result);
+    };
+})"""
 WOULD_ASK_TO_STAY = "() => !dispatchEvent(new Event('beforeunload', { cancelable: true }))"
 
 
@@ -116,15 +123,15 @@ def test_an_image_that_no_tab_has_used_for_a_week_is_deleted_and_reported_lost(p
     later = page.context.new_page()
     later.add_init_script(f"localStorage.clear(); Date.now = () => {time.time() + 8 * 86400}e3")
     later.goto(page.url)
-    wait_for(lambda: "base64" not in str(page.context.storage_state(indexed_db=True)))
+    wait_for(lambda: later.evaluate(COUNT_STORED_IMAGES) == 0)
     reload(page)
     expect(page.locator(".refused")).to_contain_text("did not keep this image")
     converse(page, "Two")
     assert page.sent[-1]["messages"][0]["content"] == "One"
 
 
-def test_with_storage_blocked_the_chat_works_and_warns(browser, server):
-    with visit(browser, f"{server.url}/", script=BLOCK_STORAGE) as page:
+def test_with_storage_blocked_the_chat_works_and_warns(desktop, server):
+    with visit(desktop, fresh_url(server), script=BLOCK_STORAGE) as page:
         wait_until_ready(page)
         expect(page.locator("#unsaved")).to_be_hidden()
         fill_settings(page, max_tokens=8)
