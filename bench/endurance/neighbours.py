@@ -33,6 +33,7 @@ class Neighbours:
             "a whole logit_bias, 3 prompts, n=128": self._logit_bias,
             "32 streams with top_logprobs=20": self._logprobs,
             "a new schema of 3,000 fields": self._schema,
+            "a regex with slow masks, n=64": self._slow_masks,
             "64 stop strings of 1,024 characters": self._stop_strings,
             "a prompt that fills the context": self._long_prompt,
             "32 MiB of text": self._huge_text,
@@ -61,6 +62,11 @@ class Neighbours:
         schema = {"type": "object", "properties": fields, "required": list(fields)}
         body = {"messages": user_turn("Hello"), "max_tokens": 16, "guided_json": schema}
         return [await self._client.ask(body)]
+
+    async def _slow_masks(self) -> list[Reply]:
+        body = {"prompt": self._tag(), "guided_regex": "[a-z ]*[aeiou][a-z ]{40}", "n": 64}
+        await self._client.ask(body | {"max_tokens": 16})
+        return []
 
     async def _stop_strings(self) -> list[Reply]:
         """The answer is one letter over and over, which begins every one of them."""

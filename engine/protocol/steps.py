@@ -62,3 +62,4 @@ class StepResult(Message, frozen=True):
     samples: list[list[Sample] | Fault]  # for each chunk
     encoder_s: float = 0.0
     compiled: Sequence[bool] = ()  # for each of the plan's grammars
+    slow_masks: dict[int, float] = field(default_factory=dict)  # seconds, for each row that had one

@@ -29,7 +29,7 @@ from ..protocol import (
 )
 from .blocks import BlockPool, blocks_for
 from .encoder_planner import EncoderPlanner
-from .grammars import GrammarCompiles
+from .grammars import GrammarCompiles, SlowMasks
 from .prefill import chunk_lengths
 from .prefix_cache import PrefixCache
 from .request import Request, RunningRequest
@@ -57,6 +57,7 @@ class Scheduler:
         self._prefix_cache = PrefixCache(self._pool, prefix_caching)
         self._encoder = EncoderPlanner(limits)
         self._grammars = GrammarCompiles()
+        self._slow_masks = SlowMasks()
         # Both lists are in order of rank.
         self._waiting: list[Request] = []
         self._running: list[RunningRequest] = []
@@ -126,6 +127,7 @@ class Scheduler:
             self._step_with_drafts = None
         self._count(step.plan, result)
         self._grammars.record(step.plan.grammars, result.compiled)
+        self._slow_masks.record(step.runs, result.slow_masks)
         outputs, encoder_s = [], dict.fromkeys(self._prefilling, result.encoder_s)
         for run, chunk, samples in zip(step.runs, step.plan.chunks, result.samples, strict=True):
             if run.ended:
@@ -229,6 +231,7 @@ class Scheduler:
         """One token for each run that is ready, and the rest of the budget for prefills."""
         ready_until = self._encoder.ready_until()
         runs = [run for run in runs if run.num_scheduled < ready_until.get(run, run.num_needed)]
+        runs = self._slow_masks.take_turns(runs)
         wanted = {
             run: ready_until.get(run, run.num_needed) - run.num_scheduled
             for run in runs
@@ -303,6 +306,7 @@ class Scheduler:
         self._pool.release(run.block_table)
         self._prefix_cache.release(run)
         self._encoder.release(run)
+        self._slow_masks.forget(run)
 
 
 def _new_row(run: RunningRequest) -> NewRow:

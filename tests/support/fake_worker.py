@@ -83,7 +83,8 @@ class FakeWorker:
         assert sum(chunk.stop - chunk.start for chunk in plan.chunks) <= self.limits.step_tokens
         assert sum(1 + len(chunk.draft) for chunk in plan.chunks) <= self.limits.step_sequences
         samples = [self._check_draft(chunk) for chunk in plan.chunks]
-        return StepResult(samples, compiled=list(map(self._is_compiled, plan.grammars)))
+        slow = {x.row: 0.03 for x in plan.chunks if self.rows[x.row].request.sampling.grammar}
+        return StepResult(samples, 0, list(map(self._is_compiled, plan.grammars)), slow)
 
     def _is_compiled(self, grammar):
         return self.compiles[grammar] >= self.compile_steps

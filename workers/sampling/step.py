@@ -14,6 +14,8 @@ from ..rows import Row, RowTable
 from .grammar import Grammars, Masks
 from .sampler import sample
 
+SLOW_MASK_S = 0.001  # the scheduler limits how many slower ones a step has
+
 Outcome = Sample | Fault | None  # of one row of logits; None if nothing is sampled from it
 
 
@@ -26,6 +28,7 @@ class PendingStep:
     def __init__(self, download: Download) -> None:
         self._download = download
         self._result: StepResult | None = None
+        self._slow_masks: dict[int, float] = {}
 
     def done(self) -> bool:
         return self._download.done()
@@ -34,7 +37,7 @@ class PendingStep:
         """Waits for the device. Safe to call again."""
         if self._result is None:
             samples, encoder_s = self._read(), self.encoding.seconds() if self.encoding else 0
-            self._result = StepResult(samples, encoder_s, self.compiled)
+            self._result = StepResult(samples, encoder_s, self.compiled, self._slow_masks)
         return self._result
 
     def _read(self) -> list[list[Sample] | Fault]:
@@ -72,6 +75,9 @@ class SamplingStep(PendingStep):
             sampled = _sample_with_logprobs(logits, self._positions, self._masks, ranks)
             table.append([chunk for chunk, _ in sampling], sampled[0])
         super().__init__(Download(logits.device, finite, *sampled))
+        for chunk, row in sampling if drafts else ():
+            if row.grammar and row.grammar.mask_s > SLOW_MASK_S:
+                self._slow_masks[chunk.row] = row.grammar.mask_s
 
     def _read(self) -> list[list[Sample] | Fault]:
         outcomes, results, start = self._outcomes(), [], 0

@@ -348,3 +348,12 @@ def test_chunks_shrink_as_attention_grows_and_while_a_stream_runs():
         pass
     bench.add(1, [2] * 100)
     assert chunk_sizes(bench.step()[0]) == [1, 10]
+
+
+def test_runs_with_slow_masks_take_turns_and_others_go_every_step():
+    bench, grammar = Bench(), Shared("slow")
+    for number in range(7):
+        bench.add(number, [1], grammar=grammar if number else None, max_tokens=99)
+    for _ in range(3):
+        bench.step()
+    assert [bench.step()[1] for _ in range(4)] == [[0, 1, 2], [0, 3, 4], [0, 5, 6], [0, 1, 2]]

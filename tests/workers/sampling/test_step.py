@@ -70,3 +70,14 @@ def test_a_batch_gives_each_row_its_own_masks():
     *results, invalid = SamplingStep(logits, chunks, table, GRAMMARS, Ranks()).result().samples
     assert [[each.token for each in result] for result in results] == [[], [X, Y], [UNNAMED], [Y]]
     assert invalid == "grammar"
+
+
+@pytest.mark.parametrize(("threshold_s", "reported"), [(-1, [1]), (60, [])])
+def test_rows_with_slow_masks_are_reported(monkeypatch, threshold_s, reported):
+    monkeypatch.setattr("vergence.workers.sampling.step.SLOW_MASK_S", threshold_s)
+    table = RowTable(LIMITS, torch.device("cpu"))
+    for row, grammar in enumerate([None, GRAMMARS.start(Shared('start: "x"'), [])]):
+        table.assign(NewRow(row, [Z], 1, [], Sampling(max_tokens=1)), np.arange(2)[None], grammar)
+    chunks, logits = [Chunk(0, 0, 1), Chunk(1, 0, 1)], torch.zeros(2, UNNAMED + 1)
+    result = SamplingStep(logits, chunks, table, GRAMMARS, Ranks()).result()
+    assert list(result.slow_masks) == reported
