@@ -43,8 +43,12 @@ class Threads:
                 if self._closed:
                     raise shutting_down()
                 work = asyncio.wrap_future(self._executor.submit(function, *arguments))
-            # A thread cannot be interrupted, so its turn may outlast the caller.
-            work.add_done_callback(lambda _: turn.release())
+
+            def finished(_: object) -> None:
+                turn.release()
+                work.exception()  # marks it as retrieved, in case the caller was cancelled
+
+            work.add_done_callback(finished)  # a thread cannot be interrupted, so it keeps its turn
             return await asyncio.shield(work)
 
     def close(self) -> None:

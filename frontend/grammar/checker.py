@@ -4,6 +4,7 @@ A long chain of references overflows llguidance's stack, and some schemas take i
 """
 
 import asyncio
+import math
 import signal
 from functools import partial
 
@@ -18,6 +19,7 @@ from ..threads import input_deadline
 from .messages import CheckGrammar, LoadVocabulary, Reply, Verdict
 
 MAX_CACHED_VERDICTS = 4096
+MAX_EXPRESS_BYTES = 32 << 10  # a longer grammar might keep the spare process busy for long
 REPLY_TIMEOUT_S = 60.0  # the process limits its own CPU time; this is for one that is frozen
 # The signals by which the limits in main.py end the process, and what each says of the grammar.
 FATAL_SIGNALS: dict[int | None, str] = {
@@ -49,10 +51,9 @@ class GrammarChecker:
             return verdict
         if self._closed:
             raise shutting_down()
+        cost = len(grammar) if len(grammar) <= MAX_EXPRESS_BYTES else math.inf
         async with input_deadline():
-            check = await self._pool.assign(
-                partial(self._check, digest, grammar), None, len(grammar)
-            )
+            check = await self._pool.assign(partial(self._check, digest, grammar), None, cost)
             # A check that has begun outlives its request: stopping it would cost a new process.
             verdict = await asyncio.shield(check)
         if verdict is None:

@@ -21,7 +21,7 @@ async def main(socket):
 """
 
 
-@pytest.mark.parametrize("module", ["crashes", "has_a_child"])
+@pytest.mark.parametrize("module", ["crashes", pytest.param("has_a_child", marks=pytest.mark.slow)])
 async def test_all_that_a_crashing_child_wrote_is_logged(tmp_path, monkeypatch, capfd, module):
     (tmp_path / "crashes.py").write_text(CRASHES)
     (tmp_path / "has_a_child.py").write_text(HAS_A_CHILD)

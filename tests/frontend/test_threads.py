@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import threading
 
 from vergence.engine.fair_queue import on_behalf_of
@@ -15,3 +16,18 @@ async def test_one_requests_slow_work_does_not_keep_another_waiting():
     resume.set()
     await asyncio.gather(*slow)
     threads.close()
+
+
+async def test_cancelled_work_keeps_its_thread_and_fails_silently(caplog):
+    threads, resume = Threads("test", size=1, spares=0), threading.Event()
+    cancelled = asyncio.create_task(threads.run(lambda: resume.wait(10) / 0))
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    await asyncio.wait([cancelled])
+    assert threads._queue.used == 1
+    resume.set()
+    del cancelled
+    await threads.run(gc.collect)
+    threads.close()
+    gc.collect()
+    assert not caplog.records

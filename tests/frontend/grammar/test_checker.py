@@ -119,14 +119,17 @@ async def test_a_cancelled_check_keeps_the_process_and_leaves_no_stale_reply(che
 async def test_a_slow_grammar_does_not_keep_a_quick_one_waiting(vocabulary):
     checker = Checker(vocabulary)
     check, process = await checker.frozen_in_a_check(lark('"slow"'))
+    large = asyncio.create_task(checker.find_problem(lark('"large"') + b" " * 40_000))
     assert await checker.find_problem(lark('"quick"')) == ""
-    assert not check.done()
+    await asyncio.sleep(0.05)
+    assert not check.done() and not large.done()
     process.kill()
-    assert await check == ""
+    assert await check == await large == ""
     await checker.close()
     assert not checker.processes()
 
 
+@pytest.mark.slow
 async def test_a_crash_while_idle_is_no_verdict(checker):
     (await checker.running_process()).send_signal(signal.SIGSEGV)
     await eventually(lambda: not checker._pool.processes[0]._child.alive)
