@@ -10,7 +10,7 @@ class Usage(Struct, frozen=True):
     completion_tokens: int  # of all choices
     cached_tokens: int  # of the prompt, served by the prefix cache
     image_tokens: int
-    reasoning_tokens: int = 0  # of the completion tokens
+    reasoning_tokens: int = 0  # of the completion tokens, those up to and including </think>
     # Draft tokens that were taken from `prediction`. Rejected ones are no part of the completion.
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
@@ -45,6 +45,7 @@ class Delta(Struct, kw_only=True):
     choice: int = 0
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     usage: Usage | None = None  # on the request's last delta
+    prompt_token_ids: list[int] | None = None  # on a choice's last delta, with return_token_ids
 
 
 class Answer(Delta, kw_only=True):
@@ -57,6 +58,7 @@ class Answer(Delta, kw_only=True):
         self.token_ids += delta.token_ids
         self.logprobs += delta.logprobs
         self.finish_reason = delta.finish_reason
+        self.prompt_token_ids = delta.prompt_token_ids
 
 
 class ImageCost(Struct, frozen=True):

@@ -54,6 +54,12 @@ def json_grammar(name: str, schema: Schema, lenient: bool = False) -> Subgrammar
     return {"name": name, "json_schema": schema | {"x-guidance": options}}
 
 
+def is_lenient(subgrammar: Subgrammar) -> bool:
+    return (
+        "json_schema" in subgrammar and subgrammar["json_schema"]["x-guidance"]["lenient"] is True
+    )
+
+
 def arguments_grammar(name: str, function: Function) -> Subgrammar:
     """A tool's arguments, as one JSON object."""
     schema = {"type": "object"} | (function.get("parameters") or NO_ARGUMENTS)

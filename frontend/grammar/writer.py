@@ -13,11 +13,24 @@ from ..params.tool_choice import ToolUse
 from ..text.reasoning import Reasoning
 from ..text.tags import END_THINK, THINK
 from ..text.tokenizer import Tokenizer
+from ..threads import input_deadline
 from ..tool_formats import hermes
 from .checker import GrammarChecker
-from .rules import ANY_TEXT, ROOT, Subgrammar, TagRules, json_grammar, lark_grammar, quoted
+from .rules import (
+    ANY_TEXT,
+    ROOT,
+    Subgrammar,
+    TagRules,
+    is_lenient,
+    json_grammar,
+    lark_grammar,
+    quoted,
+)
+from .schemas import find_too_wide, relax
 
 MAX_GRAMMAR_BYTES = 1 << 20
+NOT_STRICT = 'To enforce only what can be, set "strict": false.'
+LENIENT = 'To enforce only what can be, put "x-guidance": {"lenient": true} in the schema.'
 
 
 class GrammarWriter:
@@ -55,20 +68,44 @@ class GrammarWriter:
     async def _build_and_check(
         self, structure: Structure | None, tools: ToolUse, param: str
     ) -> str:
-        def build() -> bytes:
+        def build() -> list[Subgrammar]:
             if tools.functions or not structure:
                 answer = _structure_grammar("answer", structure) if structure else None
-                return _encode(hermes.call_grammar(tools, answer, self._tags))
-            return _encode([_structure_grammar(ROOT, structure)])
+                return hermes.call_grammar(tools, answer, self._tags)
+            return [_structure_grammar(ROOT, structure)]
 
         try:
-            grammar = await asyncio.to_thread(build)
-            _check_size(len(grammar))
+            subgrammars = await asyncio.to_thread(build)
+            grammar, problem = await self._check(subgrammars)
+            if problem and (lenient := list(filter(is_lenient, subgrammars))):
+                await self._relax(lenient)
+                grammar, problem = await self._check(subgrammars)
         except (ValueError, TypeError, RecursionError, msgspec.MsgspecError) as error:
             raise InvalidValue(f"{param} cannot be enforced: {error}", param) from None
-        if problem := await self._checker.find_problem(grammar):
-            raise InvalidValue(f"{param} cannot be enforced: {problem}", param)
-        return grammar.decode()
+        if not problem:
+            return grammar
+        if any("json_schema" in each and not is_lenient(each) for each in subgrammars):
+            has_strict = param.startswith(("tools", "response_format"))
+            problem += "\n" + (NOT_STRICT if has_strict else LENIENT)
+        raise InvalidValue(f"{param} cannot be enforced: {problem}", param)
+
+    async def _check(self, subgrammars: list[Subgrammar]) -> tuple[str, str]:
+        """The grammar's text, and why a worker could not use it; empty if it can."""
+        grammar = await asyncio.to_thread(_encode, subgrammars)
+        _check_size(len(grammar))
+        schemas = [each["json_schema"] for each in subgrammars if "json_schema" in each]
+        problem = await self._checker.find_problem(grammar)
+        return grammar.decode(), problem or await asyncio.to_thread(find_too_wide, schemas)
+
+    async def _relax(self, subgrammars: list[Subgrammar]) -> None:
+        async def compiles(schema: Schema) -> bool:
+            grammar = _encode([json_grammar(ROOT, schema, lenient=True)])
+            return not await self._checker.find_problem(grammar)
+
+        async with input_deadline():
+            schemas = await relax([each["json_schema"] for each in subgrammars], compiles)
+        for subgrammar, schema in zip(subgrammars, schemas, strict=True):
+            subgrammar["json_schema"] = schema
 
 
 def _structure_grammar(name: str, structure: Structure) -> Subgrammar:
@@ -77,7 +114,7 @@ def _structure_grammar(name: str, structure: Structure) -> Subgrammar:
         case "json":
             if isinstance(definition, str):
                 definition = msgspec.json.decode(definition, type=Schema)
-            return json_grammar(name, definition)
+            return json_grammar(name, definition, structure.lenient)
         case "regex":
             return lark_grammar(name, f"start: /{regex_to_lark(f'(?:{definition})')}/")
         case "choice":

@@ -11,10 +11,13 @@ import msgspec
 from blake3 import blake3
 from msgspec import Meta, Struct
 
+from ..errors import InvalidValue
 from .tool_choice import MAX_TOOLS, Tool, ToolChoice, ToolUse, choose_tools
-from .validation import convert
+from .validation import convert, without_numpy
 
 UNSET_IF_EMPTY = ("truncation", "mm_processor_kwargs", "media_io_kwargs", "chat_template_kwargs")
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class PromptFields(Struct, frozen=True, kw_only=True):
@@ -25,6 +28,7 @@ class PromptFields(Struct, frozen=True, kw_only=True):
     mm_processor_kwargs: dict[str, Any] | None = None
     media_io_kwargs: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    add_special_tokens: bool | None = None  # the BOS token; by default, only for a raw prompt
     cache_salt: str | None = None  # requests with different salts share nothing that is cached
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None  # the lowest goes first
 
@@ -39,11 +43,45 @@ class ChatFields(PromptFields, frozen=True, kw_only=True):
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
+    # These go to the chat template, which may have no use for them.
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    continue_final_message: bool | None = None
+    documents: list[dict[str, Any]] | None = None
+    enable_thinking: bool | None = None  # by default, any reasoning_effort but "none" enables it
+    reasoning_effort: ReasoningEffort | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
 
     @property
     def shown_tools(self) -> list[Tool] | None:
         """Those that go into the prompt. A model that sees tools calls them, allowed or not."""
-        return None if self.tool_choice == "none" else self.tools or None
+        if self.tool_choice == "none" or not self.tools:
+            return None
+        return [tool if "type" in tool else {"type": "function", **tool} for tool in self.tools]
+
+    def template_variables(self) -> dict[str, Any]:
+        """What the request tells the chat template. `chat_template_kwargs` has the last word."""
+        if self.continue_final_message and self.add_generation_prompt:
+            raise InvalidValue(
+                "continue_final_message leaves the last message open, and add_generation_prompt "
+                "starts a new one. Set only one of them to true.",
+                "continue_final_message",
+            )
+        thinks = self.enable_thinking
+        if thinks is None and self.reasoning_effort:
+            thinks = self.reasoning_effort != "none"
+        variables = {
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
+            "documents": self.documents,
+            "enable_thinking": thinks,
+            "reasoning_effort": self.reasoning_effort,
+            "verbosity": self.verbosity,
+        }
+        given = {name: value for name, value in variables.items() if value is not None}
+        given |= self.chat_template_kwargs or {}
+        if given.get("continue_final_message"):
+            given["add_generation_prompt"] = False
+        return given | {"tools": self.shown_tools}
 
     def tool_use(self) -> ToolUse:
         return choose_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
@@ -62,7 +100,8 @@ class Options(ChatFields, frozen=True, kw_only=True):
                 f"Unknown option {min(unknown)}. Sampling options go in SamplingParams."
             )
         # Programs write False or an empty value for "not set", and 0, 1 or None for a switch.
-        values = {k: v for k, v in keywords.items() if v or k not in UNSET_IF_EMPTY}
+        plain = without_numpy(dict(keywords), depth=3)
+        values = {k: v for k, v in plain.items() if v or k not in UNSET_IF_EMPTY}
         for name, loose in [("trusted", (None, 0, 1)), ("literal_placeholders", (0, 1))]:
             if name in values and values[name] in loose:
                 values[name] = bool(values[name])

@@ -4,7 +4,7 @@ import logging
 import secrets
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
@@ -15,15 +15,18 @@ from ...engine.errors import StartupError
 from ...engine.protocol import Sampling, Shared, TokenRules
 from ...engine.specs.settings import decoder_section, read_config
 from ..errors import InvalidValue
-from ..text.tokenizer import Tokenizer
 from .sampling import SamplingParams
-from .validation import check_text, convert
+from .validation import check_text, convert, without_numpy
 
 INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
 # A format decides these itself: the answer ends where the format does, with the tokens it needs.
 CONFLICT_WITH_GRAMMAR = ("ignore_eos", "min_tokens", "allowed_token_ids")
 
 logger = logging.getLogger("vergence")
+
+
+class Encoder(Protocol):
+    def encode(self, text: str) -> list[int]: ...
 
 
 class SamplingResolver:
@@ -43,14 +46,19 @@ class SamplingResolver:
 
     def check(self, params: SamplingParams) -> SamplingParams:
         """Validates all that does not depend on the prompt, and returns it in plain types."""
-        params = convert(msgspec.structs.asdict(params), SamplingParams)
+        params = convert(without_numpy(msgspec.structs.asdict(params)), SamplingParams)
+        params = msgspec.structs.replace(
+            params,
+            max_tokens=params.max_completion_tokens or params.max_tokens,
+            min_tokens=params.min_tokens or params.min_new_tokens,
+        )
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             if (token := max(getattr(params, name) or [0])) >= self._vocab_size:
                 raise InvalidValue(
                     f"{name} has the token id {token}; ids end at {self._vocab_size - 1}.", name
                 )
         check_text("".join(params.bad_words or ()), "bad_words")
-        check_text(params.prediction or "", "prediction")
+        check_text(params.predicted_text, "prediction")
         if params.max_tokens and (params.min_tokens or 0) > params.max_tokens:
             raise InvalidValue(
                 f"min_tokens is {params.min_tokens}, more than max_tokens ({params.max_tokens}).",
@@ -58,7 +66,7 @@ class SamplingResolver:
             )
         return params
 
-    def resolve(self, params: SamplingParams, tokenizer: Tokenizer, has_grammar: bool) -> Sampling:
+    def resolve(self, params: SamplingParams, tokenizer: Encoder, has_grammar: bool) -> Sampling:
         """What all of a request's choices share. The largest rules take a while, so use a thread.
 
         The caller adds the grammar, and lowers `max_tokens` to what each prompt leaves.
@@ -83,9 +91,7 @@ class SamplingResolver:
         )
         return Sampling(**values, token_rules=self._token_rules(params, tokenizer))
 
-    def _token_rules(
-        self, params: SamplingParams, tokenizer: Tokenizer
-    ) -> Shared[TokenRules] | None:
+    def _token_rules(self, params: SamplingParams, tokenizer: Encoder) -> Shared[TokenRules] | None:
         if not (params.logit_bias or params.allowed_token_ids or params.bad_words):
             return None
         # A word has other tokens after a space than at the start of a line.

@@ -1,7 +1,7 @@
 """The sampling options that users give."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal, Required, TypedDict
 
 from msgspec import Meta
 
@@ -12,16 +12,29 @@ MAX_LOGPROBS = 20
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 PositiveCount = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+NgramSize = Annotated[int, Meta(ge=0, le=256)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(max_length=1024)]
 BadWord = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class PredictedPart(TypedDict, total=False):
+    type: Literal["text"]
+    text: Required[str]
+
+
+class Prediction(TypedDict, total=False):
+    type: Literal["content"]
+    content: Required[str | list[PredictedPart]]
 
 
 class SamplingFields(StructureFields, frozen=True, kw_only=True):
     """The fields that Python and HTTP share. None always means the default."""
 
     max_tokens: PositiveCount | None = None  # by default, what the context leaves
+    max_completion_tokens: PositiveCount | None = None  # OpenAI's newer name, which wins
     min_tokens: Count | None = None
+    min_new_tokens: Count | None = None  # LMDeploy's name
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None  # -1 and 0 keep all
@@ -37,16 +50,26 @@ class SamplingFields(StructureFields, frozen=True, kw_only=True):
     ignore_eos: bool | None = None
     allowed_token_ids: Annotated[Sequence[Count], Meta(min_length=1)] | None = None
     bad_words: Annotated[Sequence[BadWord], Meta(max_length=1024)] | None = None
-    no_repeat_ngram_size: Annotated[int, Meta(ge=0, le=256)] | None = None  # 0 is off
+    no_repeat_ngram_size: NgramSize | None = None  # 0 is off
+    prediction: str | Prediction | None = None  # a guess at the answer, which can only speed it up
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    include_reasoning: bool | None = None
+    return_token_ids: bool | None = None
 
 
 class SamplingParams(SamplingFields, frozen=True, kw_only=True):
     """How to generate. What is left out comes from the checkpoint, or else is OpenAI's default."""
 
     logprobs: Alternatives | None = None  # report each token's, with this many alternatives
-    prediction: str | None = None  # a guess at the answer, which can only make it faster
 
     @property
     def stop_strings(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return [stop for stop in stops if stop]
+
+    @property
+    def predicted_text(self) -> str:
+        given = self.prediction or ""
+        content = given if isinstance(given, str) else given["content"]
+        return content if isinstance(content, str) else "".join(part["text"] for part in content)

@@ -17,12 +17,13 @@ class JsonSchemaFormat(TypedDict, total=False):
     name: str | None
     description: str | None
     schema: Required[Schema]
-    strict: bool | None  # the schema is enforced either way
+    strict: bool | None  # only False lets keywords that cannot be enforced be passed over
 
 
 class ResponseFormat(TypedDict, total=False):
-    type: Required[Literal["text", "json_object", "json_schema"]]
+    type: Required[Literal["text", "json_object", "json_schema", "regex_schema"]]
     json_schema: JsonSchemaFormat | None
+    regex_schema: str | None  # LMDeploy's
 
 
 class StructuredOutputs(TypedDict, total=False):
@@ -39,6 +40,7 @@ class Structure(NamedTuple):
     kind: Literal["json", "regex", "choice", "grammar"]
     definition: Any
     param: str
+    lenient: bool = False
 
 
 class StructureFields(Struct, frozen=True, kw_only=True):
@@ -60,12 +62,20 @@ class StructureFields(Struct, frozen=True, kw_only=True):
         match self.response_format:
             case {"type": "json_object"}:
                 yield Structure("json", ANY_OBJECT, "response_format")
-            case {"type": "json_schema", "json_schema": {"schema": schema}}:
-                yield Structure("json", schema, "response_format.json_schema.schema")
+            case {"type": "json_schema", "json_schema": {"schema": schema} as given}:
+                lenient = given.get("strict") is False
+                yield Structure("json", schema, "response_format.json_schema.schema", lenient)
             case {"type": "json_schema"}:
                 raise InvalidValue(
                     'response_format needs "json_schema": {"schema": ...} for this type.',
                     "response_format.json_schema",
+                )
+            case {"type": "regex_schema", "regex_schema": str(regex)}:
+                yield Structure("regex", regex, "response_format.regex_schema")
+            case {"type": "regex_schema"}:
+                raise InvalidValue(
+                    'response_format needs "regex_schema": "..." for this type.',
+                    "response_format.regex_schema",
                 )
         outputs = self.structured_outputs or {}
         if outputs.get("json_object"):

@@ -17,11 +17,13 @@ class Function(TypedDict, total=False):
     description: str | None
     parameters: Schema | None
     strict: bool | None
+    defer_loading: bool | None  # vLLM's, for the chat template
 
 
-class Tool(TypedDict):
+class Tool(TypedDict, total=False):
     type: Literal["function"]
-    function: Function
+    function: Required[Function]
+    defer_loading: bool | None
 
 
 class AllowedTools(TypedDict):
@@ -30,7 +32,7 @@ class AllowedTools(TypedDict):
 
 
 class ChosenTools(TypedDict, total=False):
-    type: Required[Literal["function", "allowed_tools"]]
+    type: Literal["function", "allowed_tools"]
     function: Function
     allowed_tools: AllowedTools
 
@@ -63,12 +65,13 @@ def choose_tools(
             return ToolUse()
         case "auto" | "required":
             names, required = list(offered), choice == "required"
-        case {"type": "function", "function": {"name": name}}:
-            names, required, parallel = [name], True, False
         case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": allowed}}:
             names, required = [tool["function"]["name"] for tool in allowed], mode == "required"
+        case {"function": {"name": name}} if choice.get("type") != "allowed_tools":
+            names, required, parallel = [name], True, False
         case _:
-            raise InvalidValue(f"tool_choice needs the field {choice['type']}.", "tool_choice")
+            missing = choice.get("type", "function")
+            raise InvalidValue(f"tool_choice needs the field {missing}.", "tool_choice")
 
     if unknown := [name for name in names if name not in offered]:
         raise InvalidValue(

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from ..errors import InvalidValue
 
@@ -20,9 +21,12 @@ _logged_names: defaultdict[str, set[str]] = defaultdict(set)
 
 
 def convert(value: Any, kind: type[Checked], *, string_keys: bool = False) -> Checked:
-    """With `string_keys`, as in JSON, a key such as "12" may stand for a number."""
+    """Where a number or a switch is declared, 3.0 and "3" are 3, and 1 and "true" are True.
+
+    With `string_keys`, as in JSON, a key such as "12" may stand for a number.
+    """
     try:
-        return msgspec.convert(value, kind, str_keys=string_keys)
+        return msgspec.convert(value, kind, strict=False, str_keys=string_keys)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at ")
         named = re.search(r"`\$\.([\w.\[\]]*?)(\[\.\.\.\])?`", place) or re.search(
@@ -30,6 +34,17 @@ def convert(value: Any, kind: type[Checked], *, string_keys: bool = False) -> Ch
         )
         param = named[1] if named else None
         raise InvalidValue(f"Invalid {param or 'request'}: {problem}.", param) from None
+
+
+def without_numpy(value: Any, depth: int = 2) -> Any:
+    """Python's own values in place of NumPy's, down to `depth` levels of lists and dicts."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if depth and isinstance(value, dict):
+        return {without_numpy(k, 0): without_numpy(v, depth - 1) for k, v in value.items()}
+    if depth and isinstance(value, list | tuple) and not set(map(type, value)) <= {int, str}:
+        return [without_numpy(item, depth - 1) for item in value]
+    return value
 
 
 def check_text(text: Any, param: str) -> str:

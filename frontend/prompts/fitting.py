@@ -34,6 +34,7 @@ class Fitter:
         self._media = media
         self._layouts = {part: opened.layout for part, opened in media.items()}
         self._literal = bool(options.literal_placeholders)
+        self._add_start = bool(options.add_special_tokens)
         self._truncate = options.truncation == "auto"
         self._limits = limits
 
@@ -64,7 +65,9 @@ class Fitter:
 
     def _tokenize(self, chat: Chat, messages: list[Message]) -> TokenizedPrompt:
         limit = self._limits.min_refused_length
-        return self._tokenizer.chat(messages, chat.variables, self._layouts, self._literal, limit)
+        return self._tokenizer.chat(
+            messages, chat.variables, self._layouts, self._literal, limit, self._add_start
+        )
 
     def _length(self, tokenized: TokenizedPrompt) -> int:
         """Once expanded. Media that the quota dropped was never opened, and counts as nothing."""

@@ -7,7 +7,7 @@ from ...engine.config import EngineConfig
 from ..chat_messages import MediaPart, Message, media_in
 from ..errors import InvalidValue
 from ..params.options import Options
-from ..params.validation import check_text
+from ..params.validation import check_text, without_numpy
 from .media_quota import MediaQuota
 from .message_reader import MessageReader, read_media
 from .overflow import overflow_error
@@ -61,6 +61,7 @@ class InputReader:
 
         reader, variables = MessageReader(), options.chat_template_kwargs or {}
         reader.check_json(options.shown_tools, "tools")
+        reader.check_json(options.documents, "documents")
         reader.check_json(variables, param := "chat_template_kwargs")
         for name in RESERVED_VARIABLES.intersection(variables):
             raise InvalidValue(f"{param} may not set {name}. Leave it out.", param)
@@ -69,16 +70,17 @@ class InputReader:
         self._quota.check(media_in(kept), "messages")
         if not options.literal_placeholders:  # only to refuse a mismatch before anything is fetched
             self._format.prompt_tokenizer.place_images(kept)
-        return Chat(original, kept, variables | {"tools": options.shown_tools})
+        return Chat(original, kept, options.template_variables())
 
     def _read_raw(self, source: RawInput, options: Options, limits: TokenLimits) -> TokenizedPrompt:
         if not isinstance(source.images, list | tuple):
             raise InvalidValue("images must be a list.", "images")
         self._quota.check_count("image", len(source.images), "images")
         media = [read_media(image, f"images[{i}]") for i, image in enumerate(source.images)]
-        if not isinstance(source.prompt, list | tuple):
-            check_text(source.prompt, "prompt")
-        literal = bool(options.literal_placeholders)
+        prompt = without_numpy(source.prompt, depth=1)
+        if not isinstance(prompt, list | tuple):
+            check_text(prompt, "prompt")
+        literal, add_start = options.literal_placeholders, options.add_special_tokens is not False
         return self._format.prompt_tokenizer.raw(
-            source.prompt, media, literal, limits.min_refused_length
+            prompt, media, bool(literal), limits.min_refused_length, add_start
         )

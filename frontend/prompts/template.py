@@ -12,7 +12,7 @@ import msgspec
 from ...engine.errors import StartupError
 from ..chat_messages import Message, Part
 from ..errors import InvalidValue
-from ..text.tokenizer import Tokenizer
+from ..text.tokenizer import ESCAPE_MARKER, Tokenizer
 from ..tool_formats.hermes import with_calls_written, with_results_from_user, with_tools_described
 from .abilities import Turn, probe
 from .template_files import TemplateFile
@@ -32,14 +32,15 @@ class ChatTemplate:
     ) -> None:
         """`media_texts` has the placeholder text for each kind of media."""
         # Slow to import, and media processes never need it.
-        from transformers.utils.chat_template_utils import render_jinja_template
+        from transformers import PreTrainedTokenizerBase
 
         self.path = file.path
         self._tokenizer = tokenizer
         self._media_texts = media_texts
         self._variables: dict[str, Any] = {"add_generation_prompt": True, **tokenizer.named_tokens}
         self._variables |= file.variables
-        self._render_jinja = partial(render_jinja_template, chat_template=file.jinja)
+        # It only renders. Unlike AutoTokenizer, the base class does not import torch.
+        self._renderer = PreTrainedTokenizerBase(chat_template=file.jinja)
         try:
             self._can = probe(self._render, media_texts)
         except ValueError as fault:
@@ -56,13 +57,14 @@ class ChatTemplate:
             messages = self._adapted(messages, variables.get("tools"))
             return self._render(list(map(self._turn, messages)), variables)
         except Exception as error:  # a template is a program, and may raise anything
+            reason = str(error).replace(ESCAPE_MARKER, "")  # it may quote the escaped messages
             raise InvalidValue(
-                f"The model's chat template refused these messages: {error!s:.500}", "messages"
+                f"The model's chat template refused these messages: {reason:.500}", "messages"
             ) from None
 
     def _render(self, conversation: list[Turn], variables: dict[str, Any]) -> str:
-        texts, _ = self._render_jinja([conversation], **self._variables | variables)
-        return texts[0]
+        keywords: dict[str, Any] = self._variables | variables | {"tokenize": False}
+        return str(self._renderer.apply_chat_template(conversation, **keywords))
 
     def _escaped(self, message: Message) -> Message:
         # An assistant's earlier <think> or <tool_call> was a token when the model wrote it.

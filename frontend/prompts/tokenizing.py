@@ -52,6 +52,7 @@ class PromptTokenizer:
         layouts: Mapping[MediaPart, Layout],
         literal: bool,
         limit: int,
+        add_start: bool = False,
     ) -> TokenizedPrompt:
         """`layouts` supplies the text that some models put around a video."""
         assert self._template
@@ -70,7 +71,7 @@ class PromptTokenizer:
         if any(map(any, captions)):
             text = self._with_captions(text, iter(captions))
         # As in transformers, a processor adds the start token and a bare tokenizer does not.
-        tokens = self._tokenizer.encode(text, add_start=self._preprocessor is not None)
+        tokens = self._tokenizer.encode(text, add_start=add_start or self._preprocessor is not None)
         if (written := self._count_placeholders(tokens)) != len(images):
             raise ImagePlaceholderMismatch(
                 f"The chat template wrote {counted(written, 'placeholder')} for "
@@ -81,7 +82,12 @@ class PromptTokenizer:
         return self._checked(tokens, images, texts, "messages")
 
     def raw(
-        self, prompt: str | Sequence[int], images: list[MediaPart], literal: bool, limit: int
+        self,
+        prompt: str | Sequence[int],
+        images: list[MediaPart],
+        literal: bool,
+        limit: int,
+        add_start: bool = True,
     ) -> TokenizedPrompt:
         """A raw prompt has no template, so special tokens typed in it are not escaped."""
         if not isinstance(prompt, str):
@@ -97,7 +103,7 @@ class PromptTokenizer:
                 prompt = self._placeholders.pattern.sub(
                     lambda typed: escape(typed[0]) if literal and not images else image_text, prompt
                 )
-            tokens = self._tokenizer.encode(prompt, add_start=True) if prompt else []
+            tokens = self._tokenizer.encode(prompt, add_start=add_start) if prompt else []
         if (typed := self._count_placeholders(tokens)) != len(images):
             assert self._preprocessor
             raise ImagePlaceholderMismatch(

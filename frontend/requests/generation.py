@@ -153,7 +153,9 @@ class Generation:
             delta.token_ids.append(sample.token)
             if sample.logprob is not None:
                 delta.logprobs.append(self._describe(sample, sample.logprob))
-            if sample.token not in choice.sampling.stop_token_ids:
+            if sample.token in choice.sampling.stop_token_ids:
+                parser.push_stop_token(sample.token, delta)
+            else:
                 parser.push(sample.token, delta)
             if parser.stopped:
                 break
@@ -174,6 +176,8 @@ class Generation:
             last.finish_reason = "tool_calls" if parser.has_calls else "stop"
         else:
             last.finish_reason = "length"
+        if self._form.return_token_ids:
+            last.prompt_token_ids = self.prompt_token_ids
         reader.done = True
         choice.trace.delivered(last.finish_reason, reader.read)
         self._journal.end(choice)

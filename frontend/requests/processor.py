@@ -167,7 +167,7 @@ class _Submission:
         def resolve() -> _Settings:
             sampling = processor.sampling.resolve(params, tokenizer, bool(grammar))
             longest = min(sampling.max_tokens, processor.max_model_len)
-            text = (params.prediction or "")[: longest * MAX_CHARACTERS_PER_TOKEN]
+            text = params.predicted_text[: longest * MAX_CHARACTERS_PER_TOKEN]
             return _Settings(sampling, grammar, tokenizer.encode(text)[:longest] if text else [])
 
         slow = params.prediction or params.bad_words or params.logit_bias

@@ -13,11 +13,21 @@ def reply_format(
     model: PromptFormat, params: SamplingParams, tools: ToolUse, prompt: Prompt, is_chat: bool
 ) -> ReplyFormat:
     """It is held for as long as the request runs, so it keeps nothing large."""
+    raw = ReplyFormat(
+        params.stop_strings,
+        Reasoning.NEVER,
+        tools,
+        kept_stops=params.stop_strings if params.include_stop_str_in_output else (),
+        keep_stop_token=bool(params.include_stop_str_in_output),
+        keep_special=params.skip_special_tokens is False,
+        keep_reasoning=params.include_reasoning is not False,
+        return_token_ids=bool(params.return_token_ids),
+    )
     if not is_chat:
-        return ReplyFormat(params.stop_strings, Reasoning.NEVER, tools)
+        return raw
     # The template's stop words must not cut into a format that the request asked for.
     constrained = params.structure() or tools.required
     stop_strings = params.stop_strings + ([] if constrained else model.stop_strings)
     reasoning = Reasoning.after(prompt.opens_reasoning, model.may_reason)
     named = replace(tools, functions=[{"name": each["name"]} for each in tools.functions])
-    return ReplyFormat(stop_strings, reasoning, named)
+    return replace(raw, stop_strings=stop_strings, reasoning=reasoning, tools=named)

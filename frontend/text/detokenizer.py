@@ -1,11 +1,16 @@
 """Incremental detokenization, with stop strings."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 
-from .tokenizer import Tokenizer
+from .tokenizer import Tokenizer, any_of
 
 MAX_CHARACTER_BYTES = 4
+# A special token that is left out of the answer must still match a stop string that names it. So
+# it stands in the text, until that is emitted, as a lone surrogate, which no decoding can produce.
+STAND_INS = range(0xD800, 0xE000)
+WITHOUT_STAND_INS = dict.fromkeys(STAND_INS)
 
 
 class Detokenizer:
@@ -21,14 +26,19 @@ class Detokenizer:
         stop: Sequence[str] = (),
         min_tokens: int = 0,
         prompt: Sequence[int] = (),
+        kept_stops: Collection[str] = (),
+        keep_special: bool = False,
     ) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
-        self._stops = [text for text in stop if text]
+        self._hidden = frozenset() if keep_special else tokenizer.special_ids
+        self._stops, self._stand_ins = _spell_stops(tokenizer, tuple(stop), self._hidden)
+        self._kept_stops = kept_stops
         self._min_tokens_left = min_tokens
         self._held = ""
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        context = b"".join(map(self._visible_bytes, prompt[-MAX_CHARACTER_BYTES:]))
+        last = (t for t in prompt[-MAX_CHARACTER_BYTES:] if t not in tokenizer.special_ids)
+        context = b"".join(map(tokenizer.token_bytes, last))
         self._utf8.decode(context)
         self._strip_space = tokenizer.strips_leading_space and not context
 
@@ -36,38 +46,62 @@ class Detokenizer:
         """The text that is now safe to emit."""
         if self.stopped:
             return ""
-        self._min_tokens_left -= 1
-        data = self._visible_bytes(token)
+        data = b"" if token in self._hidden else self._tokenizer.token_bytes(token)
         if data and self._strip_space:
             data, self._strip_space = data.removeprefix(b" "), False
-        text = self._held + self._utf8.decode(data)
-        if self._min_tokens_left < 0 and (start := self._find_stop(text)) is not None:
+        if not self._stops:
+            return self._utf8.decode(data)
+        self._min_tokens_left -= 1
+        text = self._held + self._utf8.decode(data) + self._stand_ins.get(token, "")
+        if self._min_tokens_left < 0 and (found := self._find_stop(text)):
+            start, stop = found
             self.stopped, self._held = True, ""
-            return text[:start]
+            return self._visible(text[:start]) + (stop if stop in self._kept_stops else "")
         safe = self._safe_length(text)
         self._held = text[safe:]
-        return text[:safe]
+        return self._visible(text[:safe])
+
+    def end_at(self, token: int) -> None:
+        """The end token is not emitted, but it may complete a stop string that was held back."""
+        if self._held and token in self._tokenizer.special_ids:
+            spelled = self._stand_ins.get(token) or self._tokenizer.token_bytes(token).decode()
+            if found := self._find_stop(self._held + spelled):
+                self._held = self._held[: found[0]]
 
     def finish(self) -> str:
         """Flushes what was held back. An incomplete last character is dropped."""
         held, self._held = self._held, ""
-        return held
+        return self._visible(held)
 
-    def _visible_bytes(self, token: int) -> bytes:
-        return b"" if token in self._tokenizer.special_ids else self._tokenizer.token_bytes(token)
+    def _visible(self, text: str) -> str:
+        return text.translate(WITHOUT_STAND_INS) if self._stand_ins else text
 
-    def _find_stop(self, text: str) -> int | None:
-        """The start of the match that ends first, so that token boundaries do not matter."""
+    def _find_stop(self, text: str) -> tuple[int, str] | None:
+        """The match that ends first, so that token boundaries do not matter, and its start."""
         matches = [
-            (start + len(stop), start)
-            for stop in self._stops
-            if (start := text.find(stop, max(len(self._held) - len(stop) + 1, 0))) >= 0
+            (start + len(spelling), start, stop)
+            for spelling, stop in self._stops.items()
+            if (start := text.find(spelling, max(len(self._held) - len(spelling) + 1, 0))) >= 0
         ]
-        return min(matches)[1] if matches else None
+        return min(matches)[1:] if matches else None
 
     def _safe_length(self, text: str) -> int:
-        for start in range(len(text) if self._stops else 0):
+        for start in range(len(text)):
             tail = text[start:]
             if any(len(tail) < len(stop) and stop.startswith(tail) for stop in self._stops):
                 return start
         return len(text)
+
+
+@lru_cache(maxsize=8)  # a request's choices all have the same stop strings
+def _spell_stops(
+    tokenizer: Tokenizer, stops: tuple[str, ...], hidden: frozenset[int]
+) -> tuple[dict[str, str], dict[int, str]]:
+    """Each stop string by the texts that match it, and the stand-ins of the tokens they name."""
+    spellings = {stop: stop for stop in stops if stop}
+    joined = "\n".join(spellings)
+    texts = {tokenizer.token_bytes(token).decode(): token for token in hidden} if joined else {}
+    named = dict(zip((t for t in texts if t in joined), map(chr, STAND_INS), strict=False))
+    pattern = any_of(named)
+    spellings |= {pattern.sub(lambda found: named[found[0]], stop): stop for stop in spellings}
+    return spellings, {texts[text]: stand_in for text, stand_in in named.items()}

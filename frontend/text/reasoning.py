@@ -23,9 +23,14 @@ class Reasoning(Enum):
 
 class ReasoningParser:
     def __init__(self, state: Reasoning) -> None:
+        self.has_opened = state is Reasoning.OPEN
         self._state = state
         self._held = ""
         self._has_emitted_reasoning = False
+
+    @property
+    def is_past_reasoning(self) -> bool:
+        return self._state in (Reasoning.ENDED, Reasoning.NEVER)
 
     def push(self, text: str) -> tuple[str, str]:
         """The reasoning and the content that are safe to emit. A possible tag is held back."""
@@ -34,6 +39,7 @@ class ReasoningParser:
             opening = text.lstrip()
             if opening.startswith(THINK):
                 self._state, text = Reasoning.OPEN, opening.removeprefix(THINK)
+                self.has_opened = True
             elif THINK.startswith(opening):
                 self._held, text = text, ""
             else:

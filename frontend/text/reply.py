@@ -8,6 +8,7 @@ from ..params.tool_choice import ToolUse
 from ..tool_formats.hermes import ToolCallParser
 from .detokenizer import Detokenizer
 from .reasoning import Reasoning, ReasoningParser
+from .tags import END_THINK
 from .tokenizer import Tokenizer
 
 
@@ -18,6 +19,11 @@ class ReplyFormat:
     stop_strings: list[str]
     reasoning: Reasoning
     tools: ToolUse
+    kept_stops: Sequence[str] = ()  # those of `stop_strings` that stay in the text
+    keep_stop_token: bool = False
+    keep_special: bool = False
+    keep_reasoning: bool = True
+    return_token_ids: bool = False
 
 
 class ReplyReader:
@@ -26,11 +32,17 @@ class ReplyReader:
     def __init__(
         self, tokenizer: Tokenizer, form: ReplyFormat, min_tokens: int, prompt: Sequence[int]
     ) -> None:
-        self.reasoning_tokens = 0
+        self.reasoning_tokens = 0  # those up to and including </think>
+        self._form = form
         names = {function["name"] for function in form.tools.functions}
-        self._detokenizer = Detokenizer(tokenizer, form.stop_strings, min_tokens, prompt)
+        self._detokenizer = Detokenizer(
+            tokenizer, form.stop_strings, min_tokens, prompt, form.kept_stops, form.keep_special
+        )
         self._reasoning = ReasoningParser(form.reasoning)
         self._calls = ToolCallParser(names, form.tools.parallel)
+        self._counting = not self._reasoning.is_past_reasoning
+        self._counted = 0
+        self._end_think = tokenizer.token_id(END_THINK)
 
     @property
     def stopped(self) -> bool:
@@ -42,9 +54,16 @@ class ReplyReader:
 
     def push(self, token: int, delta: Delta) -> None:
         """Adds to `delta` whatever this token makes safe to emit."""
-        reasoning, content = self._reasoning.push(self._detokenizer.push(token))
-        self.reasoning_tokens += bool(reasoning)
-        self._add(reasoning, content, delta)
+        self._add(*self._reasoning.push(self._detokenizer.push(token)), delta)
+        if self._counting:
+            self._count_reasoning(token)
+
+    def push_stop_token(self, token: int, delta: Delta) -> None:
+        """The same for the token that ends the answer, which is usually no part of its text."""
+        if self._form.keep_stop_token:
+            self.push(token, delta)
+        else:
+            self._detokenizer.end_at(token)
 
     def finish(self, delta: Delta) -> None:
         """Adds to `delta` all that was held back."""
@@ -54,8 +73,16 @@ class ReplyReader:
         delta.text += text
         delta.tool_calls += calls
 
+    def _count_reasoning(self, token: int) -> None:
+        self._counted += 1  # a <think> that is spelled out is known only at its last token
+        if self._reasoning.has_opened:
+            self.reasoning_tokens = self._counted
+        # The id is checked too, since a possible stop string may keep the tag from the parser.
+        self._counting = not self._reasoning.is_past_reasoning and token != self._end_think
+
     def _add(self, reasoning: str, content: str, delta: Delta) -> None:
         text, calls = self._calls.push(content)
-        delta.reasoning += reasoning
+        if self._form.keep_reasoning:
+            delta.reasoning += reasoning
         delta.text += text
         delta.tool_calls += calls

@@ -94,6 +94,65 @@ def test_a_json_object_and_a_raw_prompt_with_a_regex(client):
     assert (choice.text[:3].isdigit(), choice.text[3], choice.finish_reason) == (True, "-", "stop")
 
 
+def picking(schema, **function):
+    """A request that must call a tool whose arguments are a digit `n`, and `x` of this schema."""
+    properties = {"n": {"type": "string", "pattern": "^[0-9]$"}, "x": schema}
+    parameters = {"properties": properties, "required": ["n", "x"], "additionalProperties": False}
+    tool = {"type": "function", "function": {"name": "pick", "parameters": parameters, **function}}
+    return BASE | {"tools": [tool], "tool_choice": tool}
+
+
+@pytest.mark.regression
+def test_a_pattern_that_cannot_be_compiled_is_passed_over_unless_the_tool_is_strict(client):
+    name = {"type": "string", "pattern": r"^(?!\.)[a-z.]+$", "maxLength": 3}
+    (choice,) = client.chat.completions.create(**picking(name)).choices
+    arguments = json.loads(choice.message.tool_calls[0].function.arguments)
+    assert arguments["n"].isdigit()
+    assert len(arguments["x"]) <= 3
+    with pytest.raises(openai.BadRequestError, match=r'(?s)look-around.*"strict": false'):
+        client.chat.completions.create(**picking(name, strict=True))
+
+
+@pytest.mark.regression
+def test_a_format_that_is_not_strict_passes_over_unique_items(client):
+    def answer(strict):
+        schema = {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True, "maxItems": 2}
+        form = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+        return client.chat.completions.create(**BASE, response_format=form).choices[0].message
+
+    assert set(json.loads(answer(strict=False).content)) <= {1, 2}
+    with pytest.raises(openai.BadRequestError, match=r'(?s)uniqueItems.*"strict": false'):
+        answer(strict=True)
+
+
+@pytest.mark.regression
+def test_an_object_too_wide_for_the_parser_is_refused_before_its_answer_begins(web):
+    def answer(width):
+        names = [f"k{n}" for n in range(width)]
+        schema = {"type": "object", "properties": {name: {"const": 1} for name in names}}
+        body = BASE | {"guided_json": schema, "max_tokens": 12, "logit_bias": {"1": 5}}  # "
+        return web.post(CHAT, json=body)
+
+    assert answer(490).status_code == 200
+    assert "600 optional properties" in answer(600).json()["error"]["message"]
+
+
+@pytest.mark.regression
+def test_lmdeploys_regex_format(client):
+    form = {"type": "regex_schema", "regex_schema": "[0-9]{3}"}
+    reply = client.chat.completions.create(**BASE, response_format=form)
+    assert reply.choices[0].message.content.isdigit()
+
+
+@pytest.mark.regression
+def test_a_tool_without_a_type_is_a_function(client):
+    def answer(tool):
+        reply = client.chat.completions.create(**BASE, tools=[tool], tool_choice=tool)
+        return calls_in(reply.choices[0].message), reply.usage.prompt_tokens
+
+    assert answer({"function": WAIT["function"]}) == answer(WAIT)
+
+
 TWO_CALLS = f"Let me see.\n{tool_call_text('wait')}\n{tool_call_text('wait', '{ }')}"
 MALFORMED = f"Look: {tool_call_text('wait', '{oops}')} {tool_call_text('unknown')}"
 

@@ -6,12 +6,19 @@ import msgspec
 from msgspec.structs import replace
 
 from ...async_engine import AsyncEngine
-from ...errors import InvalidValue, ModelNotFound
+from ...errors import InvalidValue, ModelNotFound, UnsupportedParameter
 from ...params.options import Options
 from ...prompts import PromptInput
 from ...requests.request import GenerationRequest
 from ...telemetry.trace import RequestTrace
-from .bodies import ChatBatchRequest, ChatRequest, CompletionRequest, TokenizeRequest, parse_body
+from .bodies import (
+    ChatBatchRequest,
+    ChatRequest,
+    CompletionRequest,
+    GenerationBody,
+    TokenizeRequest,
+    parse_body,
+)
 from .writers import ChatWriter, ResponseWriter, TextWriter
 
 CHAT_PATH, TEXT_PATH = "/v1/chat/completions", "/v1/completions"
@@ -48,12 +55,13 @@ class OpenAIApi:
         parsed, options = parse_body(body, BODIES[path], caller)
         model, params, inputs = self.served_name(parsed.model), parsed.params(), parsed.inputs()
         self._check_size(len(inputs), params.n or 1, parsed.INPUT_FIELD)
+        self._check_thinking_budget(parsed)
         is_list = len(inputs) > 1 or isinstance(parsed, ChatBatchRequest)
         list_field = parsed.INPUT_FIELD if is_list else None
         writer = TextWriter if isinstance(parsed, CompletionRequest) else ChatWriter
         return (
             GenerationRequest(inputs, params, options, trace, list_field),
-            writer(model, bool(parsed.stream), parsed.include_usage),
+            writer(model, bool(parsed.stream), parsed.include_usage, parsed.extras),
         )
 
     def parse_tokenize(self, body: dict[str, Any]) -> tuple[PromptInput, Options]:
@@ -69,6 +77,19 @@ class OpenAIApi:
             request, writer = self.parse(path, body, trace, caller)
             async with self._engine.processor.submit(request) as generations:
                 return msgspec.to_builtins(await writer.whole(generations))
+
+    def _check_thinking_budget(self, body: GenerationBody) -> None:
+        """A budget is not enforced, so only one that cannot be reached is accepted."""
+        if (budget := body.thinking_token_budget) is None or budget < 0:
+            return
+        processor = self._engine.processor
+        longest = body.max_completion_tokens or body.max_tokens or processor.max_model_len
+        if budget < longest and processor.prompts.format.may_reason:
+            raise UnsupportedParameter(
+                "thinking_token_budget is not supported. Leave it out, and use max_tokens or "
+                "reasoning_effort.",
+                "thinking_token_budget",
+            )
 
     def _check_size(self, prompts: int, n: int, field: str) -> None:
         """A list that would overfill even an empty queue gets a 400, not a 429."""

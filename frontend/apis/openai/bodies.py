@@ -5,12 +5,14 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from ...errors import InvalidValue, UnsupportedParameter
+from ...errors import InvalidValue
 from ...params.options import ChatFields, Options, PromptFields
-from ...params.sampling import Alternatives, PositiveCount, SamplingFields, SamplingParams
+from ...params.sampling import Alternatives, NgramSize, SamplingFields, SamplingParams
 from ...params.structured import StructuredOutputs
-from ...params.validation import convert, log_ignored
+from ...params.validation import convert
 from ...prompts import ChatInput, PromptInput, RawInput, text_or_chat
+from .verdicts import CHAT, TEXT, TOKENIZE, check_undeclared
+from .writers import Extras
 
 # The prompt builder validates messages; message_schema.py describes them under this name.
 UnvalidatedMessage = Annotated[
@@ -21,62 +23,64 @@ Conversation = list[UnvalidatedMessage]
 
 class StreamOptions(Struct, frozen=True):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class ExtraArguments(Struct, frozen=True):
+    no_repeat_ngram_size: NgramSize | None = None  # where MinerU sends it
+
+
+NESTED_FIELDS = {
+    "stream_options": StreamOptions.__struct_fields__,
+    "structured_outputs": StructuredOutputs.__optional_keys__,
+    "vllm_xargs": ExtraArguments.__struct_fields__,
+}
 
 
 class GenerationBody(SamplingFields, frozen=True, kw_only=True):
     INPUT_FIELD: ClassVar[str]
     OPTIONS: ClassVar[tuple[str, ...]]  # the fields of `Options` that it may set
-    # Fields that would change the answer but are not implemented, with their harmless values.
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
-        "best_of": [1],
-        "echo": [False],
-        "guided_whitespace_pattern": [],
-        "prompt_logprobs": [],
-        "use_beam_search": [False],
-        "truncate_prompt_tokens": [],
-        "include_stop_str_in_output": [False],
-        "skip_special_tokens": [True],
-    }
+    ROUTE: ClassVar[set[str]]
 
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    return_tokens_as_token_ids: bool | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=-1)] | None = None  # -1 is none
+    vllm_xargs: ExtraArguments | None = None
 
     @property
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def _params(self, **others: Any) -> SamplingParams:
+    @property
+    def extras(self) -> Extras:
+        continuous = self.stream_options and self.stream_options.continuous_usage_stats
+        return Extras(
+            token_ids=bool(self.return_token_ids),
+            tokens_as_ids=bool(self.return_tokens_as_token_ids),
+            continuous_usage=self.include_usage and bool(continuous),
+        )
+
+    def _params(self, logprobs: int | None) -> SamplingParams:
         shared = {name: getattr(self, name) for name in SamplingFields.__struct_fields__}
-        return SamplingParams(**shared | others)
+        if self.vllm_xargs and self.no_repeat_ngram_size is None:
+            shared["no_repeat_ngram_size"] = self.vllm_xargs.no_repeat_ngram_size
+        return SamplingParams(**shared, logprobs=logprobs)
 
 
 class ChatBody(GenerationBody, frozen=True, kw_only=True):
     INPUT_FIELD = "messages"
     OPTIONS = ChatFields.__struct_fields__
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = GenerationBody.UNSUPPORTED | {
-        "add_special_tokens": [False],
-        "add_generation_prompt": [True],
-        "audio": [],
-        "chat_template": [],
-        "continue_final_message": [False],
-        "function_call": ["none", "auto"],
-        "functions": [[]],
-        "modalities": [["text"]],
-        "web_search_options": [],
-    }
+    ROUTE = CHAT
 
-    max_completion_tokens: PositiveCount | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
 
     def params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise InvalidValue("top_logprobs needs logprobs to be true.", "top_logprobs")
-        return self._params(
-            max_tokens=self.max_completion_tokens or self.max_tokens,
-            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-        )
+        return self._params(logprobs=(self.top_logprobs or 0) if self.logprobs else None)
 
 
 class ChatRequest(ChatBody, frozen=True, kw_only=True):
@@ -102,11 +106,7 @@ class CompletionRequest(GenerationBody, frozen=True, kw_only=True):
 
     INPUT_FIELD = "prompt"
     OPTIONS = PromptFields.__struct_fields__
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = GenerationBody.UNSUPPORTED | {
-        "add_special_tokens": [True],
-        "prompt_embeds": [],
-        "suffix": [""],
-    }
+    ROUTE = TEXT
 
     prompt: str | list[Any]
     images: list[str] | None = None
@@ -134,12 +134,7 @@ class TokenizeRequest(Struct, frozen=True, kw_only=True):
         for name in ChatFields.__struct_fields__
         if name not in ("truncation", "parallel_tool_calls")  # neither affects a count
     )
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
-        "add_generation_prompt": [True],
-        "chat_template": [],
-        "continue_final_message": [False],
-        "return_token_strs": [False],
-    }
+    ROUTE: ClassVar[set[str]] = TOKENIZE
 
     model: str | None = None
     messages: Conversation | None = None
@@ -159,18 +154,9 @@ Body = TypeVar("Body", bound=GenerationBody | TokenizeRequest)
 
 def parse_body(body: dict[str, Any], kind: type[Body], caller: Options) -> tuple[Body, Options]:
     """The body's own fields, and its options laid over those of `caller`."""
-    for name in body.keys() - kind.__struct_fields__ - set(kind.OPTIONS):
-        if name not in kind.UNSUPPORTED:
-            log_ignored("request", [name])
-        elif body[name] is not None and body[name] not in kind.UNSUPPORTED[name]:
-            raise _unsupported(name)
-    if isinstance(outputs := body.get("structured_outputs"), dict):
-        for name in outputs.keys() - StructuredOutputs.__optional_keys__:
-            if outputs[name]:
-                raise _unsupported(f"structured_outputs.{name[:64]}")
+    check_undeclared(body, {*kind.__struct_fields__, *kind.OPTIONS}, kind.ROUTE)
+    for name, declared in NESTED_FIELDS.items():
+        if name in kind.__struct_fields__ and isinstance(body.get(name), dict):
+            check_undeclared(body[name], declared, kind.ROUTE, f"{name}.")
     options = asdict(caller) | {name: body[name] for name in kind.OPTIONS if name in body}
     return convert(body, kind, string_keys=True), convert(options, Options)
-
-
-def _unsupported(name: str) -> UnsupportedParameter:
-    return UnsupportedParameter(f"{name} is not supported. Leave it out.", name)

@@ -10,6 +10,7 @@ from msgspec import UNSET, Struct, UnsetType
 from ...prompts import Dropped
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+TokenIds = list[int] | UnsetType  # with return_token_ids
 
 
 class PromptTokensDetails(Struct):
@@ -17,11 +18,18 @@ class PromptTokensDetails(Struct):
     image_tokens: int
 
 
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
+
 class CompletionUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
 
 class Envelope(Struct, tag_field="object"):
@@ -64,6 +72,7 @@ class ChatLogprobs(Struct):
 class AssistantMessage(Struct):
     role: Literal["assistant"]
     content: str | None
+    reasoning: str | UnsetType = UNSET  # vLLM's name, and below its older one and LMDeploy's
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[MessageToolCall] | UnsetType = UNSET
 
@@ -73,17 +82,21 @@ class ChatChoice(Struct):
     message: AssistantMessage
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason
+    token_ids: TokenIds = UNSET
+    prompt_token_ids: TokenIds = UNSET  # only with a list of conversations
 
 
 class ChatCompletion(Envelope, tag="chat.completion"):
     choices: list[ChatChoice]
     usage: CompletionUsage
     truncated: Dropped | UnsetType = UNSET
+    prompt_token_ids: TokenIds = UNSET
 
 
 class ChatDelta(Struct, kw_only=True):
     role: Literal["assistant"] | UnsetType = UNSET
     content: str
+    reasoning: str | UnsetType = UNSET
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[DeltaToolCall] | UnsetType = UNSET
 
@@ -93,12 +106,14 @@ class ChatChunkChoice(Struct):
     delta: ChatDelta
     logprobs: ChatLogprobs | None = None
     finish_reason: FinishReason | None = None
+    token_ids: TokenIds = UNSET
 
 
 class ChatCompletionChunk(Envelope, tag="chat.completion.chunk"):
     choices: list[ChatChunkChoice]
     usage: CompletionUsage | UnsetType = UNSET
     truncated: Dropped | UnsetType = UNSET
+    prompt_token_ids: TokenIds = UNSET
 
 
 # Text completions
@@ -116,6 +131,8 @@ class TextChoice(Struct):
     text: str
     logprobs: TextLogprobs | None
     finish_reason: FinishReason
+    token_ids: TokenIds = UNSET
+    prompt_token_ids: TokenIds = UNSET
 
 
 class Completion(Envelope, tag="text_completion"):
@@ -129,6 +146,8 @@ class TextChunkChoice(Struct):
     text: str
     logprobs: TextLogprobs | None = None
     finish_reason: FinishReason | None = None
+    token_ids: TokenIds = UNSET
+    prompt_token_ids: TokenIds = UNSET
 
 
 class CompletionChunk(Envelope, tag="text_completion"):

@@ -1,10 +1,14 @@
 """Grammars written by the frontend, then matched against text by the worker's matcher."""
 
 import json
+from decimal import Decimal
+from pathlib import Path
 from string import ascii_lowercase
+from typing import Literal
 
 import numpy as np
 import pytest
+from pydantic import BaseModel, Field
 
 from support.tiny import tiny_tokenizer
 from vergence.engine.checkpoint import Checkpoint
@@ -162,6 +166,61 @@ async def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforc
     assert plain.allowed(await plain.grammar(options=options), GO, WRONG) == [WRONG]
     with pytest.raises(InvalidValue, match=r"tools cannot be enforced.*uniqueItems"):
         await plain.grammar(options={"tools": [tool("go", schema, strict=True)]})
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"]
+
+
+class Pets(BaseModel):
+    tags: set[int]
+    home: Path
+    pet: Cat | Dog = Field(discriminator="kind")
+    price: Decimal
+
+
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9\-]+\.)+[A-Za-z]{2,}$"
+PETS = {"tags": [1], "home": "/", "pet": {"kind": "dog"}, "price": "1.5"}
+OPTIONAL = {f"k{n}": {"type": "null"} for n in range(600)}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (Pets.model_json_schema(), PETS, PETS | {"pet": {"kind": "cow"}}),
+        ({"type": "string", "format": "email", "pattern": ZOD_EMAIL}, "a@b.cd", "a"),
+        ({"items": {"pattern": r"\bx\b", "maxLength": 1}}, ["y"], ["yy"]),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 1, 1.5),
+        ({"type": "number", "multipleOf": 1e-12, "minimum": 0}, 0.5, -1),
+        ({"type": "any", "enum": [1, "a"]}, "a", "b"),
+        ({"type": "object", "properties": None, "required": None}, {"a": 1}, []),
+        ({"$schema": "https://json-schema.org/draft-07/schema", "type": "null"}, None, 1),
+        (
+            {"type": "object", "patternProperties": {"^(?!_)": {}}, "additionalProperties": False},
+            {"a": 1},
+            1,
+        ),
+        ({"properties": {"pattern": {"type": "string", "pattern": "(?=a)"}}}, {}, {"pattern": 1}),
+        (
+            {"properties": {"a": {"type": "null"}} | OPTIONAL, "required": ["a"]},
+            {"a": None, "k5": None},
+            {"k5": None},
+        ),
+    ],
+)
+async def test_a_lax_tool_keeps_all_of_its_schema_that_compiles(plain, schema, good, bad):
+    properties = {"n": {"type": "string", "pattern": "^[0-9]$"}, "x": schema}
+    parameters = {"properties": properties, "$defs": schema.get("$defs", {})}
+    before = json.dumps(parameters)
+    options = {"tools": [tool("go", parameters)], "tool_choice": "required"}
+    arguments = [{"n": "1", "x": good}, {"n": "1", "x": bad}, {"n": "a", "x": good}]
+    calls = [call("go", json.dumps(each)) for each in arguments]
+    assert plain.allowed(await plain.grammar(options=options), *calls) == calls[:1]
+    assert json.dumps(parameters) == before  # the prompt shows the whole schema
 
 
 def wide(prefix):

@@ -9,7 +9,7 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"background": None}, {"background": 1}, {"trusted": "no"}, {"truncation": "on"}]
+    "keywords", [{"background": None}, {"background": 2}, {"trusted": "no"}, {"truncation": "on"}]
 )
 def test_a_keyword_of_the_wrong_type_is_refused_by_name(keywords):
     with pytest.raises(InvalidValue) as caught:

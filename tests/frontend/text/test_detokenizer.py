@@ -11,6 +11,8 @@ from vergence.frontend.text.tokenizer import Tokenizer
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
 words = st.sampled_from(["a", "b", "ab", " ", "\n", " the", "猫", "咪", "🦜", "é"])
 texts = st.lists(words, max_size=20).map("".join)
+SPECIAL = "<|im_start|>"
+with_special = st.sampled_from(["b", "猫", " ", SPECIAL])
 stop_strings = st.lists(st.lists(words, min_size=1, max_size=3).map("".join), max_size=4)
 
 
@@ -42,6 +44,29 @@ def test_the_stream_is_the_text_up_to_its_first_stop(tokenizer, reference, piece
     detokenizer = Detokenizer(tokenizer, stops)
     shown = stream(detokenizer, tokens)
     assert (shown, detokenizer.stopped) == up_to_first_stop("".join(pieces), stops)
+
+
+@settings(seeded, max_examples=150)
+@given(
+    st.lists(with_special, max_size=12).map("".join),
+    st.lists(st.lists(with_special, min_size=1, max_size=3).map("".join), max_size=2),
+    st.booleans(),
+)
+def test_a_stop_string_may_name_a_special_token(tokenizer, reference, text, stops, keep_special):
+    stops = [*stops, f"b{SPECIAL}"]
+    detokenizer = Detokenizer(tokenizer, stops, keep_special=keep_special)
+    shown = stream(detokenizer, reference.encode(text).ids)
+    expected, stopped = up_to_first_stop(text, stops)
+    assert detokenizer.stopped == stopped
+    assert shown == (expected if keep_special else expected.replace(SPECIAL, ""))
+
+
+@pytest.mark.parametrize("keep_special", [False, True])
+def test_the_end_token_completes_a_stop_string(tokenizer, keep_special):
+    detokenizer = Detokenizer(tokenizer, [f" two{SPECIAL}"], keep_special=keep_special)
+    shown = "".join(map(detokenizer.push, tokenizer.encode("one two")))
+    detokenizer.end_at(tokenizer.token_id(SPECIAL))
+    assert shown + detokenizer.finish() == "one"
 
 
 @seeded

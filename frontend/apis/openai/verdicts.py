@@ -1,0 +1,103 @@
+"""What becomes of each request field of OpenAI's, vLLM's and LMDeploy's that is not honoured.
+
+A field is honoured by declaring it in a body or in params/. The others are harmless, or refused
+unless their value asks for nothing. A field that is in none of these is ignored, and logged once.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ...errors import UnsupportedParameter
+from ...params.validation import log_ignored
+
+CHAT, TEXT, TOKENIZE = {"chat"}, {"text"}, {"tokenize"}
+BOTH = CHAT | TEXT
+
+HARMLESS = {
+    # For accounts, storage and routing.
+    "metadata", "safety_identifier", "service_tier", "store", "user", "request_id", "session_id",
+    # For speed or transport.
+    "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "stream_interval",
+    "stream_options.include_obfuscation", "guided_decoding_backend",
+    "structured_outputs.disable_fallback", "vllm_xargs.debug",
+    # They act only beside a field that is refused, or on a route that is not served.
+    "length_penalty", "truncation_side", "repetition_ngram_threshold", "return_mm_kwargs",
+    "routed_experts_prompt_start", "return_token_offsets",
+    "vllm_xargs.window_size", "vllm_xargs.whitelist_token_ids",
+    # It acts only on slow tokenizers. No space is ever added.
+    "spaces_between_special_tokens",
+}  # fmt: skip
+
+
+class Refused(NamedTuple):
+    routes: set[str]
+    accepted: list[Any]  # beside null, the values that ask for nothing
+    advice: str = "Leave it out."
+
+
+NO_REPEATS = "Leave it out, or use no_repeat_ngram_size."
+REFUSED = {
+    # OpenAI's
+    "audio": Refused(CHAT, []),
+    "best_of": Refused(BOTH, [1]),
+    "echo": Refused(BOTH, [False]),
+    "function_call": Refused(CHAT, ["none", "auto"], "Use tool_choice."),
+    "functions": Refused(CHAT, [[]], "Use tools."),
+    "modalities": Refused(CHAT, [["text"]]),
+    "moderation": Refused(CHAT, []),
+    "suffix": Refused(TEXT, [""]),
+    "web_search_options": Refused(CHAT, []),
+    # vLLM's
+    "chat_template": Refused(CHAT | TOKENIZE, [], "Start the server with --chat-template."),
+    "ec_transfer_params": Refused(BOTH, [{}]),
+    "guided_whitespace_pattern": Refused(BOTH, []),
+    "kv_transfer_params": Refused(BOTH, [{}]),
+    "logits_processors": Refused(BOTH, [[]]),
+    "logprob_token_ids": Refused(BOTH, [[]], "Leave it out, and ask for the top logprobs."),
+    "prompt_embeds": Refused(TEXT, []),
+    "prompt_logprobs": Refused(BOTH, []),
+    "repetition_detection": Refused(BOTH, [{}], NO_REPEATS),
+    "return_prompt_text": Refused(CHAT, [False], "Use return_token_ids."),
+    "return_token_strs": Refused(TOKENIZE, [False]),
+    "structural_tag": Refused(BOTH, [""]),
+    "structured_outputs.disable_additional_properties": Refused(BOTH, [False]),
+    "structured_outputs.disable_any_whitespace": Refused(BOTH, [False]),
+    "structured_outputs.structural_tag": Refused(BOTH, [""]),
+    "structured_outputs.whitespace_pattern": Refused(BOTH, [""]),
+    "truncate_prompt_tokens": Refused(BOTH, [], 'Leave it out, or use "truncation": "auto".'),
+    "use_beam_search": Refused(BOTH, [False]),
+    "vllm_xargs.ngram_size": Refused(BOTH, [0], NO_REPEATS),  # DeepSeek-OCR's, within a window
+    "watermarking": Refused(BOTH, [False]),
+    # LMDeploy's
+    "do_preprocess": Refused(CHAT, [True], "Send a raw prompt to /v1/completions."),
+    "image_data": Refused(CHAT, [[]], "Put the images in the messages."),
+    "input_ids": Refused(CHAT, [[]], "Send token ids to /v1/completions."),
+    "migration_request": Refused(BOTH, []),
+    "preserve_cache": Refused(BOTH, [False]),
+    "repetition_ngram_size": Refused(BOTH, [0], NO_REPEATS),
+    "return_logprob": Refused(CHAT, [False], "Use logprobs."),
+    "return_routed_experts": Refused(BOTH, [False]),
+    "with_cache": Refused(BOTH, [False]),
+}
+
+
+def check_undeclared(
+    fields: dict[str, Any], declared: Collection[str], route: set[str], prefix: str = ""
+) -> None:
+    """Refuses those of an object's other fields that ask for something which is not done."""
+    for key in fields.keys() - declared:
+        name, value = f"{prefix}{key}", fields[key]
+        if (refused := REFUSED.get(name)) and route <= refused.routes:
+            if value is not None and not any(_reads_as(value, each) for each in refused.accepted):
+                raise UnsupportedParameter(f"{name} is not supported. {refused.advice}", name)
+        elif name not in HARMLESS:
+            log_ignored("request", [name])
+
+
+def _reads_as(value: Any, expected: Any) -> bool:
+    with suppress(msgspec.ValidationError):
+        value = msgspec.convert(value, type(expected), strict=False)
+    return value == expected

@@ -1,0 +1,120 @@
+"""Finds the parts of a JSON schema that llguidance cannot enforce, and takes them out.
+
+llguidance's own lenient mode passes over keywords that it does not know, but still fails on a
+value that it cannot compile: a pattern with look-ahead, the bounds of an int64, `"type": "any"`.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import groupby, islice
+from typing import Any
+
+import msgspec
+
+from ..params.structured import Schema
+
+# An optional property takes 4 of the 2,000 items that llguidance's parser allows in a row. More
+# would compile, and then fail in the middle of an answer. With a higher limit, the masks for 3,000
+# take over 100 ms each, and every stream waits for them.
+MAX_OPTIONAL_IN_A_ROW = 490
+MAX_TRIED_SUBSCHEMAS = 1024
+
+# Keywords that hold subschemas by name, and those that hold one or a list.
+NAMED = {"properties", "patternProperties", "$defs", "definitions"}
+NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties"}
+NESTED |= {"allOf", "anyOf", "oneOf"}
+NEVER_AT_FAULT = {"title", "description", "default", "examples", "$ref", "x-guidance"}
+
+Compiles = Callable[[Schema], Awaitable[bool]]
+
+
+def find_too_wide(schemas: list[Schema]) -> str:
+    """A problem that compiling does not show; empty if there is none."""
+    for node in _subschemas(schemas):
+        if (count := _optional_in_a_row(node)) > MAX_OPTIONAL_IN_A_ROW:
+            return (
+                f"an object has {count} optional properties in a row, and the limit is "
+                f"{MAX_OPTIONAL_IN_A_ROW}. Make some required, or group them in nested objects."
+            )
+    return ""
+
+
+async def relax(schemas: list[Schema], compiles: Compiles) -> list[Schema]:
+    """Copies without the keywords that fail to compile. All the others are still enforced."""
+    copies, alike = await asyncio.to_thread(_copy_and_group, schemas)
+    for nodes in islice(alike, MAX_TRIED_SUBSCHEMAS):
+        for keyword in await _failing_keywords(_own_keywords(nodes[0]), compiles):
+            for node in nodes:
+                del node[keyword]
+                if keyword == "patternProperties":  # what these matched is now additional
+                    node.pop("additionalProperties", None)
+    return copies
+
+
+def _copy_and_group(schemas: list[Schema]) -> tuple[list[Schema], list[list[Schema]]]:
+    """The copies, and their subschemas grouped by their own keywords, so each is tried once."""
+    copies = msgspec.json.decode(msgspec.json.encode(schemas))
+    alike: defaultdict[bytes, list[Schema]] = defaultdict(list)
+    for node in _subschemas(copies):
+        if _optional_in_a_row(node) > MAX_OPTIONAL_IN_A_ROW:
+            required = _required(node)
+            node["properties"] = {k: v for k, v in node["properties"].items() if k in required}
+            node.pop("additionalProperties", None)
+        alike[msgspec.json.encode(_own_keywords(node))].append(node)
+    return copies, list(alike.values())
+
+
+async def _failing_keywords(keywords: Schema, compiles: Compiles) -> list[str]:
+    """Some fail only together, so each is tried with those that were kept before it."""
+    if await compiles(keywords):
+        return []
+    kept: Schema = {}
+    for name in sorted(keywords, key=lambda name: name != "type"):
+        if await compiles(tried := kept | {name: keywords[name]}):
+            kept = tried
+    return [name for name in keywords if name not in kept]
+
+
+def _own_keywords(node: Schema) -> Schema:
+    """A subschema without its own subschemas, which are tried by themselves."""
+    own = {}
+    for name, value in node.items():
+        match name, value:
+            case "patternProperties", dict():
+                own[name] = dict.fromkeys(value, True)
+            case "required", list():
+                pass
+            case _, dict() if name in NAMED:
+                pass
+            case _, dict() | list() | bool() if name in NESTED:
+                pass
+            case _ if name not in NEVER_AT_FAULT:
+                own[name] = value
+    return own
+
+
+def _subschemas(root: Any) -> Iterator[Schema]:
+    pending = [root]
+    while pending:
+        if isinstance(node := pending.pop(), list):
+            pending += node
+        elif isinstance(node, dict):
+            yield node
+            for name, value in node.items():
+                if name in NESTED:
+                    pending.append(value)
+                elif name in NAMED and isinstance(value, dict):
+                    pending += value.values()
+
+
+def _optional_in_a_row(node: Schema) -> int:
+    if not isinstance(properties := node.get("properties"), dict):
+        return 0
+    runs = groupby(properties, _required(node).__contains__)
+    return max((len(list(run)) for is_required, run in runs if not is_required), default=0)
+
+
+def _required(node: Schema) -> set[str]:
+    names = node.get("required")
+    return {name for name in names if isinstance(name, str)} if isinstance(names, list) else set()
