@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from .families import PartSettings
 from .media import ImageSource
 from .media.limits import Kind
 
@@ -12,7 +13,7 @@ from .media.limits import Kind
 class MediaPart:
     source: ImageSource
     param: str  # its place in the request, for errors
-    low_detail: bool = False
+    settings: PartSettings | None = None
     kind: Kind = "image"
 
 
@@ -26,6 +27,7 @@ class Message:
     param: str
     fields: dict[str, Any] = field(default_factory=dict)  # passed on to the template
     typed_placeholders: bool = False  # whether its text said where its images go
+    is_prefix: bool = False  # whether the answer continues it, if it is the last
 
     @property
     def media(self) -> list[MediaPart]:

@@ -4,11 +4,12 @@ from .base import Preprocessor
 from .cogvlm2 import CogVLM2
 from .internvl import InternVL
 from .layout import ItemShape, Layout, Size, VideoHeader
+from .part_settings import PartSettings
 from .qwen2_vl import Qwen2VL
 from .qwen3_vl import Qwen3VL
 from .smolvlm import SmolVLM
 
-__all__ = ["FAMILIES", "ItemShape", "Layout", "Preprocessor", "Size", "VideoHeader"]
+__all__ = ["FAMILIES", "ItemShape", "Layout", "PartSettings", "Preprocessor", "Size", "VideoHeader"]
 
 # By ModelSpec.family, for every model that has a vision tower.
 FAMILIES: dict[str, type[Preprocessor]] = {

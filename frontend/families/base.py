@@ -1,15 +1,20 @@
 """The interface that each model family implements, in three parts: prompts, images and video."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from PIL import Image
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.specs import VisionSpec
+from ..errors import InvalidValue
 from .layout import Layout, Size, VideoHeader
+from .part_settings import PartSettings
+from .settings import MAX_SAMPLED_FRAMES
 
 
 class PromptConventions(Struct, frozen=True):
@@ -25,7 +30,7 @@ class PromptConventions(Struct, frozen=True):
     max_images: ClassVar[int | None] = None  # in one prompt
 
     @classmethod
-    def chat_template(cls, config: dict[str, Any]) -> str | None:
+    def chat_template(cls, config: dict[str, Any], model_name: str = "") -> str | None:
         """A Jinja template, for a checkpoint that builds its prompts in Python code of its own."""
         return None
 
@@ -34,6 +39,10 @@ class ImageProcessing(Struct, frozen=True):
     """How an image is resized and tiled. Every family implements this."""
 
     def layout(self, width: int, height: int) -> Layout:
+        raise NotImplementedError
+
+    def with_image_settings(self, part: PartSettings) -> Self:
+        """Applies a part's areas and numbers of tiles, or raises ValueError."""
         raise NotImplementedError
 
     def cut(self, image: Image.Image) -> list[np.ndarray]:
@@ -51,6 +60,14 @@ class VideoProcessing(Struct, frozen=True):
     def video_layout(self, video: VideoHeader) -> Layout:
         raise NotImplementedError
 
+    def with_video_settings(self, part: PartSettings) -> Self:
+        """Applies a part's settings for the size of its frames, or raises ValueError."""
+        raise NotImplementedError
+
+    def shrink_video(self, video: VideoHeader, tokens: int, text_per_item: float) -> Self:
+        """Settings that bring the video within `tokens`, as far as explicit ones allow."""
+        raise NotImplementedError
+
     def cut_video(self, frames: Iterable[Image.Image], layout: Layout) -> Iterator[np.ndarray]:
         """Turns the frames that `layout` sampled into its items, in a media process."""
         raise NotImplementedError
@@ -58,6 +75,10 @@ class VideoProcessing(Struct, frozen=True):
 
 class Preprocessor(PromptConventions, ImageProcessing, VideoProcessing, frozen=True, kw_only=True):
     """One family's processor. A subclass's fields are all of its settings, so it is a cache key."""
+
+    resized: Size | None = None  # the size to lay out, in place of the file's own
+    excerpt_s: tuple[float, float] = (0.0, math.inf)  # the part of a video that is sampled
+    frames_chosen: bool = False  # by fps or num_frames, so that `shrink_video` drops none
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, vision: VisionSpec, config: dict[str, Any]) -> Self:
@@ -71,6 +92,34 @@ class Preprocessor(PromptConventions, ImageProcessing, VideoProcessing, frozen=T
     def low_detail(self) -> Self:
         """The settings for OpenAI's `"detail": "low"`."""
         raise NotImplementedError
+
+    def for_part(self, part: PartSettings, is_video: bool) -> Self:
+        """Applies one part's own settings, or raises ValueError."""
+        own = replace(self, resized=part.resized)
+        if is_video:
+            end_s = math.inf if part.video_end is None else part.video_end
+            frames = {
+                "fps": part.fps,
+                "num_frames": part.nframes or part.num_frames,
+                "min_frames": part.min_frames,
+                "max_frames": part.max_frames and min(part.max_frames, MAX_SAMPLED_FRAMES),
+            }
+            own = replace(own, excerpt_s=(part.video_start or 0.0, end_s))
+            own = own.configure(frames).with_video_settings(part)
+        else:
+            own = own.with_image_settings(part)
+        return own.low_detail() if part.low_detail else own
+
+    def excerpt(self, video: VideoHeader) -> tuple[VideoHeader, int]:
+        """The stretch to sample, as a video of its own, and the number of its first frame."""
+        start, end = (seconds * video.fps for seconds in self.excerpt_s)
+        first, last = math.ceil(start), math.floor(min(end, video.frames - 1))
+        if first > last:
+            raise InvalidValue(
+                f"No frame lies between video_start and video_end. The video lasts "
+                f"{video.duration_s:.1f} s: give times within that, the earlier one first."
+            )
+        return replace(video, frames=last + 1 - first), first
 
     def layout_of(self, header: Size | VideoHeader) -> Layout:
         if isinstance(header, VideoHeader):

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from PIL import Image
 
 from ...engine.checkpoint import Checkpoint
@@ -12,6 +13,7 @@ from ...engine.errors import StartupError
 from ...engine.specs import VisionSpec
 from .base import Preprocessor
 from .layout import ItemShape, Layout
+from .part_settings import PartSettings
 from .resize import resize
 from .settings import read_overrides
 
@@ -54,7 +56,7 @@ class CogVLM2(Preprocessor, frozen=True, kw_only=True):
         return cls(tile=ItemShape.tile(vision, BOUNDARY_TOKENS))
 
     @classmethod
-    def chat_template(cls, config: dict[str, Any]) -> str | None:
+    def chat_template(cls, config: dict[str, Any], model_name: str = "") -> str | None:
         if (version := config.get("template_version", "chat")) != "chat":
             raise StartupError(
                 f"config.json sets template_version to {version}, and only chat is supported. "
@@ -65,6 +67,9 @@ class CogVLM2(Preprocessor, frozen=True, kw_only=True):
     def configure(self, kwargs: dict[str, Any]) -> Self:
         read_overrides(kwargs, Overrides)
         return self
+
+    def with_image_settings(self, part: PartSettings) -> Self:
+        return replace(self, resized=None)  # every image becomes the same tile
 
     def low_detail(self) -> Self:
         return self

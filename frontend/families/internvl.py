@@ -1,7 +1,8 @@
 """InternVL: an image stretched to the nearest grid of square tiles, then a thumbnail."""
 
-import functools
 import json
+import math
+import re
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -15,11 +16,24 @@ from ...engine.errors import StartupError
 from ...engine.specs import VisionSpec
 from .base import Preprocessor, split_into_tiles
 from .layout import ItemShape, Layout, Size
+from .part_settings import PartSettings
 from .resize import resize
-from .settings import read_overrides, read_settings, settings_file
+from .settings import check_order, read_overrides, read_settings, settings_file
 
-TileCount = Annotated[int, Meta(ge=1, le=128)]
+MAX_TILES = 128
+# Every grid, as columns and rows, from the fewest tiles to the most.
+GRIDS = [
+    (columns, tiles // columns)
+    for tiles in range(1, MAX_TILES + 1)
+    for columns in range(1, tiles + 1)
+    if tiles % columns == 0
+]
 
+TileCount = Annotated[int, Meta(ge=1, le=MAX_TILES)]
+
+# InternVL 1.5 was trained with this text. Only its name tells it from InternVL2-26B.
+INTERNVL1_5_NAME = re.compile(r"internvl.chat.*v1[-_.]5", re.IGNORECASE)
+INTERNVL1_5_SYSTEM = "You are an AI assistant whose name is InternLM (书生·浦语)."
 INTERNVL2_SYSTEM = (
     "你是由上海人工智能实验室联合商汤科技开发的书生多模态大模型，"  # noqa: RUF001
     "英文名叫InternVL, 是一个有用无害的人工智能助手。"
@@ -53,6 +67,7 @@ class OriginalSettings(Struct):
     max_dynamic_patch: TileCount = 12
     dynamic_image_size: bool = True
     use_thumbnail: bool = True
+    system_message: str | None = None  # here to be validated; `chat_template` reads it
 
 
 class HfSettings(Struct):
@@ -118,7 +133,7 @@ class InternVL(Preprocessor, frozen=True, kw_only=True):
         )
 
     @classmethod
-    def chat_template(cls, config: dict[str, Any]) -> str | None:
+    def chat_template(cls, config: dict[str, Any], model_name: str = "") -> str | None:
         if not _is_original(config):
             return None
         if (name := config.get("template")) not in CONVERSATIONS:
@@ -126,7 +141,12 @@ class InternVL(Preprocessor, frozen=True, kw_only=True):
                 f"config.json sets template to {name}. Supported: {', '.join(CONVERSATIONS)}. "
                 "Give the prompt's format with --chat-template."
             )
-        system, end = (json.dumps(text, ensure_ascii=False) for text in CONVERSATIONS[name])
+        system, end = CONVERSATIONS[name]
+        if config.get("system_message") is not None:
+            system = config["system_message"]
+        elif name == "internlm2-chat" and INTERNVL1_5_NAME.search(model_name):
+            system = INTERNVL1_5_SYSTEM
+        system, end = (json.dumps(text, ensure_ascii=False) for text in (system, end))
         return f"{{% set system, end = {system}, {end} %}}{TEMPLATE}"
 
     def configure(self, kwargs: dict[str, Any]) -> Self:
@@ -134,15 +154,29 @@ class InternVL(Preprocessor, frozen=True, kw_only=True):
         for name, value in read_overrides(kwargs, Overrides).items():
             if changes.setdefault(field := SYNONYMS.get(name, name), value) != value:
                 raise ValueError(f"{field} is given under two names. Give only one")
-        if changes.get("min_patches", 0) > (most := changes.get("max_patches", self.max_patches)):
-            raise ValueError(f"min_patches is above max_patches, which is {most}. Lower it")
+        most = changes.get("max_patches", self.max_patches)
+        check_order("min_patches", changes.get("min_patches", 0), "max_patches", most)
         return replace(self, **changes)
+
+    def with_image_settings(self, part: PartSettings) -> Self:
+        tile_area = self.tile.width * self.tile.height
+        least, _ = part.areas(tile_area)
+        most = min(part.max_dynamic_patch or self.max_patches, MAX_TILES)
+        check_order("min_dynamic_patch", part.min_dynamic_patch or 0, "max_dynamic_patch", most)
+        check_order("min_pixels", least, "the area of max_dynamic_patch tiles", most * tile_area)
+        return replace(
+            self,
+            min_patches=math.ceil(least / tile_area) or self.min_patches,
+            max_patches=most,
+            crop_to_patches=self.crop_to_patches or bool(part.max_dynamic_patch),
+            max_pixels=int(part.max_pixels) if part.max_pixels else self.max_pixels,
+        )
 
     def low_detail(self) -> Self:
         return replace(self, crop_to_patches=False)
 
     def layout(self, width: int, height: int) -> Layout:
-        columns, rows = self._grid(width, height)
+        columns, rows = self._grid(*self.resized or (width, height))
         count = columns * rows + (self.use_thumbnail and columns * rows > 1)
         size = columns * self.tile.width, rows * self.tile.height
         return Layout(size, (self.tile,) * count, f"<img>{self.placeholder * count}</img>")
@@ -159,7 +193,8 @@ class InternVL(Preprocessor, frozen=True, kw_only=True):
         most = self.max_patches if self.crop_to_patches else 1
         if self.max_pixels:
             most = min(most, max(self.max_pixels // tile_area, 1))
-        grids = _grids(min(self.min_patches, most), most)
+        least = min(self.min_patches, most)
+        grids = [(columns, rows) for columns, rows in GRIDS if least <= columns * rows <= most]
         errors = [abs(width / height - columns / rows) for columns, rows in grids]
         least_error = min(errors)
         nearest = [grid for grid, error in zip(grids, errors, strict=True) if error == least_error]
@@ -170,14 +205,3 @@ class InternVL(Preprocessor, frozen=True, kw_only=True):
 
 def _is_original(config: dict[str, Any]) -> bool:
     return "llm_config" in config
-
-
-@functools.lru_cache(maxsize=64)
-def _grids(least: int, most: int) -> list[Size]:
-    """Every grid, as columns and rows, from the fewest tiles to the most."""
-    return [
-        (columns, tiles // columns)
-        for tiles in range(least, most + 1)
-        for columns in range(1, tiles + 1)
-        if tiles % columns == 0
-    ]

@@ -15,11 +15,13 @@ from ...engine.errors import StartupError
 from ...engine.specs import VisionSpec
 from .base import Preprocessor
 from .layout import ItemShape, Layout, Size, VideoHeader
+from .part_settings import PartSettings
 from .resize import resize
 from .settings import (
     MAX_SAMPLED_FRAMES,
     FrameCount,
     FrameRate,
+    check_order,
     read_overrides,
     read_settings,
     settings_file,
@@ -29,7 +31,10 @@ from .settings import (
 VISION_START, VISION_END = "<|vision_start|>", "<|vision_end|>"
 FRAMES_PER_ITEM = 2  # the temporal patch size
 LOW_DETAIL_TOKENS = 256
+TILE_AREA = 448 * 448  # what max_dynamic_patch counts: the tiles of InternVL, whose setting it is
 MAX_VIDEO_TOKENS = 115_200  # a long video's frames are scaled down to keep it within this
+MIN_FRAME_TOKENS, MAX_FRAME_TOKENS = 128, 768  # the range that Qwen's own tools give a pair
+MIN_CHOSEN_FRAME_TOKENS = 32  # if none may be dropped; Qwen3-VL's longest videos have as few
 
 
 class Areas(Struct, frozen=True):
@@ -66,6 +71,7 @@ class Overrides(Struct):
     size: Areas | None = None
     fps: FrameRate | None = None
     num_frames: FrameCount | None = None
+    min_frames: FrameCount | None = None
     max_frames: FrameCount | None = None
 
 
@@ -87,6 +93,10 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
     min_frames: int
     max_frames: int
     num_frames: int | None = None  # if set, overrides the three above
+    # One video's own settings.
+    min_frame_pixels: int = 0
+    max_frame_pixels: int | None = None  # in place of MAX_FRAME_TOKENS
+    total_pixels: int | None = None  # in place of the family's limit; a pair counts once
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, vision: VisionSpec, config: dict[str, Any]) -> Self:
@@ -131,17 +141,39 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
                 f"{self.max_tokens * self.cell**2} at most. "
                 "Lower it, or start the server with a higher one in --mm-processor-kwargs"
             )
-        if changes.get("min_pixels", 0) > max_area:
-            raise ValueError(f"min_pixels is above max_pixels, which is {max_area}. Lower it")
+        check_order("min_pixels", changes.get("min_pixels", 0), "max_pixels", max_area)
+        max_frames = changes.get("max_frames", self.max_frames)
+        check_order("min_frames", changes.get("min_frames", 0), "max_frames", max_frames)
         if "fps" in changes and changes.setdefault("num_frames", None):
             raise ValueError("fps and num_frames both choose the frames. Give only one")
+        if changes.keys() & {"fps", "num_frames"}:
+            changes["frames_chosen"] = True
         return replace(self, **changes)
+
+    def with_image_settings(self, part: PartSettings) -> Self:
+        least, most = self._areas(part)
+        return replace(
+            self, min_pixels=least or self.min_pixels, max_pixels=most or self.max_pixels
+        )
+
+    def with_video_settings(self, part: PartSettings) -> Self:
+        least, most = self._areas(part)
+        return replace(
+            self,
+            max_pixels=most or self.max_pixels,
+            min_frame_pixels=least,
+            max_frame_pixels=most,
+            total_pixels=int(part.total_pixels) if part.total_pixels else None,
+            num_frames=self.num_frames and min(self.num_frames, part.max_frames or self.num_frames),
+        )
 
     def low_detail(self) -> Self:
         return replace(self, max_pixels=min(self.max_pixels, LOW_DETAIL_TOKENS * self.cell**2))
 
     def layout(self, width: int, height: int) -> Layout:
-        size = self._smart_resize((width, height), self.min_pixels, self.max_pixels)
+        size = self._given_size() or self._smart_resize(
+            (width, height), self.min_pixels, self.max_pixels
+        )
         return Layout(size, (self._shape(size, frames=1),), self.placeholder)
 
     def cut(self, image: Image.Image) -> list[np.ndarray]:
@@ -152,9 +184,10 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
         return True
 
     def video_layout(self, video: VideoHeader) -> Layout:
-        frames = self._sample_frames(video)
-        size = self._frame_size(video.size, len(frames))
-        item_s = FRAMES_PER_ITEM / (len(frames) / video.frames * video.fps)
+        excerpt, first = self.excerpt(video)
+        frames = [first + frame for frame in self._sample_frames(excerpt)]
+        size = self._given_size() or self._frame_size(video.size, len(frames))
+        item_s = FRAMES_PER_ITEM / (len(frames) / excerpt.frames * video.fps)
         frames += frames[-1:] * (-len(frames) % FRAMES_PER_ITEM)
         shape = self._shape(size, FRAMES_PER_ITEM)
         items = tuple(
@@ -162,9 +195,43 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
         )
         return Layout(size, items, self.video_placeholder * len(items), frames=tuple(frames))
 
+    def shrink_video(self, video: VideoHeader, tokens: int, text_per_item: float) -> Self:
+        """Lowers the resolution, and then the number of frames."""
+        pair_tokens = int(tokens / len(self.video_layout(video).items) - text_per_item)
+        least = MIN_CHOSEN_FRAME_TOKENS if self.frames_chosen else MIN_FRAME_TOKENS
+        area = min(max(pair_tokens, least) * self.cell**2, self._max_frame_area())
+        smaller = replace(self, max_frame_pixels=area)
+        if self.frames_chosen:
+            return smaller
+        # The fewer frames there are, the larger each may be.
+        (pair,) = replace(smaller, max_frames=FRAMES_PER_ITEM).video_layout(video).items
+        count = int(tokens / (pair.tokens + text_per_item)) * FRAMES_PER_ITEM
+        return replace(smaller, max_frames=min(max(count, self.min_frames), self.max_frames))
+
     def cut_video(self, frames: Iterable[Image.Image], layout: Layout) -> Iterator[np.ndarray]:
         resized = (np.asarray(resize(frame, layout.size, self.resample)) for frame in frames)
         return (np.stack(pair) for pair in zip(resized, resized, strict=True))
+
+    def _areas(self, part: PartSettings) -> tuple[int, int | None]:
+        """A part's maximum is only a bound, so one above the server's is lowered, not refused."""
+        least, most = part.areas(TILE_AREA)
+        limit = self.max_tokens * self.cell**2
+        if part.resized and math.prod(round(s / self.cell) for s in part.resized) > self.max_tokens:
+            raise ValueError(
+                f"resized_width and resized_height exceed the {limit} pixels that this server "
+                "takes. Lower them, or start it with a higher max_pixels in --mm-processor-kwargs"
+            )
+        if most and most // self.cell**2 > self.max_tokens:
+            most = limit
+        name = "min_pixels" if least == int(part.min_pixels or 0) else "min_dynamic_patch's area"
+        check_order(name, least, "max_pixels", most or self.max_pixels)
+        return least, most
+
+    def _given_size(self) -> Size | None:
+        cell_area = self.cell**2
+        return self.resized and self._smart_resize(
+            self.resized, 4 * cell_area, self.max_tokens * cell_area
+        )
 
     def _frame_count(self, video: VideoHeader) -> int:
         by_rate = min(max(int(video.duration_s * self.fps), self.min_frames), self.max_frames)
@@ -180,8 +247,20 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
     def _frame_size(self, size: Size, count: int) -> Size:
         min_area, max_area = self.video_pixels
         frame_budget = MAX_VIDEO_TOKENS * self.cell**2 * FRAMES_PER_ITEM // count
-        max_area = max(min(max_area, frame_budget), int(min_area * 1.05))
-        return self._smart_resize(size, min_area, min(max_area, self.max_pixels))
+        max_area = self._frame_area(min(max_area, frame_budget), count)
+        return self._smart_resize(size, max(min_area, self.min_frame_pixels), max_area)
+
+    def _frame_area(self, default: int, count: int) -> int:
+        """The most pixels in each of `count` frames, where the family would allow `default`."""
+        area = max(default, int(self.video_pixels[0] * 1.05))
+        if self.total_pixels:
+            least = int((self.min_frame_pixels or MIN_FRAME_TOKENS * self.cell**2) * 1.05)
+            area = max(self.total_pixels * FRAMES_PER_ITEM // count, least)
+        area = max(min(area, self._max_frame_area()), int(self.min_frame_pixels * 1.05))
+        return min(area, self.max_pixels)
+
+    def _max_frame_area(self) -> int:
+        return self.max_frame_pixels or MAX_FRAME_TOKENS * self.cell**2
 
     def _shape(self, size: Size, frames: int) -> ItemShape:
         width, height = size

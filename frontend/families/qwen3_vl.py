@@ -6,8 +6,6 @@ from msgspec.structs import replace
 from .layout import Layout, Size, VideoHeader
 from .qwen2_vl import FRAMES_PER_ITEM, VISION_END, VISION_START, Qwen2VL
 
-MAX_FRAME_TOKENS = 768  # the most that Qwen's own tools give a frame
-
 
 class Qwen3VL(Qwen2VL, frozen=True, kw_only=True):
     """Here `video_pixels` bounds the area of all frames together, not of each."""
@@ -28,11 +26,9 @@ class Qwen3VL(Qwen2VL, frozen=True, kw_only=True):
 
     def _frame_size(self, size: Size, count: int) -> Size:
         min_area, max_area = self.video_pixels
-        frame_area = max(
-            min(MAX_FRAME_TOKENS * self.cell**2, max_area // count), int(min_area * 1.05)
-        )
+        min_area = max(min_area, self.min_frame_pixels * count)
+        max_area = self._frame_area(max_area // count, count) * count
         if min(size) < self.cell:
             scale = self.cell / min(size)
             size = int(size[0] * scale), int(size[1] * scale)
-        max_area = min(frame_area, self.max_pixels) * count
         return self._smart_resize(size, min_area, max_area, frames=count + count % FRAMES_PER_ITEM)

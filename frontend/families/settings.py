@@ -36,6 +36,11 @@ def read_overrides(kwargs: dict[str, Any], kind: type[Struct]) -> dict[str, Any]
     return {name: value for name, value in overrides.items() if value is not None}
 
 
+def check_order(name: str, least: int, bound: str, most: int) -> None:
+    if least > most:
+        raise ValueError(f"{name} is above {bound}, which is {most}. Lower it")
+
+
 def settings_file(checkpoint: Checkpoint) -> Path:
     """The file that `Checkpoint.image_settings` reads, for error messages."""
     nested = checkpoint.read_json("processor_config.json").get("image_processor")

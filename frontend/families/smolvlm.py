@@ -19,11 +19,13 @@ from ...engine.errors import StartupError
 from ...engine.specs import VisionSpec
 from .base import Preprocessor, split_into_tiles
 from .layout import ItemShape, Layout, Size, VideoHeader
+from .part_settings import PartSettings
 from .resize import resize
 from .settings import (
     MAX_SAMPLED_FRAMES,
     FrameCount,
     FrameRate,
+    check_order,
     read_overrides,
     read_settings,
     settings_file,
@@ -39,7 +41,9 @@ UNITS = (
 )
 TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 
-Edge = Annotated[int, Meta(ge=1, le=4096)]
+MAX_EDGE = 4096
+
+Edge = Annotated[int, Meta(ge=1, le=MAX_EDGE)]
 
 
 class LongestEdge(Struct, frozen=True, forbid_unknown_fields=True):
@@ -72,6 +76,7 @@ class Overrides(Struct):
 class VideoOverrides(Overrides):
     fps: FrameRate | None = None
     num_frames: FrameCount | None = None  # in this family, a synonym of max_frames
+    min_frames: FrameCount | None = None
     max_frames: FrameCount | None = None
 
 
@@ -86,8 +91,10 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
     resample: int
     longest_edge: int
     do_image_splitting: bool
-    max_pixels: int | None = None  # in the grid of tiles
+    min_pixels: int = 0  # in the grid of tiles
+    max_pixels: int | None = None
     fps: float = 0.0
+    min_frames: int = 1
     max_frames: int = 0  # 0 if it takes no video
 
     @classmethod
@@ -122,12 +129,30 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
 
     def configure(self, kwargs: dict[str, Any]) -> Self:
         changes = read_overrides(kwargs, VideoOverrides if self.takes_video else Overrides)
+        if changes.keys() & {"fps", "num_frames"}:
+            changes["frames_chosen"] = True
         if count := changes.pop("num_frames", None):
             changes["max_frames"] = min(count, changes.get("max_frames", count))
+        max_frames = changes.get("max_frames", self.max_frames)
+        check_order("min_frames", changes.get("min_frames", 0), "max_frames", max_frames)
         size = changes.pop("size", None)
         if size and changes.setdefault("longest_edge", size.longest_edge) != size.longest_edge:
             raise ValueError("size and longest_edge disagree. Give only one")
         return replace(self, **changes)
+
+    def with_image_settings(self, part: PartSettings) -> Self:
+        least, most = part.areas(self.tile.width * self.tile.height)
+        most = most or self.max_pixels
+        name = "min_pixels" if least == int(part.min_pixels or 0) else "min_dynamic_patch's area"
+        check_order(name, least, "max_pixels", min(most or MAX_EDGE**2, MAX_EDGE**2))
+        edge = max(part.resized) if part.resized else self.longest_edge
+        check_order("resized_width or resized_height", edge, "the longest edge", MAX_EDGE)
+        return replace(self, longest_edge=edge, min_pixels=least, max_pixels=most)
+
+    def with_video_settings(self, part: PartSettings) -> Self:
+        """A frame is always one tile, so only their total area can change."""
+        tiles = (part.total_pixels or math.inf) / (self.tile.width * self.tile.height)
+        return replace(self, resized=None, max_frames=max(int(min(tiles, self.max_frames)), 1))
 
     def low_detail(self) -> Self:
         return replace(self, longest_edge=self.tile.width, do_image_splitting=False)
@@ -158,7 +183,8 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
         return self.max_frames > 0
 
     def video_layout(self, video: VideoHeader) -> Layout:
-        frames = self._sample_frames(video)
+        excerpt, start = self.excerpt(video)
+        frames = [start + frame for frame in self._sample_frames(excerpt)]
         times = (divmod(int(frame / video.fps), 60) for frame in frames)
         first, *later = (f"\nFrame from {minute:02}:{second:02}:" for minute, second in times)
         introduction = (
@@ -173,12 +199,18 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
             frames=tuple(frames),
         )
 
+    def shrink_video(self, video: VideoHeader, tokens: int, text_per_item: float) -> Self:
+        if self.frames_chosen:
+            return self
+        count = int(tokens / (self.tile.tokens + text_per_item))
+        return replace(self, max_frames=min(max(count, self.min_frames), self.max_frames))
+
     def cut_video(self, frames: Iterable[Image.Image], layout: Layout) -> Iterator[np.ndarray]:
         whole = replace(self, do_image_splitting=False)
         return (whole.cut(frame)[0] for frame in frames)
 
     def _sample_frames(self, video: VideoHeader) -> list[int]:
-        count = max(min(round(self.fps * video.duration_s), self.max_frames), 1)
+        count = min(max(round(self.fps * video.duration_s), self.min_frames), self.max_frames)
         first, last = 0, video.frames - 1
         if video.duration_s - 2 * SKIPPED_END_S > self.max_frames * self.fps:
             first = int(SKIPPED_END_S * video.fps)
@@ -187,7 +219,9 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
 
     def _sizes(self, width: int, height: int) -> tuple[Size, Size]:
         """The image scaled to its longest edge, and then stretched to a canvas of whole tiles."""
-        side, edge = self.tile.width, self.longest_edge
+        width, height = self.resized or (width, height)
+        least = math.ceil(math.sqrt(self.min_pixels * max(width / height, height / width)))
+        side, edge = self.tile.width, max(self.longest_edge, min(least, MAX_EDGE))
         while True:
             scaled = _scale(width, height, edge)
             canvas = _stretch(*scaled, side) if self.do_image_splitting else (side, side)

@@ -2,10 +2,11 @@
 
 1. Read: validate the input, and find its media.
 2. Open media: fetch each file and read its header, which tells how many tokens it takes.
-3. Fit: render the template and tokenize, then truncate or refuse what exceeds the context.
+3. Fit: shrink the videos, render and tokenize, then truncate or refuse what exceeds the context.
 4. Expand: decode the pixels, and replace each placeholder with its spans.
 """
 
+import dataclasses
 import itertools
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
@@ -21,8 +22,10 @@ from ..telemetry.trace import RequestTrace
 from ..threads import Threads
 from .fitting import Fitted, Fitter, MediaByPart
 from .prompt import Prompt, PromptInput, TokenLimits
-from .prompt_format import PromptFormat
-from .reading import InputReader
+from .prompt_format import PromptFormat, preprocessor_of
+from .reading import Chat, InputReader
+from .tokenizing import TokenizedPrompt
+from .video_budget import VideoBudget
 
 
 class PromptBuilder:
@@ -50,11 +53,12 @@ class PromptBuilder:
     ) -> Prompt:
         """May be cancelled at any await, and then holds nothing. Pixels are charged to `owner`."""
         options = self._with_defaults(options)
-        preprocessor = self.format.preprocessor_for(options.mm_processor_kwargs)
+        preprocessor = self.format.preprocessor_for(
+            options.mm_processor_kwargs, options.media_io_kwargs
+        )
         content = await self.threads.run(self._reader.read, source, options, limits)
         async with self._open_media(content.media, preprocessor, options, trace) as media:
-            fitter = Fitter(self._tokenizer, media, options, limits)
-            fitted = await self.threads.run(fitter.fit, content)
+            fitted = await self.threads.run(self._fit, content, media, options, limits)
             return await self._expand(fitted, limits, owner)
 
     def _with_defaults(self, options: Options) -> Options:
@@ -77,15 +81,30 @@ class PromptBuilder:
             yield {}
             return
         assert self.media and preprocessor
-        low, salt = preprocessor.low_detail(), options.salt
+        salt = options.salt
         requests = [
             MediaRequest(
-                part.source, low if part.low_detail else preprocessor, part.param, part.kind, salt
+                part.source, preprocessor_of(part, preprocessor), part.param, part.kind, salt
             )
             for part in parts
         ]
         async with self.media.open(requests, options.trusted, trace) as opened:
             yield dict(zip(parts, opened, strict=True))
+
+    def _fit(
+        self,
+        content: Chat | TokenizedPrompt,
+        media: MediaByPart,
+        options: Options,
+        limits: TokenLimits,
+    ) -> Fitted:
+        if isinstance(content, Chat) and content.messages[-1].is_prefix:
+            continued = {"continue_final_message": True, "add_generation_prompt": False}
+            content = dataclasses.replace(content, variables=content.variables | continued)
+        if isinstance(content, Chat) and self.media:
+            memory = self.media.pixels.capacity
+            media = VideoBudget(self._tokenizer, media, options, limits, memory).apply(content)
+        return Fitter(self._tokenizer, media, options, limits).fit(content)
 
     async def _expand(self, fitted: Fitted, limits: TokenLimits, owner: object) -> Prompt:
         layouts = [each.layout for each in fitted.media]

@@ -45,9 +45,13 @@ def overflow_error(
     if _holds_base64_image(tokenized.texts):
         home = "an image_url part" if param == "messages" else "the images field"
         message += f" The text holds base64 image data, which belongs in {home}."
-    fixes = _image_fixes(
-        images, cost, room=limit - 1 - tokenized.text_tokens, chat=param == "messages"
-    )
+    # A part's own settings would override those that are suggested for the request.
+    own = {part.param for part in tokenized.media if part.settings and part.settings.has_numbers}
+    others = [image for image in images if image.request.param not in own]
+    room = limit - 1 - total + sum(cost(image.layout) for image in others)
+    fixes = _image_fixes(others, cost, room, chat=param == "messages")
+    if own and tokenized.text_tokens < limit - 1:
+        fixes.append(f"lower the size or the frames that {min(own)} asks for")
     fixes.append("shorten the text or send fewer images" if images else "shorten the text")
     if can_truncate:
         fixes.append('set truncation to "auto" to drop the oldest turns')

@@ -1,15 +1,18 @@
 """How one model's prompts are written, as its checkpoint and the engine's flags say."""
 
+from pathlib import Path
 from typing import Any
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.config import EngineConfig
 from ...engine.errors import StartupError
 from ...engine.specs import ModelSpec, read_config
+from ..chat_messages import MediaPart
 from ..errors import InvalidValue
 from ..families import FAMILIES, Preprocessor
 from ..text.tags import END_THINK, THINK
 from ..text.tokenizer import Tokenizer
+from .media_io import frame_settings
 from .template import ChatTemplate
 from .template_files import TemplateFile, find_template
 from .tokenizing import PromptTokenizer
@@ -43,12 +46,30 @@ class PromptFormat:
             return 0
         return self.prompt_tokenizer.media_tokens(self.preprocessor.layout(width, height))
 
-    def preprocessor_for(self, mm_processor_kwargs: dict[str, Any] | None) -> Preprocessor | None:
+    def preprocessor_for(
+        self,
+        mm_processor_kwargs: dict[str, Any] | None,
+        media_io_kwargs: dict[str, Any] | None = None,
+    ) -> Preprocessor | None:
         """The preprocessor with one request's settings applied."""
+        preprocessor = self.preprocessor
+        frames = frame_settings(media_io_kwargs) if media_io_kwargs else None
+        if frames and preprocessor and preprocessor.takes_video:
+            preprocessor = preprocessor.configure(frames)
         try:
-            return _configured(self.preprocessor, mm_processor_kwargs)
+            return _configured(preprocessor, mm_processor_kwargs)
         except ValueError as error:
             raise InvalidValue(f"mm_processor_kwargs: {error}.", "mm_processor_kwargs") from None
+
+
+def preprocessor_of(part: MediaPart, preprocessor: Preprocessor) -> Preprocessor:
+    """The request's preprocessor, with the part's own settings applied."""
+    if not part.settings:
+        return preprocessor
+    try:
+        return preprocessor.for_part(part.settings, is_video=part.kind == "video")
+    except ValueError as error:
+        raise InvalidValue(f"{part.param}: {error}.", part.param) from None
 
 
 def _load_preprocessor(
@@ -67,7 +88,8 @@ def _choose_template(
     family: Preprocessor | type[Preprocessor],
     model_config: dict[str, Any],
 ) -> TemplateFile | None:
-    if config.chat_template is None and (jinja := family.chat_template(model_config)):
+    name = Path(checkpoint.name).name
+    if config.chat_template is None and (jinja := family.chat_template(model_config, name)):
         return TemplateFile(checkpoint.path("config.json"), jinja)
     return find_template(checkpoint, config.chat_template)
 

@@ -9,7 +9,7 @@ import msgspec
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import StartupError
-from ..families.internvl import INTERNVL2_5_SYSTEM, INTERNVL2_SYSTEM, InternVL
+from ..families.internvl import INTERNVL1_5_SYSTEM, INTERNVL2_5_SYSTEM, INTERNVL2_SYSTEM, InternVL
 
 LMDEPLOY_TEMPLATE = """\
 {%- set opening = {"system": t.system, "user": t.user, "assistant": t.assistant, "tool": t.tool} %}
@@ -40,8 +40,7 @@ CHATML = {
 CHATML_WITHOUT_NEWLINES = CHATML | {"eosys": "<|im_end|>", "eoh": "<|im_end|>", "separator": ""}
 # LMDeploy's names for the templates of the families here. Its JSON may start from one.
 NAMED_TEMPLATES = {
-    "internvl-internlm2": CHATML
-    | {"meta_instruction": "You are an AI assistant whose name is InternLM (书生·浦语)."},
+    "internvl-internlm2": CHATML | {"meta_instruction": INTERNVL1_5_SYSTEM},
     "internvl2-internlm2": CHATML_WITHOUT_NEWLINES | {"meta_instruction": INTERNVL2_SYSTEM},
     "internvl2_5": CHATML | {"meta_instruction": INTERNVL2_5_SYSTEM},
     "qwen": CHATML | {"meta_instruction": "You are a helpful assistant."},

@@ -9,11 +9,17 @@ from .responses import FunctionCall
 
 class ImageUrl(Struct):
     url: str
-    detail: Literal["auto", "low", "high", "original"] | UnsetType = UNSET
+    detail: Literal["auto", "low", "medium", "high", "original"] | UnsetType = UNSET
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    max_dynamic_patch: int | None = None
 
 
 class VideoUrl(Struct):
     url: str
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    fps: float | None = None
 
 
 class TextPart(Struct, tag="text"):
@@ -39,5 +45,6 @@ class Message(Struct):
     content: str | list[TextPart | ImagePart | VideoPart] | None = None
     tool_calls: list[PastToolCall] | UnsetType = UNSET
     name: str | None = None
+    reasoning: str | None = None
     reasoning_content: str | None = None
     tool_call_id: str | None = None

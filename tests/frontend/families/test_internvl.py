@@ -3,7 +3,7 @@ import pytest
 import transformers
 
 from support.photos import noise
-from vergence.frontend.families import InternVL, ItemShape
+from vergence.frontend.families import InternVL, ItemShape, PartSettings
 
 OURS = InternVL(tile=ItemShape(1, 28, 28, 4, 1), min_patches=1, max_patches=12)
 
@@ -48,3 +48,18 @@ def test_settings_choose_the_tiling(kwargs, tiles):
 def test_a_bad_setting_is_named(kwargs):
     with pytest.raises(ValueError, match=next(iter(kwargs))):
         OURS.configure(kwargs)
+
+
+@pytest.mark.parametrize(
+    ("part", "size", "tiles"),
+    [
+        (PartSettings(max_dynamic_patch=1), (1024, 768), 1),
+        (PartSettings(detail="low", max_dynamic_patch=6), (1024, 768), 7),
+        (PartSettings(detail="medium", max_pixels=10**9), (1024, 768), 13),
+        (PartSettings(max_dynamic_patch=10**6), (1024, 768), 109),
+        (PartSettings(min_pixels=3 * 28**2), (10, 10), 5),
+        (PartSettings(resized_width=56, resized_height=28), (1024, 768), 3),
+    ],
+)
+def test_a_parts_settings_choose_the_tiling(part, size, tiles):
+    assert len(OURS.for_part(part, is_video=False).cut(noise(0, size))) == tiles

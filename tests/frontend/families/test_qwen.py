@@ -52,6 +52,8 @@ def test_no_image_exceeds_what_the_engine_takes(size):
 )
 def test_videos_get_transformers_frames_and_sizes(monkeypatch, family, cell, name, areas):
     size = dict(zip(["shortest_edge", "longest_edge"], areas, strict=True))
+    if family is Qwen2VL:  # the class's own limit, which a checkpoint's limit for images replaces
+        size["longest_edge"] = transformers.Qwen2VLVideoProcessor.size["longest_edge"]
     reference, random = getattr(transformers, name)(size=size), np.random.default_rng(0)
     # Only the size is wanted, so that these videos need no pixels.
     monkeypatch.setattr(transformers.BaseVideoProcessor, "resize", lambda *_, size, **__: size)

@@ -79,6 +79,8 @@ def test_an_unknown_field_is_logged_once(caplog):
         ({"content": [{"image_url": {"url": "", "detail": "max"}}]}, "invalid_value", "content[0]"),
         ({"content": [{"type": "input_audio"}]}, "unsupported_parameter", "content[0]"),
         ({"function_call": {}}, "unsupported_parameter", "function_call"),
+        ({"images": ["AAAA"]}, "unsupported_parameter", "images"),
+        ({"tools": [{}]}, "unsupported_parameter", "tools"),
         ({"tool_calls": "f()"}, "invalid_value", "tool_calls"),
         ({"content": ["a"] * 10**6}, "request_too_large", "content"),
     ],
@@ -87,3 +89,7 @@ def test_a_refusal_names_its_part(message, code, param):
     with pytest.raises(RequestError) as refusal:
         read(**message)
     assert (refusal.value.code, refusal.value.param) == (code, f"messages[0].{param}")
+
+
+def test_reasoning_is_read_under_both_names():
+    assert read(reasoning="Hm").fields == read(reasoning_content="Hm").fields != {}

@@ -87,7 +87,7 @@ async def test_an_overlong_video_is_refused_undecoded_with_a_fix(smolvlm2, monke
     monkeypatch.setattr(smolvlm2.media, "decode", None)
     messages = ask_about_video("Hi", clip(40, fps=1))
     with pytest.raises(ContextLengthExceeded, match="1 video") as refusal:
-        await smolvlm2.chat(messages, 1000)
+        await smolvlm2.chat(messages, 1000, mm_processor_kwargs={"fps": 1})
     kwargs = json.loads(re.search(r"\{.*\}", refusal.value.message)[0])
     counted = await smolvlm2.chat(messages, mm_processor_kwargs=kwargs, count_only=True)
     assert 500 < len(counted.tokens) < 1000
@@ -129,3 +129,8 @@ async def test_without_pyav_the_install_is_named(build, monkeypatch):
     builder = await build(SMOLVLM2)
     with pytest.raises(UnsupportedParameter, match=r"pip install 'vergence\[video\]'"):
         await builder.chat(ask_about_video("Hi", VIDEO))
+
+
+async def test_a_long_video_gets_the_frames_that_fit(smolvlm2):
+    prompt = await smolvlm2.chat(ask_about_video("Hi", clip(40, fps=1)), 1000, count_only=True)
+    assert 650 < prompt.image_tokens <= 750
