@@ -14,10 +14,12 @@ import msgspec
 
 from ..params.structured import Schema
 
-# An optional property takes 4 of the 2,000 items that llguidance's parser allows in a row. More
-# would compile, and then fail in the middle of an answer. With a higher limit, the masks for 3,000
-# take over 100 ms each, and every stream waits for them.
-MAX_OPTIONAL_IN_A_ROW = 490
+# The longest runs of optional properties that fit the 2,000 items of llguidance's parser. Longer
+# ones compile, and then fail in the middle of an answer. With a higher limit on items, a mask for
+# 3,000 takes over 100 ms, and every stream waits for it.
+MAX_IF_ALL_OPTIONAL = 498
+MAX_BEFORE_REQUIRED = 666
+MAX_AFTER_REQUIRED = 998
 MAX_TRIED_SUBSCHEMAS = 1024
 
 # Keywords that hold subschemas by name, and those that hold one or a list.
@@ -32,10 +34,10 @@ Compiles = Callable[[Schema], Awaitable[bool]]
 def find_too_wide(schemas: list[Schema]) -> str:
     """A problem that compiling does not show; empty if there is none."""
     for node in _subschemas(schemas):
-        if (count := _optional_in_a_row(node)) > MAX_OPTIONAL_IN_A_ROW:
+        if count := _too_many_optional(node):
             return (
-                f"an object has {count} optional properties in a row, and the limit is "
-                f"{MAX_OPTIONAL_IN_A_ROW}. Make some required, or group them in nested objects."
+                f"an object has {count} optional properties in a row. Require some, or nest them, "
+                f"so that no run is longer than {MAX_IF_ALL_OPTIONAL}."
             )
     return ""
 
@@ -57,7 +59,7 @@ def _copy_and_group(schemas: list[Schema]) -> tuple[list[Schema], list[list[Sche
     copies = msgspec.json.decode(msgspec.json.encode(schemas))
     alike: defaultdict[bytes, list[Schema]] = defaultdict(list)
     for node in _subschemas(copies):
-        if _optional_in_a_row(node) > MAX_OPTIONAL_IN_A_ROW:
+        if _too_many_optional(node):
             required = _required(node)
             node["properties"] = {k: v for k, v in node["properties"].items() if k in required}
             node.pop("additionalProperties", None)
@@ -108,11 +110,18 @@ def _subschemas(root: Any) -> Iterator[Schema]:
                     pending += value.values()
 
 
-def _optional_in_a_row(node: Schema) -> int:
-    if not isinstance(properties := node.get("properties"), dict):
+def _too_many_optional(node: Schema) -> int:
+    """The length of a run of optional properties that is too long; 0 if there is none."""
+    if not isinstance(names := node.get("properties"), dict):
         return 0
-    runs = groupby(properties, _required(node).__contains__)
-    return max((len(list(run)) for is_required, run in runs if not is_required), default=0)
+    required = _required(node)
+    limit = MAX_BEFORE_REQUIRED if required else MAX_IF_ALL_OPTIONAL
+    for is_required, run in groupby(names, required.__contains__):
+        if is_required:
+            limit = MAX_AFTER_REQUIRED
+        elif (count := len(list(run))) > limit:
+            return count
+    return 0
 
 
 def _required(node: Schema) -> set[str]:

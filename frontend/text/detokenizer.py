@@ -32,7 +32,8 @@ class Detokenizer:
         self.stopped = False
         self._tokenizer = tokenizer
         self._hidden = frozenset() if keep_special else tokenizer.special_ids
-        self._stops, self._stand_ins = _spell_stops(tokenizer, tuple(stop), self._hidden)
+        hidden_tokens = frozenset() if keep_special else tokenizer.special_tokens
+        self._stops, self._stand_ins = _spell_stops(tuple(stop), hidden_tokens)
         self._kept_stops = kept_stops
         self._min_tokens_left = min_tokens
         self._held = ""
@@ -95,13 +96,13 @@ class Detokenizer:
 
 @lru_cache(maxsize=8)  # a request's choices all have the same stop strings
 def _spell_stops(
-    tokenizer: Tokenizer, stops: tuple[str, ...], hidden: frozenset[int]
+    stops: tuple[str, ...], hidden_tokens: frozenset[tuple[str, int]]
 ) -> tuple[dict[str, str], dict[int, str]]:
     """Each stop string by the texts that match it, and the stand-ins of the tokens they name."""
     spellings = {stop: stop for stop in stops if stop}
     joined = "\n".join(spellings)
-    texts = {tokenizer.token_bytes(token).decode(): token for token in hidden} if joined else {}
-    named = dict(zip((t for t in texts if t in joined), map(chr, STAND_INS), strict=False))
+    ids = {text: token for text, token in hidden_tokens if text in joined}
+    named = dict(zip(ids, map(chr, STAND_INS), strict=False))
     pattern = any_of(named)
     spellings |= {pattern.sub(lambda found: named[found[0]], stop): stop for stop in spellings}
-    return spellings, {texts[text]: stand_in for text, stand_in in named.items()}
+    return spellings, {ids[text]: stand_in for text, stand_in in named.items()}

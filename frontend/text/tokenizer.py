@@ -80,6 +80,7 @@ class Tokenizer:
         self._added = msgspec.convert(listed, dict[int, AddedToken])
         self._added_ids = {token.content: i for i, token in self._added.items()}
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+        self.special_tokens = frozenset((self._added[i].content, i) for i in self.special_ids)
 
         controls = {i: token for i, token in self._added.items() if token.is_control}
         self._aliases = {token.content: f"<{ALIAS_KEY}:{i}>" for i, token in controls.items()}

@@ -167,9 +167,9 @@ def test_allowed_token_ids_and_bad_words_agree_with_transformers(post, reference
 
 def test_a_prediction_is_counted_and_never_changes_the_answer(client):
     def answer(**fields):
-        extra = {"allowed_token_ids": list(range(32, 58))}  # capitals, which are a token each
+        fields["logit_bias"] = dict.fromkeys(range(32, 58), 100)  # capitals, which are a token each
         request = {"model": "tiny", "messages": ask("Hi"), "seed": 1, "max_tokens": 48}
-        reply = client.chat.completions.create(**request, **fields, extra_body=extra)
+        reply = client.chat.completions.create(**request, **fields)
         return reply.choices[0].message.content, reply.usage
 
     def predicting(content):

@@ -127,14 +127,18 @@ def test_a_format_that_is_not_strict_passes_over_unique_items(client):
 
 @pytest.mark.regression
 def test_an_object_too_wide_for_the_parser_is_refused_before_its_answer_begins(web):
-    def answer(width):
+    def answer(width, *required):
         names = [f"k{n}" for n in range(width)]
         schema = {"type": "object", "properties": {name: {"const": 1} for name in names}}
+        schema["required"] = required
         body = BASE | {"guided_json": schema, "max_tokens": 12, "logit_bias": {"1": 5}}  # "
         return web.post(CHAT, json=body)
 
-    assert answer(490).status_code == 200
-    assert "600 optional properties" in answer(600).json()["error"]["message"]
+    for fits in [(498,), (667, "k666"), (999, "k0")]:
+        assert answer(*fits).status_code == 200
+    assert "499 optional properties" in answer(499).json()["error"]["message"]
+    assert "667 optional properties" in answer(668, "k667").json()["error"]["message"]
+    assert "999 optional properties" in answer(1000, "k0").json()["error"]["message"]
 
 
 @pytest.mark.regression

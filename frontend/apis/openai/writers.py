@@ -5,6 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncGenerator
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from msgspec import UNSET, Struct
@@ -152,15 +153,10 @@ class ChatWriter(ResponseWriter):
 class TextWriter(ResponseWriter):
     ID_PREFIX, WHOLE, CHUNK = "cmpl", wire.Completion, wire.CompletionChunk
 
-    def __init__(
-        self,
-        model: str,
-        streams: bool = False,
-        include_usage: bool = False,
-        extras: Extras = NO_EXTRAS,
-    ) -> None:
-        super().__init__(model, streams, include_usage, extras)
-        self._offsets: Counter[int] = Counter()  # characters so far, by choice
+    @cached_property
+    def _offsets(self) -> Counter[int]:
+        """Characters so far, by choice."""
+        return Counter()
 
     def _choice(self, answer: Answer) -> wire.TextChoice:
         assert answer.finish_reason

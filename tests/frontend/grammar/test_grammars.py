@@ -185,7 +185,7 @@ class Pets(BaseModel):
 
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9\-]+\.)+[A-Za-z]{2,}$"
 PETS = {"tags": [1], "home": "/", "pet": {"kind": "dog"}, "price": "1.5"}
-OPTIONAL = {f"k{n}": {"type": "null"} for n in range(600)}
+OPTIONAL = {f"k{n}": {"type": "null"} for n in range(700)}
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ OPTIONAL = {f"k{n}": {"type": "null"} for n in range(600)}
         ),
         ({"properties": {"pattern": {"type": "string", "pattern": "(?=a)"}}}, {}, {"pattern": 1}),
         (
-            {"properties": {"a": {"type": "null"}} | OPTIONAL, "required": ["a"]},
+            {"properties": OPTIONAL | {"a": {"type": "null"}}, "required": ["a"]},
             {"a": None, "k5": None},
             {"k5": None},
         ),
