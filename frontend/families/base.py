@@ -79,6 +79,7 @@ class Preprocessor(PromptConventions, ImageProcessing, VideoProcessing, frozen=T
     resized: Size | None = None  # the size to lay out, in place of the file's own
     excerpt_s: tuple[float, float] = (0.0, math.inf)  # the part of a video that is sampled
     frames_chosen: bool = False  # by fps or num_frames, so that `shrink_video` drops none
+    list_fps: float | None = None  # `fps`, if it was given: the rate of a list of frames
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, vision: VisionSpec, config: dict[str, Any]) -> Self:
@@ -109,6 +110,10 @@ class Preprocessor(PromptConventions, ImageProcessing, VideoProcessing, frozen=T
         else:
             own = own.with_image_settings(part)
         return own.low_detail() if part.low_detail else own
+
+    def timed(self, video: VideoHeader) -> VideoHeader:
+        """A list of frames has no rate of its own, so `fps` gives it one, as in vLLM."""
+        return replace(video, fps=self.list_fps) if video.sampled and self.list_fps else video
 
     def excerpt(self, video: VideoHeader) -> tuple[VideoHeader, int]:
         """The stretch to sample, as a video of its own, and the number of its first frame."""

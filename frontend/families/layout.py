@@ -16,6 +16,7 @@ class VideoHeader(Struct, frozen=True):
     size: Size  # after rotation
     frames: int
     fps: float
+    sampled: bool = False  # the client chose these frames, so all of them are wanted
 
     @property
     def duration_s(self) -> float:

@@ -147,7 +147,7 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
         if "fps" in changes and changes.setdefault("num_frames", None):
             raise ValueError("fps and num_frames both choose the frames. Give only one")
         if changes.keys() & {"fps", "num_frames"}:
-            changes["frames_chosen"] = True
+            changes |= {"frames_chosen": True, "list_fps": changes.get("fps", self.list_fps)}
         return replace(self, **changes)
 
     def with_image_settings(self, part: PartSettings) -> Self:
@@ -184,6 +184,7 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
         return True
 
     def video_layout(self, video: VideoHeader) -> Layout:
+        video = self.timed(video)
         excerpt, first = self.excerpt(video)
         frames = [first + frame for frame in self._sample_frames(excerpt)]
         size = self._given_size() or self._frame_size(video.size, len(frames))
@@ -234,14 +235,16 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
         )
 
     def _frame_count(self, video: VideoHeader) -> int:
-        by_rate = min(max(int(video.duration_s * self.fps), self.min_frames), self.max_frames)
+        by_rate = video.frames if video.sampled else int(video.duration_s * self.fps)
+        by_rate = min(max(by_rate, self.min_frames), self.max_frames)
         return min(self.num_frames or by_rate, video.frames)
 
     def _sample_frames(self, video: VideoHeader) -> list[int]:
         count = self._frame_count(video)
         if self.num_frames:
             count = min(round(count / FRAMES_PER_ITEM) * FRAMES_PER_ITEM, video.frames)
-        count = max(count - count % FRAMES_PER_ITEM, 1)
+        if not (video.sampled and count == video.frames):
+            count = max(count - count % FRAMES_PER_ITEM, 1)
         return [index * video.frames // count for index in range(count)]
 
     def _frame_size(self, size: Size, count: int) -> Size:

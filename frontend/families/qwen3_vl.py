@@ -11,6 +11,7 @@ class Qwen3VL(Qwen2VL, frozen=True, kw_only=True):
     """Here `video_pixels` bounds the area of all frames together, not of each."""
 
     def video_layout(self, video: VideoHeader) -> Layout:
+        video = self.timed(video)
         layout = super().video_layout(video)
         times_s = np.reshape(layout.frames, (-1, FRAMES_PER_ITEM)) / video.fps
         first, *later = (f"<{middle:.1f} seconds>" for middle in times_s.mean(axis=1))

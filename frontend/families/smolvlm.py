@@ -130,7 +130,7 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
     def configure(self, kwargs: dict[str, Any]) -> Self:
         changes = read_overrides(kwargs, VideoOverrides if self.takes_video else Overrides)
         if changes.keys() & {"fps", "num_frames"}:
-            changes["frames_chosen"] = True
+            changes |= {"frames_chosen": True, "list_fps": changes.get("fps", self.list_fps)}
         if count := changes.pop("num_frames", None):
             changes["max_frames"] = min(count, changes.get("max_frames", count))
         max_frames = changes.get("max_frames", self.max_frames)
@@ -183,6 +183,7 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
         return self.max_frames > 0
 
     def video_layout(self, video: VideoHeader) -> Layout:
+        video = self.timed(video)
         excerpt, start = self.excerpt(video)
         frames = [start + frame for frame in self._sample_frames(excerpt)]
         times = (divmod(int(frame / video.fps), 60) for frame in frames)

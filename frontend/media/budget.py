@@ -6,15 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ...engine.fair_queue import FairQueue, Reservation
+from ...engine.sizing.memory import SPARE_MEDIA_SHARE
 from ..errors import ImageFetchFailed, InvalidValue, ServerOverloaded
-from .limits import SMALL_FETCH_BYTES, SPARE_PIXEL_SHARE, mebibytes
+from .limits import SMALL_FETCH_BYTES, mebibytes
 
 
 class PixelBudget(FairQueue):
     """Grants whole prompts, so that none deadlocks."""
 
     def __init__(self, capacity: int, timeout_s: float) -> None:
-        super().__init__(capacity, express=int(capacity * SPARE_PIXEL_SHARE))
+        super().__init__(capacity, express=int(capacity * SPARE_MEDIA_SHARE))
         self._timeout_s = timeout_s
 
     def check(self, size: int) -> None:

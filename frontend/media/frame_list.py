@@ -23,7 +23,7 @@ def read_video_header(data: bytes) -> VideoHeader:
     sizes = [_read(read_size, frames, number) for number in range(len(frames))]
     for size in sizes:
         check_frame_size(*size)
-    return VideoHeader(sizes[0], len(frames), FPS)
+    return VideoHeader(sizes[0], len(frames), FPS, sampled=True)
 
 
 def read_frames(data: bytes, numbers: Sequence[int]) -> Iterator[Image.Image]:

@@ -16,7 +16,6 @@ MAX_REQUEST_FETCHED_BYTES = 256 * MIB  # from URLs and files
 MAX_TOTAL_FETCHED_BYTES = 512 * MIB
 SMALL_FETCH_BYTES = 16 * MIB  # a prompt with less, such as one photo, may use the spare bytes
 SPARE_FETCHED_BYTES = 128 * MIB
-SPARE_PIXEL_SHARE = 1 / 8  # of --media-memory-gb, and beyond it
 
 FETCH_TIMEOUT_S = 20.0
 MAX_REDIRECTS = 5

@@ -2,6 +2,8 @@
 
 import io
 import zlib
+from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
@@ -66,10 +68,11 @@ def test_h264_may_start_between_keyframes(answer):
     assert answer(ask_about_video("?", between)) == answer(ask_about_video("?", at_keyframe))
 
 
-@pytest.mark.parametrize("count", [2, 6])
+@pytest.mark.parametrize("count", [2, 5, 6])
 def test_a_list_of_jpeg_frames_is_a_video(answer, count):
     files = [encoded(Image.fromarray(pixels), "JPEG") for pixels in panning(count)]
-    video = lossless([Image.open(io.BytesIO(file)) for file in files], fps=1)
+    pairs = files + files[-1:] * (count % 2)  # Qwen repeats an odd last frame
+    video = lossless([Image.open(io.BytesIO(file)) for file in pairs], fps=1)
     assert answer(ask_about_video("?", frame_list(files))) == answer(ask_about_video("?", video))
 
 
@@ -77,3 +80,15 @@ def test_an_animated_image_is_a_video(answer):
     first, *rest = frames = [Image.fromarray(pixels) for pixels in panning(16)]
     file = encoded(first, save_all=True, append_images=rest, duration=250)
     assert answer(ask_about_video("?", file)) == answer(ask_about_video("?", lossless(frames, 4)))
+
+
+@pytest.mark.parametrize("fps", [0.5, 2])
+def test_fps_is_the_rate_of_a_list_of_frames(answer, fps):
+    files = [encoded(Image.fromarray(pixels), "JPEG") for pixels in panning(12)]
+    frames = [Image.open(io.BytesIO(file)) for file in files]
+    as_list, as_video = map(
+        partial(ask_about_video, "?"), [frame_list(files), lossless(frames, Fraction(fps))]
+    )
+    for messages in (as_list, as_video):
+        messages[0]["content"][0]["fps"] = fps
+    assert answer(as_list) == answer(as_video)
