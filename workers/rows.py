@@ -38,6 +38,8 @@ class Row:
     positions: np.ndarray  # for RoPE: [1 or 3, prompt_length + max_tokens]
     grammar: Grammar | None = None
     rules: DeviceRules | None = None
+    bans_s: float = 0.0  # the time that its token rules last took
+    sampling_s: float = 0.0  # of a recent slow token, with its mask; it fades as quick ones follow
     blocks: int = 0  # in its block table
 
     @property

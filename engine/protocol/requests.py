@@ -54,7 +54,7 @@ class Preempted(Message, frozen=True):
     """A request has given up its KV blocks, and is waiting again."""
 
     request_id: int
-    returned: bool = False  # it had dropped its pixels, so it has left and must be submitted again
+    needs_pixels: bool = False  # it had dropped them, so it has left and must be submitted again
 
 
 class Compiling(Message, frozen=True):

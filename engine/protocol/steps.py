@@ -43,13 +43,13 @@ class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
 
 
 class Plan(Message, frozen=True):
-    """One step. Its first four fields are applied in order."""
+    """One step. `freed_rows` is applied first, and the other fields in order."""
 
     evicted: list[bytes] = field(default_factory=list)
     encode: Encode | None = None
     new_rows: list[NewRow] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
-    # These two apply first. Grammars compile beside the steps, and are named until they are ready.
+    # These compile beside the steps, and are named in every plan until they are ready.
     grammars: list[Shared[str]] = field(default_factory=list)
     freed_rows: list[int] = field(default_factory=list)
 
@@ -62,4 +62,4 @@ class StepResult(Message, frozen=True):
     samples: list[list[Sample] | Fault]  # for each chunk
     encoder_s: float = 0.0
     compiled: Sequence[bool] = ()  # for each of the plan's grammars
-    slow_masks: dict[int, float] = field(default_factory=dict)  # seconds, for each row that had one
+    slow_rows: dict[int, float] = field(default_factory=dict)  # the seconds to sample each

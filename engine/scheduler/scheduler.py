@@ -23,16 +23,18 @@ from ..protocol import (
     Outputs,
     Plan,
     Preempted,
+    Rank,
     Sample,
     Stats,
     StepResult,
 )
 from .blocks import BlockPool, blocks_for
 from .encoder_planner import EncoderPlanner
-from .grammars import GrammarCompiles, SlowMasks
+from .grammars import GrammarCompiles
 from .prefill import chunk_lengths
 from .prefix_cache import PrefixCache
 from .request import Request, RunningRequest
+from .slow_rows import SlowRows
 from .speculation import drafts_for
 
 # Admitting a request copies all its tokens to the workers, even cached ones. That takes about
@@ -57,11 +59,14 @@ class Scheduler:
         self._prefix_cache = PrefixCache(self._pool, prefix_caching)
         self._encoder = EncoderPlanner(limits)
         self._grammars = GrammarCompiles()
-        self._slow_masks = SlowMasks()
+        self._slow_rows = SlowRows()
         # Both lists are in order of rank.
         self._waiting: list[Request] = []
         self._running: list[RunningRequest] = []
         self._requests: dict[int, Request] = {}
+        # The rank of a preempted request that has left to get its pixels. It would not have fitted
+        # until a run ends, so until then nothing is admitted behind it.
+        self._held_place: Rank | None = None
         self._freed_rows: list[int] = []  # since the last plan
         self._free_rows = list(reversed(range(limits.step_sequences)))
         # Until it returns, the lengths of its rows are unknown, so no other step can be planned.
@@ -113,6 +118,7 @@ class Scheduler:
         if not (new_rows or encode or chunks or even_if_empty):
             return None
         drafts = {} if encode else drafts_for(chunks, self._limits)
+        drafts = {run: draft for run, draft in drafts.items() if run not in self._slow_rows}
         for run, draft in drafts.items():
             chunks[run] = self._with_draft(run, chunks[run], draft)
         evicted = self._encoder.cache.take_evicted()
@@ -127,7 +133,7 @@ class Scheduler:
             self._step_with_drafts = None
         self._count(step.plan, result)
         self._grammars.record(step.plan.grammars, result.compiled)
-        self._slow_masks.record(step.runs, result.slow_masks)
+        self._slow_rows.record(step.runs, result.slow_rows)
         outputs, encoder_s = [], dict.fromkeys(self._prefilling, result.encoder_s)
         for run, chunk, samples in zip(step.runs, step.plan.chunks, result.samples, strict=True):
             if run.ended:
@@ -160,12 +166,14 @@ class Scheduler:
 
     def _preempt(self, run: RunningRequest) -> None:
         request = run.request
-        returned = bool(request.spans) and not request.items
+        needs_pixels = bool(request.spans) and not request.items
         self._end(run)
-        if not returned:
+        if needs_pixels:
+            self._held_place = request.rank
+        else:
             self.add(request)
         self._counts.preemptions += 1
-        self._events.append(Preempted(request.id, returned))
+        self._events.append(Preempted(request.id, needs_pixels))
 
     def _admit(self) -> list[RunningRequest]:
         """Starts the waiting requests in order, until one does not fit."""
@@ -174,7 +182,12 @@ class Scheduler:
             request = self._waiting[index]
             if request.rank.background > self._waiting[0].rank.background:
                 break
-            if not self._has_grammar(request) or (hits := self._prefix_cache.find(request)) is None:
+            if self._running and self._held_place and request.rank > self._held_place:
+                break
+            if (
+                not self._request_grammar(request)
+                or (hits := self._prefix_cache.find(request)) is None
+            ):
                 index += 1
                 continue
             if (victims := self._victims_for(request, hits)) is None:
@@ -186,8 +199,8 @@ class Scheduler:
             tokens += len(request.tokens)
         return admitted
 
-    def _has_grammar(self, request: Request) -> bool:
-        """Whether the workers can follow its grammar, if any. If not, asks them to compile it."""
+    def _request_grammar(self, request: Request) -> bool:
+        """Asks the workers to compile its grammar, if need be. True once there is no need."""
         grammar = request.sampling.grammar
         if not grammar or self._grammars.is_compiled(grammar):
             return True
@@ -231,7 +244,7 @@ class Scheduler:
         """One token for each run that is ready, and the rest of the budget for prefills."""
         ready_until = self._encoder.ready_until()
         runs = [run for run in runs if run.num_scheduled < ready_until.get(run, run.num_needed)]
-        runs = self._slow_masks.take_turns(runs)
+        runs = self._slow_rows.take_turns(runs)
         wanted = {
             run: ready_until.get(run, run.num_needed) - run.num_scheduled
             for run in runs
@@ -306,7 +319,8 @@ class Scheduler:
         self._pool.release(run.block_table)
         self._prefix_cache.release(run)
         self._encoder.release(run)
-        self._slow_masks.forget(run)
+        self._slow_rows.forget(run)
+        self._held_place = None
 
 
 def _new_row(run: RunningRequest) -> NewRow:

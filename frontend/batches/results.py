@@ -82,7 +82,7 @@ class Tally(Struct):
         self.input_tokens += usage["prompt_tokens"]
         self.cached_tokens += usage["prompt_tokens_details"]["cached_tokens"]
         self.output_tokens += usage["completion_tokens"]
-        # Results that the first release wrote have no such details.
+        # Stored results may lack these details.
         self.reasoning_tokens += usage.get("completion_tokens_details", {}).get(
             "reasoning_tokens", 0
         )

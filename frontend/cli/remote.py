@@ -59,6 +59,7 @@ class RemoteEngine:
                 if error := chunk.get("error"):
                     raise RemoteError(error["message"], error["code"])
                 if usage := chunk.get("usage"):
+                    usage |= usage.get("completion_tokens_details") or {}
                     counts = msgspec.convert(usage | usage["prompt_tokens_details"], Usage)
                     yield Delta(finish_reason=finish_reason, usage=counts)
                     return

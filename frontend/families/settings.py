@@ -30,7 +30,7 @@ def read_overrides(kwargs: dict[str, Any], kind: type[Struct]) -> dict[str, Any]
     for name in kwargs.keys() - known:
         raise ValueError(f"{name!r:.80} is unknown. This model takes {', '.join(known)}")
     try:
-        overrides = msgspec.structs.asdict(msgspec.convert(kwargs, kind))
+        overrides = msgspec.structs.asdict(msgspec.convert(kwargs, kind, strict=False))
     except msgspec.ValidationError as error:
         raise ValueError(str(error).replace("`$.", "`")) from None
     return {name: value for name, value in overrides.items() if value is not None}

@@ -29,7 +29,7 @@ class PromptFields(Struct, frozen=True, kw_only=True):
     media_io_kwargs: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_special_tokens: bool | None = None  # the BOS token; by default, only for a raw prompt
-    cache_salt: str | None = None  # requests with different salts share nothing that is cached
+    cache_salt: str | None = None  # requests with different salts share no cached prefix or image
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None  # the lowest goes first
 
     @property

@@ -21,6 +21,7 @@ from .validation import check_text, convert, without_numpy
 INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
 # A format decides these itself: the answer ends where the format does, with the tokens it needs.
 CONFLICT_WITH_GRAMMAR = ("ignore_eos", "min_tokens", "allowed_token_ids")
+MAX_CHARACTERS_PER_TOKEN = 8  # on average
 
 logger = logging.getLogger("vergence")
 
@@ -90,6 +91,12 @@ class SamplingResolver:
             () if params.ignore_eos else self.end_tokens
         )
         return Sampling(**values, token_rules=self._token_rules(params, tokenizer))
+
+    def prediction(self, params: SamplingParams, tokenizer: Encoder, longest: int) -> list[int]:
+        """Its tokens, as far as an answer could use them, without those that the model lacks."""
+        text = params.predicted_text[: longest * MAX_CHARACTERS_PER_TOKEN]
+        tokens = tokenizer.encode(text)[:longest] if text else []
+        return [token for token in tokens if token < self._vocab_size]
 
     def _token_rules(self, params: SamplingParams, tokenizer: Encoder) -> Shared[TokenRules] | None:
         if not (params.logit_bias or params.allowed_token_ids or params.bad_words):

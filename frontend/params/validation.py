@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any, TypeVar
 
 import msgspec
@@ -70,7 +71,7 @@ def wrong_type(param: str, expected: str, value: Any) -> InvalidValue:
 def log_ignored(place: str, names: Iterable[object]) -> None:
     """Logs each unknown field's name once."""
     logged = _logged_names[place]
-    for name in {str(name)[:64] for name in names} - logged:
+    for name in {str(name)[:64] for name in islice(names, MAX_LOGGED_NAMES)} - logged:
         if len(logged) < MAX_LOGGED_NAMES:
             logged.add(name)
             logger.info("Ignoring the unknown %s field %r", place, name)

@@ -110,7 +110,7 @@ class Admission:
             self._slots.remove(slot)
             self._choices -= choices
             self._logprobs -= slot.logprobs
-            slot.owner = None  # a Generation may outlive its request, and must not keep its input
+            slot.owner = slot.generation = None  # a Generation may outlive its request
             if not self._slots:
                 self._empty.set()
 

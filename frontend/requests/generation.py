@@ -13,7 +13,7 @@ from ..telemetry.trace import RequestTrace
 from ..text.reply import ReplyFormat, ReplyReader
 from ..text.tokenizer import Tokenizer
 from .admission import Slot
-from .journal import Choice, Journal
+from .journal import Choice, Journal, Listener
 from .pixels import PromptPixels
 
 MAX_TOKENS_PER_DELTA = 256  # bounds the time and memory that catching up takes at once
@@ -29,7 +29,7 @@ class _ChoiceReader:
     done: bool = False
 
 
-class Generation:
+class Generation(Listener):
     """Detokenizes as its reader asks, so a reader that stalls costs only the token ids."""
 
     def __init__(
@@ -120,7 +120,6 @@ class Generation:
                 yield delta
 
     def choice_changed(self, choice: Choice, new_tokens: int) -> None:
-        """The journal calls this when a choice has new tokens, or has ended."""
         self._changed.set()
         if choice.ended:
             self._running -= 1
@@ -207,6 +206,8 @@ async def interleave(
             for delta in generation.poll():
                 delta.choice += first
                 yield delta
+                if len(delta.logprobs) > 1:  # catching up is slow, and `wait` may not suspend
+                    await asyncio.sleep(0)
         unfinished = {each: first for each, first in unfinished.items() if not each.done}
 
 

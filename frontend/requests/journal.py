@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from typing import Protocol
 
 from ...engine.protocol import (
     Admitted,
@@ -35,8 +34,12 @@ SUSPECT_AFTER_CRASHES = 12  # catches a request that gains a token or two before
 TOKENS_TO_FORGIVE_CRASHES = 16
 
 
-class Listener(Protocol):
-    def choice_changed(self, choice: "Choice", new_tokens: int) -> None: ...
+class Listener:
+    def choice_changed(self, choice: "Choice", new_tokens: int) -> None:
+        """Called when a choice has new tokens, and when it has ended."""
+
+
+_NOBODY = Listener()
 
 
 @dataclass(eq=False)
@@ -102,7 +105,9 @@ class Journal:
         choice.trace.ended(len(choice.samples), choice.finish_reason is not None, error)
         if choice is self._alone:
             self._resubmit()
-        choice.listener.choice_changed(choice, 0)
+        # Without the cycle, what it shares with the core and the workers is freed with its reader.
+        listener, choice.listener = choice.listener, _NOBODY
+        listener.choice_changed(choice, 0)
 
     def connect(self, send: Callable[[Submit | Cancel], None]) -> None:
         """A core is ready: submits the open choices to it."""
@@ -112,8 +117,8 @@ class Journal:
     def disconnect(self, cause: str) -> bool:
         """The core has died. Returns whether a request was found to be the cause, and failed."""
         # A suspect is to blame only if this core never ran anything else.
-        culprit = self._alone if self._submissions == 1 else None
         submitted = list(self._submitted.values())
+        culprit = self._alone if self._submissions == 1 and submitted == [self._alone] else None
         for choice in [choice for choice in submitted if choice.reached_workers] or submitted:
             choice.crashes_since_token += 1
             choice.crashes += 1
@@ -151,7 +156,7 @@ class Journal:
                     choice.reached_workers = True
                 case Preempted():
                     choice.trace.move("queue")
-                    if event.returned:
+                    if event.needs_pixels:
                         self._withdraw(choice, cancel=False)
                         self._submit(choice)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ...engine.fair_queue import on_behalf_of
 from ...engine.protocol import PromptTokens, Rank, Sampling, Shared
 from ..errors import RequestError
 from ..grammar.writer import GrammarWriter
@@ -31,7 +32,6 @@ PROMPTS_BUILT_AT_ONCE = 8
 # Workers keep a grammar compiled for as long as its Shared lives. Most take kilobytes there, and
 # the largest some tens of megabytes.
 RECENT_GRAMMARS = 16
-MAX_CHARACTERS_PER_TOKEN = 8  # on average; a prediction is cut to what the answer could use
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ class RequestProcessor:
         Inside the block it has no reference to the request, whose inputs may be large.
         """
         with ExitStack() as held:
-            generations = await _Submission(self, request, held).submit()
+            with on_behalf_of(request.trace):
+                generations = await _Submission(self, request, held).submit()
             del request
             yield generations
 
@@ -167,8 +168,8 @@ class _Submission:
         def resolve() -> _Settings:
             sampling = processor.sampling.resolve(params, tokenizer, bool(grammar))
             longest = min(sampling.max_tokens, processor.max_model_len)
-            text = params.predicted_text[: longest * MAX_CHARACTERS_PER_TOKEN]
-            return _Settings(sampling, grammar, tokenizer.encode(text)[:longest] if text else [])
+            prediction = processor.sampling.prediction(params, tokenizer, longest)
+            return _Settings(sampling, grammar, prediction)
 
         slow = params.prediction or params.bad_words or params.logit_bias
         settings = await processor.prompts.threads.run(resolve) if slow else resolve()

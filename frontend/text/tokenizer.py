@@ -9,6 +9,7 @@ ordinary text keeps its ids, and a typed "<|im_end|>" is tokenized like any othe
 import re
 import secrets
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -50,6 +51,7 @@ class Tokenizer:
     def __init__(
         self, checkpoint: Checkpoint, end_tokens: Iterable[str] = (), needs_bos: bool = False
     ) -> None:
+        self.token_bytes = cache(self._token_bytes)  # for every token and logprob that is sent
         settings = checkpoint.read_json("special_tokens_map.json")
         settings |= checkpoint.read_json("tokenizer_config.json")
         self.named_tokens = _named_tokens(settings)  # bos_token and the like
@@ -159,7 +161,7 @@ class Tokenizer:
         """The id of the vocabulary entry `text`; None if there is none."""
         return self._added_ids.get(text, self._backend.token_to_id(text))
 
-    def token_bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         """A token's exact bytes, which may be part of a character; empty for an unknown id."""
         if added := self._added.get(token):
             return added.content.encode()

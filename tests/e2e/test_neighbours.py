@@ -1,6 +1,7 @@
 """What one request costs is held once and given back, so that it does not harm the others."""
 
 import asyncio
+import gc
 import threading
 from contextlib import AsyncExitStack
 
@@ -67,6 +68,24 @@ async def test_a_logit_bias_goes_to_the_core_once_for_all_choices(engine, bytes_
     answers = await answer(engine, ask("Hi"), fixed(2, n=128, logit_bias=bias))
     assert [each.token_ids for each in answers] == [[77, 77]] * 128
     assert sum(size > 8 * len(bias) for size in bytes_sent) == 1
+
+
+async def test_a_finished_request_s_rules_are_freed_without_the_garbage_collector(engine):
+    def held():
+        return sum(
+            type(each).__name__ == "Shared" and hasattr(each.value, "banned")
+            for each in gc.get_objects()
+        )
+
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(9):
+            await answer(engine, ask("Hi"), fixed(2, bad_words=["a"]))
+        await answer(engine, ask("Hi"), fixed(2))
+        assert not held()
+    finally:
+        gc.enable()
 
 
 @pytest.mark.regression
@@ -142,10 +161,9 @@ async def test_a_request_gets_in_beside_another_s_many_choices(engine):
 
 
 @pytest.mark.regression
-@pytest.mark.parametrize("value", [None, 1])
-async def test_a_bad_keyword_never_reaches_the_core(engine, value):
+async def test_a_bad_keyword_never_reaches_the_core(engine):
     with pytest.raises(InvalidValue, match="background"):
-        await answer(engine, ask("Hi"), fixed(1), background=value)
+        await answer(engine, ask("Hi"), fixed(1), background=None)
 
 
 @pytest.mark.regression

@@ -201,7 +201,7 @@ class World:
         if isinstance(message, Outputs):
             self.stats = message.stats
         else:
-            self.seen["returns"] += any(getattr(each, "returned", 0) for each in message.events)
+            self.seen["returns"] += any(getattr(each, "needs_pixels", 0) for each in message.events)
         self.journal.apply(message)
 
     def deliveries(self):

@@ -26,7 +26,7 @@ class Grammar:
 
     def __init__(self, matcher: LLMatcher) -> None:
         self.matcher = matcher
-        self.mask_s = 0.0  # the CPU time that its last mask took
+        self.mask_s = 0.0  # the time that its last mask took
 
     def accept(self, tokens: Sequence[int]) -> None:
         # A complete grammar goes on allowing end tokens, but `consume_tokens` would fail on them.
@@ -76,9 +76,9 @@ class Grammars:
         count = sum(1 + len(draft) for _, draft in drafts)
         bitmask, index = np.zeros((count, len(self._model_tokens)), np.int32), 0
         for grammar, draft in drafts:
-            began = time.thread_time()
+            began = time.perf_counter()
             self._fill(grammar.matcher, draft, bitmask[index : index + 1 + len(draft)])
-            grammar.mask_s = (time.thread_time() - began) / (1 + len(draft))
+            grammar.mask_s = (time.perf_counter() - began) / (1 + len(draft))
             index += 1 + len(draft)
         failed = np.bitwise_or.reduce(bitmask & self._model_tokens, axis=1) == 0
         bitmask[failed] = self._model_tokens

@@ -1,6 +1,7 @@
 """Samples the next token of every row in a batch. On a GPU it never waits for the device."""
 
 import struct
+import time
 from typing import Any
 
 import numpy as np
@@ -62,10 +63,17 @@ def _apply_penalties(logits: Tensor, index: int, row: Row) -> None:
         logits[index].index_add_(0, seen, logits.new_full(seen.shape, -sampling.frequency_penalty))
     if row.output_length < sampling.min_tokens and sampling.stop_token_ids:
         logits[index].index_fill_(0, upload([*sampling.stop_token_ids], device), SUPPRESSED)
-    if sampling.no_repeat_ngram_size:
-        ban_repeated_ngrams(logits[index], row.tokens[: row.length], sampling.no_repeat_ngram_size)
+    if sampling.no_repeat_ngram_size or row.rules:
+        _apply_token_rules(logits[index], row)
+
+
+def _apply_token_rules(logits: Tensor, row: Row) -> None:
+    began = time.perf_counter()
+    if size := row.sampling.no_repeat_ngram_size:
+        ban_repeated_ngrams(logits, row.tokens[: row.length], size)
     if row.rules:
-        row.rules.apply(logits[index], row.tokens[row.prompt_length : row.length])
+        row.rules.apply(logits, row.tokens[row.prompt_length : row.length])
+    row.bans_s = time.perf_counter() - began
 
 
 def _column(values: list[Any], like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -14,7 +14,8 @@ from ..rows import Row, RowTable
 from .grammar import Grammars, Masks
 from .sampler import sample
 
-SLOW_MASK_S = 0.001  # the scheduler limits how many slower ones a step has
+SLOW_ROW_S = 0.002  # the scheduler limits how many slower ones a step has
+SLOWNESS_DECAY = 0.7  # for each token, since a grammar's slow masks come and go
 
 Outcome = Sample | Fault | None  # of one row of logits; None if nothing is sampled from it
 
@@ -28,7 +29,7 @@ class PendingStep:
     def __init__(self, download: Download) -> None:
         self._download = download
         self._result: StepResult | None = None
-        self._slow_masks: dict[int, float] = {}
+        self._slow_rows: dict[int, float] = {}
 
     def done(self) -> bool:
         return self._download.done()
@@ -37,7 +38,7 @@ class PendingStep:
         """Waits for the device. Safe to call again."""
         if self._result is None:
             samples, encoder_s = self._read(), self.encoding.seconds() if self.encoding else 0
-            self._result = StepResult(samples, encoder_s, self.compiled, self._slow_masks)
+            self._result = StepResult(samples, encoder_s, self.compiled, self._slow_rows)
         return self._result
 
     def _read(self) -> list[list[Sample] | Fault]:
@@ -75,9 +76,11 @@ class SamplingStep(PendingStep):
             sampled = _sample_with_logprobs(logits, self._positions, self._masks, ranks)
             table.append([chunk for chunk, _ in sampling], sampled[0])
         super().__init__(Download(logits.device, finite, *sampled))
-        for chunk, row in sampling if drafts else ():
-            if row.grammar and row.grammar.mask_s > SLOW_MASK_S:
-                self._slow_masks[chunk.row] = row.grammar.mask_s
+        for chunk, row in sampling:
+            if seconds := row.bans_s + (row.grammar.mask_s if row.grammar else 0):
+                row.sampling_s = max(seconds, row.sampling_s * SLOWNESS_DECAY)
+                if row.sampling_s > SLOW_ROW_S:
+                    self._slow_rows[chunk.row] = row.sampling_s
 
     def _read(self) -> list[list[Sample] | Fault]:
         outcomes, results, start = self._outcomes(), [], 0

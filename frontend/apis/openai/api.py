@@ -76,6 +76,7 @@ class OpenAIApi:
         with self._engine.monitor.serving(request_id) as trace:
             request, writer = self.parse(path, body, trace, caller)
             async with self._engine.processor.submit(request) as generations:
+                del body, request  # so that their images are freed
                 return msgspec.to_builtins(await writer.whole(generations))
 
     def _check_thinking_budget(self, body: GenerationBody) -> None:

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...errors import UnsupportedParameter
+from ...errors import RequestTooLarge, UnsupportedParameter
 from ...params.validation import log_ignored
+
+MAX_FIELDS = 1 << 14
 
 CHAT, TEXT, TOKENIZE = {"chat"}, {"text"}, {"tokenize"}
 BOTH = CHAT | TEXT
@@ -88,6 +90,8 @@ def check_undeclared(
     fields: dict[str, Any], declared: Collection[str], route: set[str], prefix: str = ""
 ) -> None:
     """Refuses those of an object's other fields that ask for something which is not done."""
+    if len(fields) > MAX_FIELDS:  # a body has room for millions, which would take seconds
+        raise RequestTooLarge(f"The request has more than {MAX_FIELDS} fields. Send fewer.")
     for key in fields.keys() - declared:
         name, value = f"{prefix}{key}", fields[key]
         if (refused := REFUSED.get(name)) and route <= refused.routes:

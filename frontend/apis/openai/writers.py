@@ -1,5 +1,6 @@
 """Writes a request's generations as one response, or as a stream of chunks."""
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -53,7 +54,10 @@ class ResponseWriter(ABC):
     async def whole(self, generations: list[Generation]) -> Struct:
         answers = await join(generations)
         dropped = [generation.dropped for generation in generations if generation.dropped]
-        choices, truncated = list(map(self._choice, answers)), _total(dropped) if dropped else UNSET
+        choices, truncated = [], _total(dropped) if dropped else UNSET
+        for answer in answers:
+            choices.append(self._choice(answer))
+            await asyncio.sleep(0)  # logprobs are slow to convert, and other streams are waiting
         response = self.WHOLE(*self._envelope, choices, _usage(generations), truncated)
         if self._extras.token_ids:
             for choice, answer in zip(choices, answers, strict=True):

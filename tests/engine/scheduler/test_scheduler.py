@@ -54,7 +54,8 @@ class Bench:
 
     def step(self):
         """The step, and the ids of the requests that got a token from it."""
-        step = self.scheduler.plan()
+        step = self.scheduler.plan(even_if_empty=True)
+        assert step.plan.has_work
         self.events = self.scheduler.take_events()
         self.report = self.scheduler.complete(
             step, replace(self.worker.step(step.plan), encoder_s=2)
@@ -267,7 +268,7 @@ def test_pixels_are_dropped_at_the_first_token_so_a_preemption_returns_the_reque
     assert not request.items
     bench.add(1, [3], max_tokens=1)
     bench.step()
-    assert bench.events[0] == Preempted(0, returned=True)
+    assert bench.events[0] == Preempted(0, needs_pixels=True)
     assert not len(bench.scheduler)
 
 
@@ -357,3 +358,25 @@ def test_runs_with_slow_masks_take_turns_and_others_go_every_step():
     for _ in range(3):
         bench.step()
     assert [bench.step()[1] for _ in range(4)] == [[0, 1, 2], [0, 3, 4], [0, 5, 6], [0, 1, 2]]
+
+
+def test_a_slow_row_gets_no_draft_tokens():
+    def drafted(grammar):
+        bench = Bench(draft_tokens=7, step_cost_tokens=1000)
+        bench.add(0, [1, 2], max_tokens=200, grammar=grammar)
+        bench.finish()
+        return bench.scheduler.stats().drafted_tokens
+
+    assert drafted(None) > drafted(Shared("slow")) == 0
+
+
+def test_a_request_that_left_for_its_pixels_keeps_its_place_until_a_run_ends():
+    bench = Bench(kv_blocks=6)
+    bench.add(0, [1] * 30, max_tokens=40, turn=0)
+    bench.add(1, item(0), [2] * 22, max_tokens=40, turn=1)
+    while not bench.scheduler.stats().preemptions:
+        bench.step()
+    assert bench.events == [Preempted(1, needs_pixels=True)]
+    bench.add(2, [3], turn=2)
+    answered = [number for _, numbers in bench.finish() for number in numbers]
+    assert answered == sorted(answered)

@@ -3,6 +3,7 @@ import pytest
 from vergence.frontend import InvalidValue
 from vergence.frontend.apis.openai.api import REMOTE_CLIENT
 from vergence.frontend.apis.openai.bodies import ChatRequest, CompletionRequest, parse_body
+from vergence.frontend.errors import RequestTooLarge
 from vergence.frontend.params.options import Options
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -35,3 +36,8 @@ def test_a_body_sets_its_own_options_and_never_the_callers():
     _, raw = parse_body({"prompt": "", **fields}, CompletionRequest, REMOTE_CLIENT)
     assert chat == Options(truncation="auto", tools=TOOLS, trusted=False, background=False)
     assert raw == Options(truncation="auto", trusted=False, background=False)
+
+
+def test_a_body_with_a_flood_of_unknown_fields_is_refused():
+    with pytest.raises(RequestTooLarge):
+        parse_body(dict.fromkeys(map(str, range(20_000))), ChatRequest, REMOTE_CLIENT)

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,3 +32,10 @@ def test_the_request_beats_the_checkpoint_which_beats_the_default(resolve):
 def test_stop_tokens(resolve):
     assert resolve("none", stop_token_ids=[5]).stop_token_ids == {2, 5, 7, 8, 9}
     assert resolve(stop_token_ids=[5], ignore_eos=True).stop_token_ids == {5}
+
+
+def test_a_prediction_has_no_token_that_the_model_lacks(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    resolver = SamplingResolver(EngineConfig(), Checkpoint.open(str(tmp_path)), frozenset(), 100)
+    tokenizer = SimpleNamespace(encode=lambda text: list(text.encode()))
+    assert resolver.prediction(SamplingParams(prediction="AzBC"), tokenizer, longest=3) == [65, 66]

@@ -1,7 +1,9 @@
 """Who is blamed for crashes. The simulation covers resumption."""
 
+from types import SimpleNamespace
+
 from support.choices import make_choice
-from vergence.engine.protocol import Output, Outputs, Sample, Sampling, Stats, Submit
+from vergence.engine.protocol import Output, Outputs, Sample, Sampling, Shared, Stats, Submit
 from vergence.frontend import EngineCrashed
 from vergence.frontend.requests.journal import Journal
 
@@ -30,3 +32,19 @@ def test_a_request_that_crashes_the_engine_after_every_token_is_failed():
     choice, admits_others = live_through(crashes=13, tokens_between=1)
     assert isinstance(choice.error, EngineCrashed)
     assert admits_others
+
+
+def test_a_suspect_that_waits_for_its_pixels_is_not_blamed_for_another_s_crash():
+    pixels = SimpleNamespace(items=Shared([]), hold=lambda *_: None, release=lambda _: None)
+    journal, sent = Journal(), []
+    first, second = (make_choice([1], Sampling(max_tokens=9), pixels=x) for x in (None, pixels))
+    journal.add(first)
+    journal.add(second)
+    for _ in range(2):
+        journal.connect(sent.append)
+        journal.disconnect("killed")
+    pixels.items = None
+    journal.connect(sent.append)
+    journal.apply(Outputs([Output(sent[-1].request_id, [Sample(0)], None)], Stats()))
+    assert not journal.disconnect("killed")
+    assert not second.ended

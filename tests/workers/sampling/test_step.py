@@ -72,12 +72,14 @@ def test_a_batch_gives_each_row_its_own_masks():
     assert invalid == "grammar"
 
 
-@pytest.mark.parametrize(("threshold_s", "reported"), [(-1, [1]), (60, [])])
-def test_rows_with_slow_masks_are_reported(monkeypatch, threshold_s, reported):
-    monkeypatch.setattr("vergence.workers.sampling.step.SLOW_MASK_S", threshold_s)
+@pytest.mark.parametrize(("threshold_s", "reported"), [(-1, [1, 2]), (60, [])])
+def test_rows_with_slow_masks_or_bans_are_reported(monkeypatch, threshold_s, reported):
+    monkeypatch.setattr("vergence.workers.sampling.step.SLOW_ROW_S", threshold_s)
     table = RowTable(LIMITS, torch.device("cpu"))
-    for row, grammar in enumerate([None, GRAMMARS.start(Shared('start: "x"'), [])]):
-        table.assign(NewRow(row, [Z], 1, [], Sampling(max_tokens=1)), np.arange(2)[None], grammar)
-    chunks, logits = [Chunk(0, 0, 1), Chunk(1, 0, 1)], torch.zeros(2, UNNAMED + 1)
+    kinds = [(None, 0), (GRAMMARS.start(Shared('start: "x"'), []), 0), (None, 1)]
+    for row, (grammar, ngram_size) in enumerate(kinds):
+        sampling = Sampling(max_tokens=1, no_repeat_ngram_size=ngram_size)
+        table.assign(NewRow(row, [Z], 1, [], sampling), np.arange(2)[None], grammar)
+    chunks, logits = [Chunk(row, 0, 1) for row in range(3)], torch.zeros(3, UNNAMED + 1)
     result = SamplingStep(logits, chunks, table, GRAMMARS, Ranks()).result()
-    assert list(result.slow_masks) == reported
+    assert list(result.slow_rows) == reported
