@@ -11,7 +11,8 @@ test: .venv/.installed-dev
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-all: test
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m "slow and not all_cores" --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "slow and all_cores" $(ARGS) || test $$? = 5  # 5: ARGS selects none
 
 lint: .venv/.installed-dev .venv/layout/vergence
 	$(BIN)/ruff check .

@@ -79,9 +79,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         float, Meta(ge=0, le=1e9), flag("Size of the cache of decoded images")
     ] = 0.125
     disable_mm_preprocessor_cache: Annotated[bool, flag("Decode every image anew")] = False
-    media_memory_gb: Annotated[
-        Amount, flag("Most pixels, and most media files, held for open requests")
-    ] = 1.0
+    media_memory_gb: Annotated[Amount, flag("Most decoded pixels held for open requests")] = 1.0
 
     max_num_seqs: Annotated[
         Count | None,

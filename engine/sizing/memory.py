@@ -16,7 +16,9 @@ GIB = 1 << 30
 HEADROOM_SHARE = 0.1  # of free memory, for allocators, media processes and request bodies
 ACTIVATION_SHARE = 0.25  # at most, of the memory left after the weights
 CACHE_SHARE = 1 / 16  # at most, of free memory, for each of the three media budgets
-SPARE_MEDIA_SHARE = 1 / 8  # beyond --media-memory-gb, for small requests while large ones wait
+# Pixels may take --media-memory-gb, and kept files a share of that. Each budget has a spare share
+# more, for small requests while large ones wait. Together that is just under twice the flag.
+KEPT_MEDIA_SHARE, SPARE_MEDIA_SHARE = 3 / 4, 1 / 8
 DEFAULT_KV_BYTES = 2 * GIB  # on a CPU, whose memory is shared; raised to hold one whole context
 MIN_CONTEXT = 64  # a model does not fit if the KV cache cannot hold this many tokens
 
@@ -80,9 +82,7 @@ def plan_memory(
         activations = measured_bytes - weights
     media = limits.encoder_cache_tokens * spec.embedding_width * device.numerics.activation_bytes
     if spec.vision and not device.is_gpu:
-        # Pixels are in the frontend and in the core until their prefill, and files are kept after.
-        held_gb = 3 * (1 + SPARE_MEDIA_SHARE) * config.media_memory_gb
-        media += int((held_gb + config.mm_processor_cache_gb) * GIB / ranks)
+        media += int((2 * config.media_memory_gb + config.mm_processor_cache_gb) * GIB / ranks)
     room -= activations + media
 
     per_token = kv_bytes_per_token(spec, device, 0, ranks)

@@ -20,10 +20,11 @@ from ..params.structured import Schema
 MAX_IF_ALL_OPTIONAL = 498
 MAX_BEFORE_REQUIRED = 666
 MAX_AFTER_REQUIRED = 998
-MAX_TRIED_SUBSCHEMAS = 1024
+MAX_TRIED_SUBSCHEMAS, MAX_TRIED_KEYWORDS = 1024, 32  # each try is a compile
 
 # Keywords that hold subschemas by name, and those that hold one or a list.
-NAMED = {"properties", "patternProperties", "$defs", "definitions"}
+DEFINITIONS = {"$defs", "definitions"}
+NAMED = {"properties", "patternProperties", *DEFINITIONS}
 NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties"}
 NESTED |= {"allOf", "anyOf", "oneOf"}
 NEVER_AT_FAULT = {"title", "description", "default", "examples", "$ref", "x-guidance"}
@@ -33,7 +34,8 @@ Compiles = Callable[[Schema], Awaitable[bool]]
 
 def find_too_wide(schemas: list[Schema]) -> str:
     """A problem that compiling does not show; empty if there is none."""
-    for node in _subschemas(schemas):
+    referenced = {str(node.get("$ref")).rpartition("/")[2] for node in _subschemas(schemas)}
+    for node in _subschemas(schemas, referenced):
         if count := _too_many_optional(node):
             return (
                 f"an object has {count} optional properties in a row. Require some, or nest them, "
@@ -69,7 +71,7 @@ def _copy_and_group(schemas: list[Schema]) -> tuple[list[Schema], list[list[Sche
 
 async def _failing_keywords(keywords: Schema, compiles: Compiles) -> list[str]:
     """Some fail only together, so each is tried with those that were kept before it."""
-    if await compiles(keywords):
+    if len(keywords) > MAX_TRIED_KEYWORDS or await compiles(keywords):
         return []
     kept: Schema = {}
     for name in sorted(keywords, key=lambda name: name != "type"):
@@ -96,7 +98,8 @@ def _own_keywords(node: Schema) -> Schema:
     return own
 
 
-def _subschemas(root: Any) -> Iterator[Schema]:
+def _subschemas(root: Any, definitions: set[str] | None = None) -> Iterator[Schema]:
+    """Of those in `$defs`, only the `definitions`, if given."""
     pending = [root]
     while pending:
         if isinstance(node := pending.pop(), list):
@@ -107,7 +110,10 @@ def _subschemas(root: Any) -> Iterator[Schema]:
                 if name in NESTED:
                     pending.append(value)
                 elif name in NAMED and isinstance(value, dict):
-                    pending += value.values()
+                    every = definitions is None or name not in DEFINITIONS
+                    pending += (
+                        x for key, x in value.items() if every or key in (definitions or ())
+                    )
 
 
 def _too_many_optional(node: Schema) -> int:

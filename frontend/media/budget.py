@@ -77,7 +77,7 @@ class FetchBudget:
                     while not self._fits(holder, size):
                         await self._freed.wait()
             except TimeoutError:
-                if not self._follows_sibling(holder):
+                if not (self._fits(holder, size) or self._follows_sibling(holder)):
                     raise ServerOverloaded(
                         f"Other requests hold {mebibytes(self.used)} of fetched images. "
                         "Try again later."

@@ -23,6 +23,7 @@ from ...engine.errors import StartupError
 from ...engine.fair_queue import Reservation, on_behalf_of
 from ...engine.protocol import EncoderItem
 from ...engine.sizing.host import usable_cores
+from ...engine.sizing.memory import KEPT_MEDIA_SHARE
 from ..errors import InvalidImage, RequestError
 from ..families import FAMILIES, Layout, Preprocessor, Size, VideoHeader
 from ..telemetry.trace import RequestTrace
@@ -87,7 +88,7 @@ class MediaLoader:
         self._wait_s = min(limits.MAX_QUEUE_WAIT_S, config.request_timeout / 2)
         self.pixels = PixelBudget(int(config.media_memory_gb * GIB), self._wait_s)
         # For what is kept, after the prefill, in case the pixels are needed again.
-        self.kept = PixelBudget(self.pixels.capacity, self._wait_s)
+        self.kept = PixelBudget(int(self.pixels.capacity * KEPT_MEDIA_SHARE), self._wait_s)
         self.fetched = FetchBudget(
             limits.MAX_TOTAL_FETCHED_BYTES,
             limits.MAX_REQUEST_FETCHED_BYTES,
@@ -138,7 +139,7 @@ class MediaLoader:
         pixel_bytes = sum(each.layout.pixel_bytes for each in files)
         file_bytes = sum(each.file.nbytes for each in files)
         self.pixels.check(pixel_bytes)
-        kept = await self.kept.reserve(min(file_bytes, pixel_bytes), owner)
+        kept = await self.kept.reserve(min(file_bytes, pixel_bytes, self.kept.capacity), owner)
         with kept.released_on_error():
             pixels = await self.pixels.reserve(pixel_bytes, owner)
             with pixels.released_on_error():

@@ -18,6 +18,7 @@ from .validation import convert, without_numpy
 UNSET_IF_EMPTY = ("truncation", "mm_processor_kwargs", "media_io_kwargs", "chat_template_kwargs")
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+LITELLM_EFFORTS = {"disable": "none", "default": None}
 
 
 class PromptFields(Struct, frozen=True, kw_only=True):
@@ -48,7 +49,7 @@ class ChatFields(PromptFields, frozen=True, kw_only=True):
     continue_final_message: bool | None = None
     documents: list[dict[str, Any]] | None = None
     enable_thinking: bool | None = None  # by default, any reasoning_effort but "none" enables it
-    reasoning_effort: ReasoningEffort | None = None
+    reasoning_effort: ReasoningEffort | Literal["disable", "default"] | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
 
     @property
@@ -67,14 +68,15 @@ class ChatFields(PromptFields, frozen=True, kw_only=True):
                 "continue_final_message",
             )
         thinks = self.enable_thinking
-        if thinks is None and self.reasoning_effort:
-            thinks = self.reasoning_effort != "none"
+        effort = LITELLM_EFFORTS.get(self.reasoning_effort or "", self.reasoning_effort)
+        if thinks is None and effort:
+            thinks = effort != "none"
         variables = {
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
             "documents": self.documents,
             "enable_thinking": thinks,
-            "reasoning_effort": self.reasoning_effort,
+            "reasoning_effort": effort,
             "verbosity": self.verbosity,
         }
         given = {name: value for name, value in variables.items() if value is not None}

@@ -25,7 +25,7 @@ class PredictedPart(TypedDict, total=False):
 
 class Prediction(TypedDict, total=False):
     type: Literal["content"]
-    content: Required[str | list[PredictedPart]]
+    content: Required[str | Annotated[list[PredictedPart], Meta(max_length=4096)]]
 
 
 class SamplingFields(StructureFields, frozen=True, kw_only=True):

@@ -65,7 +65,7 @@ class MessageReader:
         if not isinstance(role, str) or role not in ROLES:
             raise InvalidValue(f"{param}.role must be one of {', '.join(ROLES)}.", f"{param}.role")
         for name, fix in UNSUPPORTED_FIELDS.items():
-            if message.get(name) not in (None, []):
+            if message.get(name):
                 raise UnsupportedParameter(
                     f"{param}.{name} is not supported. {fix}.", f"{param}.{name}"
                 )
@@ -88,7 +88,9 @@ class MessageReader:
             self.check_json(calls, f"{param}.tool_calls")
             fields["tool_calls"] = calls
         kept = tuple(part for part in parts if part != "")
-        is_prefix = role == "assistant" and any(message.get(name) for name in PREFIX_FIELDS)
+        is_prefix = role == "assistant" and any(
+            message.get(name) in (True, "true") for name in PREFIX_FIELDS
+        )
         return Message(ROLES[role], kept, param, fields, is_prefix=is_prefix)
 
     def _content(self, content: Any, param: str) -> list[Part]:

@@ -26,6 +26,7 @@ UNSUPPORTED_PARTS = (
 HARMLESS_KEYS = {"type", "uuid", "cache_control", "prompt_cache_breakpoint"}
 HARMLESS_KEYS |= {"annotations", "logprobs", "format", "mime_type"}
 SETTINGS = frozenset(PartSettings.__struct_fields__)
+ZERO_IS_UNSET = ("fps", "max_pixels")
 MAX_KEYS = 1024
 
 
@@ -92,6 +93,9 @@ def _fields(part: dict[str, Any], param: str) -> dict[str, Any]:
 
 def _settings(fields: dict[str, Any], param: str) -> PartSettings | None:
     given = {name: without_numpy(fields[name], 0) for name in SETTINGS.intersection(fields)}
+    given = {
+        name: value for name, value in given.items() if value != 0 or name not in ZERO_IS_UNSET
+    }
     try:
         return msgspec.convert(given, PartSettings, strict=False) if given else None
     except msgspec.ValidationError as error:

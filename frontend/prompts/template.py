@@ -32,15 +32,15 @@ class ChatTemplate:
     ) -> None:
         """`media_texts` has the placeholder text for each kind of media."""
         # Slow to import, and media processes never need it.
-        from transformers import PreTrainedTokenizerBase
+        from transformers.utils.chat_template_utils import render_jinja_template
 
         self.path = file.path
         self._tokenizer = tokenizer
         self._media_texts = media_texts
         self._variables: dict[str, Any] = {"add_generation_prompt": True, **tokenizer.named_tokens}
         self._variables |= file.variables
-        # It only renders. Unlike AutoTokenizer, the base class does not import torch.
-        self._renderer = PreTrainedTokenizerBase(chat_template=file.jinja)
+        # Not apply_chat_template, which would take a client's variables for its own arguments.
+        self._render_jinja = partial(render_jinja_template, chat_template=file.jinja)
         try:
             self._can = probe(self._render, media_texts)
         except ValueError as fault:
@@ -63,8 +63,8 @@ class ChatTemplate:
             ) from None
 
     def _render(self, conversation: list[Turn], variables: dict[str, Any]) -> str:
-        keywords: dict[str, Any] = self._variables | variables | {"tokenize": False}
-        return str(self._renderer.apply_chat_template(conversation, **keywords))
+        texts, _ = self._render_jinja([conversation], **self._variables | variables)
+        return texts[0]
 
     def _escaped(self, message: Message) -> Message:
         # An assistant's earlier <think> or <tool_call> was a token when the model wrote it.

@@ -126,6 +126,8 @@ class Journal:
         self._send, self._alone, self._submissions = None, None, 0
         for choice in submitted:
             self._requeue(choice)
+            _release_pixels(choice)  # they were in the core
+        for choice in submitted:
             self._hold_pixels(choice)  # so that they are decoded while the engine restarts
         if culprit is None:
             return False
@@ -222,6 +224,8 @@ class Journal:
         self._submissions += 1
         output = [sample.token for sample in choice.samples]
         self._send(Submit(request_id, choice.prompt, choice.sampling, items, output, choice.rank))
+        if choice.pixels:
+            choice.pixels.sent()
 
     def _hold_pixels(self, choice: Choice) -> None:
         if choice.pixels:

@@ -26,6 +26,11 @@ class PromptPixels:
         if not (self.items or self._restoring):
             self._restoring = asyncio.create_task(self._restore())
 
+    def sent(self) -> None:
+        """The core keeps its copy for as long as `items` lives, so this one can go."""
+        assert self.items
+        self.items.value = self._media.items = []
+
     def release(self, holder: object = None) -> None:
         """Drops the pixels unless another holds them. Safe to call again."""
         self._holders.pop(holder, None)

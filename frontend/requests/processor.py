@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...engine.fair_queue import on_behalf_of
 from ...engine.protocol import PromptTokens, Rank, Sampling, Shared
-from ..errors import RequestError
+from ..errors import InvalidValue, RequestError
 from ..grammar.writer import GrammarWriter
 from ..outputs import ImageCost, Tokenization
 from ..params.options import Options
@@ -32,6 +32,7 @@ PROMPTS_BUILT_AT_ONCE = 8
 # Workers keep a grammar compiled for as long as its Shared lives. Most take kilobytes there, and
 # the largest some tens of megabytes.
 RECENT_GRAMMARS = 16
+MAX_RETURNED_IDS = 1 << 23  # about 50 MB of JSON
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class _Submission:
         self._settings_lock = asyncio.Lock()
         self._grammars: dict[Reasoning, Shared[str]] = {}
         self._first_turn: int | None = None
+        self._returned_ids = 0
 
     async def submit(self) -> list[Generation]:
         if not (list_field := self._request.list_field):
@@ -140,6 +142,8 @@ class _Submission:
                 prompt = await processor.prompts.build(source, options, limits, trace, trace)
                 held.callback(prompt.release)
 
+        if params.return_token_ids:
+            self._count_returned_ids(n * len(prompt.tokens))
         form = reply_format(model, params, self._tools, prompt, self._is_chat)
         room = processor.max_model_len - len(prompt.tokens)
         sampling = replace(
@@ -171,12 +175,23 @@ class _Submission:
             prediction = processor.sampling.prediction(params, tokenizer, longest)
             return _Settings(sampling, grammar, prediction)
 
-        slow = params.prediction or params.bad_words or params.logit_bias
+        slow = (
+            params.prediction or params.bad_words or params.logit_bias or params.allowed_token_ids
+        )
         settings = await processor.prompts.threads.run(resolve) if slow else resolve()
         rules = settings.sampling.token_rules
         size = len(grammar or "") + (rules.value.nbytes if rules else 0)
         self._held.enter_context(processor.admission.hold_rules(size))
         return settings
+
+    def _count_returned_ids(self, count: int) -> None:
+        self._returned_ids += count
+        if self._returned_ids > MAX_RETURNED_IDS:
+            raise InvalidValue(
+                f"Repeating the prompt's ids for every choice would take over {MAX_RETURNED_IDS}. "
+                "Lower n, or split the request.",
+                "return_token_ids",
+            )
 
     def _grammar(self, grammar: str, reasoning: Reasoning) -> Shared[str]:
         if reasoning not in self._grammars:

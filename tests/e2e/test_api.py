@@ -311,6 +311,7 @@ def test_only_the_worker_loads_torch(server, client):
 
 
 @pytest.mark.slow
+@pytest.mark.all_cores
 def test_the_default_server_gives_repeatable_answers_about_real_photos():
     downloaded(SMOLVLM)
     with LocalServer("--api-key", "secret") as server, sdk(server, api_key="secret") as client:

@@ -109,6 +109,7 @@ async def test_smollm2_on_real_weights():
 
 
 @pytest.mark.slow
+@pytest.mark.all_cores
 async def test_smolvlm_on_real_photos():
     """With the defaults, cold and cached; then preempted, in prefill chunks smaller than a tile."""
     reference = reference_for(downloaded(SMOLVLM))

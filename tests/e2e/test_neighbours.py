@@ -160,6 +160,13 @@ async def test_a_request_gets_in_beside_another_s_many_choices(engine):
         assert engine.stats.batches - before < 200
 
 
+async def test_the_prompt_ids_that_are_repeated_for_each_choice_are_bounded(engine, monkeypatch):
+    monkeypatch.setattr("vergence.frontend.requests.processor.MAX_RETURNED_IDS", 100)
+    assert await answer(engine, ask("Hi"), fixed(1, n=2, return_token_ids=True))
+    with pytest.raises(InvalidValue, match="Lower n"):
+        await answer(engine, ask("Hi"), fixed(1, n=50, return_token_ids=True))
+
+
 @pytest.mark.regression
 async def test_a_bad_keyword_never_reaches_the_core(engine):
     with pytest.raises(InvalidValue, match="background"):

@@ -48,7 +48,7 @@ async def test_errors_are_typed(engine):
     with pytest.raises(ImagePlaceholderMismatch) as caught:
         await anext(engine.generate("<image><image>", images=[noise(1)]))
     assert (caught.value.status, caught.value.code) == (400, "image_placeholder_mismatch")
-    for bad in (SamplingParams(top_p=float("nan")), SamplingParams(max_tokens="4")):
+    for bad in (SamplingParams(top_p=float("nan")), SamplingParams(max_tokens="4.5")):
         with pytest.raises(InvalidValue):
             await anext(engine.chat(ask("Hi"), bad))
 

@@ -37,6 +37,7 @@ def scores():
 
 
 @pytest.mark.slow
+@pytest.mark.all_cores
 def test_int8_stays_near_the_exact_mode(scores):
     for score in scores:
         assert len(score.divergences) >= 200
@@ -46,6 +47,7 @@ def test_int8_stays_near_the_exact_mode(scores):
 
 
 @pytest.mark.slow
+@pytest.mark.all_cores
 def test_int8_transcribes_a_clear_page_as_well_when_free_running(scores):
     for score in scores:
         exact, fast = score.readings[0]
@@ -53,6 +55,7 @@ def test_int8_transcribes_a_clear_page_as_well_when_free_running(scores):
 
 
 @pytest.mark.slow
+@pytest.mark.all_cores
 @pytest.mark.timeout(1800)
 def test_the_default_passes_the_benchmark_s_gates_on_all_its_pages():
     """Only the mean can be gated: one changed token may move a hard page's score by 50 points."""

@@ -46,7 +46,12 @@ class Pixels:
             self.items = None
             del self.world.pixels[self]
 
+    def sent(self):
+        assert self.core in (None, self.world.core), "they died with an earlier core"
+        self.core = self.world.core
+
     def restore(self):
+        self.core = None
         self.items = Shared(list(self.decoded))
         for on_restored in list(self.holders.values()):
             on_restored(None)

@@ -30,6 +30,15 @@ class ExtraArguments(Struct, frozen=True):
     no_repeat_ngram_size: NgramSize | None = None  # where MinerU sends it
 
 
+# Clients that always send these leave them empty.
+UNSET_IF_EMPTY = {
+    "prediction",
+    "vllm_xargs",
+    "reasoning_effort",
+    "verbosity",
+    "documents",
+    "media_io_kwargs",
+}
 NESTED_FIELDS = {
     "stream_options": StreamOptions.__struct_fields__,
     "structured_outputs": StructuredOutputs.__optional_keys__,
@@ -158,5 +167,6 @@ def parse_body(body: dict[str, Any], kind: type[Body], caller: Options) -> tuple
     for name, declared in NESTED_FIELDS.items():
         if name in kind.__struct_fields__ and isinstance(body.get(name), dict):
             check_undeclared(body[name], declared, kind.ROUTE, f"{name}.")
+    body = {name: value for name, value in body.items() if value or name not in UNSET_IF_EMPTY}
     options = asdict(caller) | {name: body[name] for name in kind.OPTIONS if name in body}
     return convert(body, kind, string_keys=True), convert(options, Options)

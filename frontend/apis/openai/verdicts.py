@@ -15,6 +15,7 @@ from ...params.validation import log_ignored
 
 MAX_FIELDS = 1 << 14
 
+CONSTRAINTS = "structured_outputs."  # any unknown one is refused, since it may be a misspelling
 CHAT, TEXT, TOKENIZE = {"chat"}, {"text"}, {"tokenize"}
 BOTH = CHAT | TEXT
 
@@ -65,10 +66,6 @@ REFUSED = {
     "return_prompt_text": Refused(CHAT, [False], "Use return_token_ids."),
     "return_token_strs": Refused(TOKENIZE, [False]),
     "structural_tag": Refused(BOTH, [""]),
-    "structured_outputs.disable_additional_properties": Refused(BOTH, [False]),
-    "structured_outputs.disable_any_whitespace": Refused(BOTH, [False]),
-    "structured_outputs.structural_tag": Refused(BOTH, [""]),
-    "structured_outputs.whitespace_pattern": Refused(BOTH, [""]),
     "truncate_prompt_tokens": Refused(BOTH, [], 'Leave it out, or use "truncation": "auto".'),
     "use_beam_search": Refused(BOTH, [False]),
     "vllm_xargs.ngram_size": Refused(BOTH, [0], NO_REPEATS),  # DeepSeek-OCR's, within a window
@@ -94,6 +91,8 @@ def check_undeclared(
         raise RequestTooLarge(f"The request has more than {MAX_FIELDS} fields. Send fewer.")
     for key in fields.keys() - declared:
         name, value = f"{prefix}{key}", fields[key]
+        if prefix == CONSTRAINTS and value and name not in HARMLESS:
+            raise UnsupportedParameter(f"{name:.80} is not supported. Leave it out.", name[:80])
         if (refused := REFUSED.get(name)) and route <= refused.routes:
             if value is not None and not any(_reads_as(value, each) for each in refused.accepted):
                 raise UnsupportedParameter(f"{name} is not supported. {refused.advice}", name)

@@ -67,3 +67,11 @@ async def test_a_templates_error_never_shows_how_text_is_escaped(build, tiny_llm
     with pytest.raises(InvalidValue, match="im_end") as caught:
         await model.chat([{"role": "user", "content": BOS}], chat_template_kwargs={"picky": True})
     assert ESCAPE_MARKER not in caught.value.message
+
+
+async def test_a_variable_may_have_any_name(build, tiny_llm, tmp_path):
+    template = tmp_path / "names.jinja"
+    template.write_text("{{ conversation }}{{ max_length }}" + TEXT_TEMPLATE)
+    model = await build(tiny_llm, chat_template=str(template))
+    text = await model.text(HI, chat_template_kwargs={"conversation": "a", "max_length": 7})
+    assert text.startswith("a7")

@@ -1,6 +1,6 @@
 """Who is blamed for crashes. The simulation covers resumption."""
 
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 from support.choices import make_choice
 from vergence.engine.protocol import Output, Outputs, Sample, Sampling, Shared, Stats, Submit
@@ -35,7 +35,7 @@ def test_a_request_that_crashes_the_engine_after_every_token_is_failed():
 
 
 def test_a_suspect_that_waits_for_its_pixels_is_not_blamed_for_another_s_crash():
-    pixels = SimpleNamespace(items=Shared([]), hold=lambda *_: None, release=lambda _: None)
+    pixels = Mock(items=Shared([]))
     journal, sent = Journal(), []
     first, second = (make_choice([1], Sampling(max_tokens=9), pixels=x) for x in (None, pixels))
     journal.add(first)

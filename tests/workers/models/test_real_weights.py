@@ -14,7 +14,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=10, logprobs=5)
 QUESTION = "What animal is this?"
 FRAME_RATE = 4
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_process")]
+pytestmark = [pytest.mark.slow, pytest.mark.all_cores, pytest.mark.usefixtures("in_process")]
 large_download = pytest.mark.skipif(
     os.environ.get("VERGENCE_LARGE_DOWNLOADS") != "1",
     reason="downloads gigabytes of weights; set VERGENCE_LARGE_DOWNLOADS=1 to run it",
