@@ -5,7 +5,6 @@ import socket
 import urllib.request
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
-from urllib.parse import urljoin
 
 import aiohttp
 from yarl import URL
@@ -85,8 +84,7 @@ class Fetcher:
             response.release()
             if response.status not in REDIRECTS or "Location" not in response.headers:
                 raise ValueError(f"the host answered {response.status} {response.reason}")
-            # Not URL.join, which decodes the escapes of the path that it starts from.
-            url = parse_url(urljoin(str(url), response.headers["Location"]))
+            url = _redirected(url, response.headers["Location"])
         raise ValueError(f"it redirects more than {MAX_REDIRECTS} times")
 
     async def _get(self, url: URL) -> aiohttp.ClientResponse:
@@ -101,6 +99,13 @@ class Fetcher:
             await self._resolver.resolve(host)
         proxy = proxy if "://" in proxy else f"http://{proxy}"
         return await self._proxied.get(url, allow_redirects=False, proxy=proxy)
+
+
+def _redirected(url: URL, location: str) -> URL:
+    target = URL(location, encoded=True)
+    if target.raw_path:  # URL.join keeps the escapes of a base only if it ends in a slash
+        url = url.with_path(url.raw_path.rpartition("/")[0] + "/", encoded=True)
+    return parse_url(str(url.join(target)))
 
 
 def _session(resolver: Resolver) -> aiohttp.ClientSession:

@@ -41,6 +41,8 @@ class Mock:
                 send(status, "Content-Length: 0")
             case ["redirect", target]:
                 send(302, f"Location: {target}")
+            case [_, "/b/moved"]:
+                send(302, "Location: c//d.png")
             case ["loop"]:
                 send(302, "Location: /loop")
             case ["claims", length]:
@@ -91,6 +93,11 @@ async def test_a_requests_images_are_fetched_concurrently(loader, mock):
 
 async def test_five_redirects_are_followed(mock):
     assert await fetch(f"{mock.url}{'/redirect/' * 5}/cat") == FILE
+
+
+async def test_a_relative_redirect_keeps_empty_segments(mock):
+    assert await fetch(f"{mock.url}/a%3A//b/moved") == FILE
+    assert mock.requests[-1] == "GET /a%3A//b/c//d.png HTTP/1.1"
 
 
 @pytest.mark.parametrize(
