@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from PIL import Image, ImageSequence
 
+from ..errors import InvalidImage
 from ..families import VideoHeader
 from .image import open_image
 from .rgb import upright_rgb
@@ -14,6 +15,7 @@ from .video_limits import check_frame_count, check_frame_size
 SIGNATURE = rb"(?s)GIF8|\x89PNG.{,65536}?acTL|RIFF....WEBPVP8X.{,65536}?ANIM"
 # Browsers show a frame of 10 ms or less for 100 ms, and files rely on it.
 TOO_SHORT_MS, DEFAULT_MS = 10, 100
+MAX_PIXELS = 2_000_000_000  # of all frames, since each is drawn over the one before
 
 
 def read_video_header(data: bytes) -> VideoHeader:
@@ -30,9 +32,15 @@ def read_frames(data: bytes, numbers: Sequence[int]) -> Iterator[Image.Image]:
 
 def _play(data: bytes) -> Iterator[Image.Image]:
     image = open_image(data)
+    frames = getattr(image, "n_frames", 1)
+    check_frame_count(frames)
     for count, frame in enumerate(ImageSequence.Iterator(image), 1):
-        check_frame_count(count)
-        check_frame_size(*frame.size)
+        check_frame_size(*frame.size)  # a GIF's frame may enlarge the canvas
+        if frames * frame.width * frame.height > MAX_PIXELS:
+            raise InvalidImage(
+                f"The animation has {frames} frames of {frame.width}x{frame.height} pixels, and "
+                f"the limit is {MAX_PIXELS // 10**6} megapixels in all. Send it as an MP4."
+            )
         if count > 1 or not image.info.get("default_image"):  # a PNG's still, for old viewers
             frame.load()
             yield frame

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import re
 from collections.abc import Iterable
 from functools import partial
 
@@ -11,7 +12,9 @@ from ...engine.ipc.process_pool import ProcessPool
 from ...engine.ipc.restartable import ATTEMPTS, RestartableChild
 from ..errors import EngineUnavailable, InvalidImage, ServerOverloaded, shutting_down
 from ..families import VideoHeader
+from . import animation
 from .messages import Job, ReadHeader, Refused, Reply
+from .sources import FRAME_LIST
 
 logger = logging.getLogger("vergence")
 
@@ -93,6 +96,9 @@ def _cost(job: Job) -> float:
     if isinstance(job, ReadHeader):
         if job.kind == "image":
             return pixels
+        # Reading these may decode every frame, however small the file.
+        if any(re.match(start, job.file.data) for start in (animation.SIGNATURE, FRAME_LIST)):
+            return math.inf
     elif isinstance(job.header, VideoHeader):
         pixels = max(pixels, math.prod(job.header.size) * job.header.frames)
     else:

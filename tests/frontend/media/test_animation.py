@@ -1,9 +1,11 @@
 import re
+import struct
 
 import numpy as np
 import pytest
 
 from support.photos import encoded, noise
+from vergence.frontend.errors import InvalidImage
 from vergence.frontend.families import VideoHeader
 from vergence.frontend.media.animation import SIGNATURE, read_frames, read_video_header
 
@@ -30,3 +32,10 @@ def test_a_pngs_still_for_old_viewers_is_not_a_frame():
     data = animation("PNG", duration=100, default_image=True)
     assert read_video_header(data).frames == 3
     assert np.array_equal(list(read_frames(data, range(3))), FRAMES[1:])
+
+
+def test_frames_times_pixels_are_bounded():
+    screen = b"GIF89a" + struct.pack("<HHBBB", 4000, 4000, 0x80, 0, 0) + bytes(6)
+    one_pixel = b",\0\0\0\0\1\0\1\0\0\2\2D\1\0"
+    with pytest.raises(InvalidImage, match="5000 frames of 4000x4000"):
+        read_video_header(screen + one_pixel * 5000 + b";")

@@ -109,11 +109,13 @@ async def test_a_quick_job_takes_the_spare_and_a_long_one_does_not():
     await pool.run(decode_job((64, 64)))
     running, _ = await frozen_in_a_job(pool)
     queued = asyncio.create_task(pool.run(decode_job((8000, 8000))))
+    gif = np.frombuffer(encoded(noise(0), "GIF"), np.uint8)
+    animation = asyncio.create_task(pool.run(ReadHeader(gif, "video")))
     await asyncio.sleep(0)
     assert (await pool.run(decode_job((64, 64)))).items
-    assert not running.done() and not queued.done()
+    assert not running.done() and not queued.done() and not animation.done()
     await pool.close()
-    await asyncio.gather(running, queued, return_exceptions=True)
+    await asyncio.gather(running, queued, animation, return_exceptions=True)
 
 
 async def test_a_decoder_has_no_torch(pool):
