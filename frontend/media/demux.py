@@ -1,61 +1,49 @@
 """Opens a video file with FFmpeg, and reads its packets on one continuous clock."""
 
 import io
-import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import av
 from av.container import InputContainer
+from av.error import ArgumentError, InvalidDataError
 from av.format import Flags
 from av.stream import Disposition
 
 from ..errors import InvalidImage
-from .image import IMAGE_SIGNATURE, SIGNATURES, describe_file
+from .image import IMAGE_SIGNATURE, SIGNATURES, VIDEO_SIGNATURE, describe_file
 from .limits import MAX_FRAME_PIXELS
 
-# FFmpeg is told the format and never probes for it: playlists and the like would open other files.
-DEMUXERS = {
-    rb"(?s)....(ftyp(?!avif|hei|mif)|moov|mdat|wide|free|skip|pnot)": "mov",
-    rb"\x1aE\xdf\xa3": "matroska",
-    rb"(?s)RIFF....AVI ": "avi",
-    rb"FLV\x01": "flv",
-    rb"0&\xb2u": "asf",
-    rb"OggS": "ogg",
-    rb"DKIF": "ivf",
-    rb"\x06\x0e\+4": "mxf",
-    rb"YUV4MPEG2": "yuv4mpegpipe",
-    rb"(?s)(G.{187}){3}|.{,191}?((G.{187}){5}|(G.{191}){5})": "mpegts",  # from any byte; or M2TS
-    rb"\0\0\x01\xba": "mpeg",
-    rb"\0\0\x01\xb3": "mpegvideo",
-    # A bare stream may start anywhere, so these look for its first parameter set.
-    rb"(?s).{,8000000}?\0\0\x01\x40\x01..\xff\xff": "hevc",
-    rb"(?s).{,8000000}?\0\0\x01[\x27\x47\x67][BMXdnz\xf4]": "h264",
-}
-NO_OTHER_FILES = {"protocol_whitelist": "none", "enable_drefs": "0"}
 CODEC_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
-CLOCK_STEPS_S = -0.25, 10  # a broadcast's clock that jumps further than this was reset
+# No playlists, and nothing else that would open another file. No MPEG-PS either: it times only
+# some frames, and FFmpeg's guess for the others is wrong.
+CONTAINER_OPTIONS = {
+    "format_whitelist": (
+        "mov,matroska,avi,flv,asf,ogg,ivf,mxf,yuv4mpegpipe,mpegts,mpegvideo,h264,hevc"
+    ),
+    "protocol_whitelist": "none",
+    "enable_drefs": "0",
+}
+IMAGE_BRANDS = ("avif", "hei", "mif")  # AVIF and HEIC share MP4's container
+# A broadcast's clock that jumps further was reset. A shorter step forward is a still picture.
+CLOCK_STEPS_S = -0.25, 3600
 
 
 def open_video(data: bytes) -> tuple[InputContainer, av.VideoStream]:
-    demuxer = next(
-        (name for signature, name in DEMUXERS.items() if re.match(signature, data)), None
-    )
-    if not demuxer:
-        found = describe_file(data, SIGNATURES | {IMAGE_SIGNATURE: "an image"})
-        raise InvalidImage(
-            f"The file ({len(data)} bytes) is {found}. "
-            "Send an MP4, MOV, WebM, MKV, AVI or MPEG-TS video."
+    try:
+        container = av.open(
+            io.BytesIO(data),
+            "r",
+            options=CODEC_OPTIONS,
+            container_options=CONTAINER_OPTIONS,
+            metadata_errors="ignore",
+            io_open=_refuse_to_open,
         )
-    container = av.open(
-        io.BytesIO(data),
-        "r",
-        format=demuxer,
-        options=CODEC_OPTIONS,
-        container_options=NO_OTHER_FILES,
-        metadata_errors="ignore",
-        io_open=_refuse_to_open,
-    )
+    except (ArgumentError, InvalidDataError, EOFError):
+        raise _unreadable(data) from None
+    if container.metadata.get("major_brand", "").startswith(IMAGE_BRANDS):
+        container.close()
+        raise _unreadable(data)
     cover = Disposition.attached_pic
     stream = next((s for s in container.streams.video if not s.disposition & cover), None)
     if stream is None or stream.codec_context is None:
@@ -63,6 +51,14 @@ def open_video(data: bytes) -> tuple[InputContainer, av.VideoStream]:
         raise InvalidImage("The file has no video track that can be decoded. Send H.264 or VP9.")
     stream.codec_context.options = dict(CODEC_OPTIONS)
     return container, stream
+
+
+def _unreadable(data: bytes) -> InvalidImage:
+    kinds = {IMAGE_SIGNATURE: "an image", VIDEO_SIGNATURE: "a video that is cut off or damaged"}
+    return InvalidImage(
+        f"The file ({len(data)} bytes) is {describe_file(data, SIGNATURES | kinds)}. "
+        "Send an MP4, MOV, WebM, MKV, AVI or MPEG-TS video."
+    )
 
 
 def _refuse_to_open(*_: Any) -> NoReturn:

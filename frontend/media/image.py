@@ -3,19 +3,19 @@
 import io
 import re
 
-from PIL import Image, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
 
 from ..errors import InvalidImage
-from .plugins import Jpeg, Png, Tiff
 from .rgb import SWAPS_AXES, check_size, orientation, upright_rgb
 
-JPEG_START, JPEG_READ_AHEAD = b"\xff\xd8", 16
-PLUGINS = {JPEG_START: Jpeg, b"\x89PNG": Png, tuple(TiffImagePlugin.PREFIXES): Tiff}
-FORMATS = ["WEBP", "GIF", "BMP", "AVIF", "HEIF", "PPM"]  # for these, Pillow picks the plug-in
+FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM"]
+SEPARATE_PLANES, YCBCR = 2, 6  # a TIFF's planar configuration, and a photometric interpretation
 PNG_METADATA = (b"eXIf", b"exif\0", b"adobe.xmp")
 IMAGE_SIGNATURE = (
     rb"(?s)\xff\xd8|\x89PNG|GIF8|BM|II[*+]\0|MM\0[*+]|RIFF....WEBP|....ftyp(avi|hei|mif)"
 )
+VIDEO_SIGNATURE = rb"(?s)....ftyp|\x1aE\xdf\xa3"
 SIGNATURES = {
     rb"\Z": "empty",
     rb"%PDF": "a PDF document",
@@ -25,7 +25,7 @@ SIGNATURES = {
     rb"\s*[{\[]": "JSON",
     rb"PK\x03\x04": "a ZIP archive",
     IMAGE_SIGNATURE: "an image that is cut off, damaged or in an unsupported variant of its format",
-    rb"(?s)....ftyp|\x1aE\xdf\xa3": "a video",
+    VIDEO_SIGNATURE: "a video",
     rb"[\s -~]+\Z": "text",
 }
 
@@ -37,26 +37,38 @@ def read_size(data: bytes) -> tuple[int, int]:
         if _swaps_axes(image, data):
             width, height = height, width
         if _seems_truncated(image, data):
-            _load(data, draft=True)
+            image.draft(None, (1, 1))
+            image.load()
     return width, height
 
 
 def read_pixels(data: bytes) -> Image.Image:
-    return upright_rgb(_load(data))
+    return upright_rgb(open_image(data))
 
 
 def describe_file(data: bytes, signatures: dict[bytes, str]) -> str:
     """Guesses what an unreadable file is, for the error message."""
     kinds = (kind for pattern, kind in signatures.items() if re.match(pattern, data[:1024]))
-    return next(kinds, "in an unknown format")
+    return next(kinds, "damaged or in an unknown format")
 
 
 def open_image(data: bytes) -> Image.Image:
-    plugin = next((kind for start, kind in PLUGINS.items() if data.startswith(start)), None)
+    image = _open(data)
+    check_size(*image.size)
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        return _readable_tiff(image, data)
+    if image.format == "PNG" and image.tile and "transparency" in image.info:
+        _scale_transparent_colour(image)
+    return image
+
+
+def _open(data: bytes, libtiff: bool = False) -> ImageFile.ImageFile:
+    TiffImagePlugin.READ_LIBTIFF = libtiff
+    # Until pixels are loaded, this only passes over a PNG's damaged or oversized metadata.
+    ImageFile.LOAD_TRUNCATED_IMAGES = True
     try:
-        file = io.BytesIO(data)
-        image = plugin(file) if plugin else Image.open(file, formats=FORMATS)
-    except (SyntaxError, UnidentifiedImageError):
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError:
         raise InvalidImage(
             f"The file ({len(data)} bytes) is {describe_file(data, SIGNATURES)}. "
             "Send a whole JPEG, PNG, WebP, AVIF, HEIC, GIF, TIFF or BMP image."
@@ -65,31 +77,38 @@ def open_image(data: bytes) -> Image.Image:
         if not str(error).startswith("Unsupported"):  # as Pillow says of some whole BMP files
             raise
         raise InvalidImage(f"{error}. Convert the image to PNG.") from None
-    check_size(*image.size)
-    if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
-        raise InvalidImage(f"The TIFF has {pages} pages. Send each page as an image of its own.")
-    return image
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = TiffImagePlugin.READ_LIBTIFF = False
 
 
-def _load(data: bytes, draft: bool = False) -> Image.Image:
-    def decode(padding: bytes) -> Image.Image:
-        image = open_image(data + padding)
-        if draft:
-            image.draft(None, (1, 1))
-        image.load()
-        return image
+def _readable_tiff(image: TiffImagePlugin.TiffImageFile, data: bytes) -> Image.Image:
+    if image.n_frames > 1:
+        raise InvalidImage(
+            f"The TIFF has {image.n_frames} pages. Send each page as an image of its own."
+        )
+    planar = image.tag_v2.get(Tag.PlanarConfiguration) == SEPARATE_PLANES
+    # Pillow's own reader, which it uses for uncompressed files, garbles some of these.
+    libtiff = planar or image.tag_v2.get(Tag.PhotometricInterpretation) == YCBCR
+    if planar and image.mode in ("LA", "La", "PA"):  # Pillow would lose the alpha
+        raise InvalidImage("The TIFF's separate alpha plane is not supported. Convert it to PNG.")
+    swapped_twice = libtiff or image.info["compression"] != "raw"  # by libtiff, then by Pillow
+    if swapped_twice and image.mode in ("I", "F") and data.startswith(b"MM"):
+        raise InvalidImage(
+            "The TIFF's big-endian signed or float samples are not supported. Convert it to PNG."
+        )
+    return _open(data, libtiff=True) if libtiff else image
 
-    try:
-        return decode(b"")
-    except OSError:
-        if not data.startswith(JPEG_START):
-            raise
-        # libjpeg reads ahead, so it fails if only the end marker is missing. The pixels are all
-        # there if they do not depend on what it finds instead.
-        image, other = (decode(byte * JPEG_READ_AHEAD) for byte in (b"\x00", b"\xaa"))
-        if image.tobytes() != other.tobytes():
-            raise
-        return image
+
+def _scale_transparent_colour(png: ImageFile.ImageFile) -> None:
+    """Pillow scales the samples to 8 bits, but not the colour that it compares them with."""
+    colour = png.info["transparency"]
+    match png.tile[0].args:
+        case "L;2":
+            png.info["transparency"] = colour * 0x55
+        case "L;4":
+            png.info["transparency"] = colour * 0x11
+        case "RGB;16B":
+            png.info["transparency"] = tuple(sample >> 8 for sample in colour)
 
 
 def _swaps_axes(image: Image.Image, data: bytes) -> bool:
@@ -103,7 +122,7 @@ def _swaps_axes(image: Image.Image, data: bytes) -> bool:
 
 def _seems_truncated(image: Image.Image, data: bytes) -> bool:
     match image.format:
-        case "JPEG":  # no end marker follows the last scan
+        case "JPEG" | "MPO":  # no end marker follows the last scan
             return data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda")
         case "PNG":
             return data.rfind(b"IEND") < 0

@@ -17,8 +17,8 @@ EXIF_TRANSPOSES = {
     8: Image.Transpose.ROTATE_90,
 }
 SWAPS_AXES = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
-UNSIGNED, SIGNED, FLOAT = 1, 2, 3  # a TIFF's sample format
-WHITE_IS_ZERO, BLACK_IS_ZERO = 0, 1  # its photometric interpretation
+UNSIGNED, SIGNED = 1, 2  # a TIFF's sample format
+WHITE_IS_ZERO = 0  # its photometric interpretation
 SIZE_LIMITS = (
     f"The limits are {MAX_IMAGE_PIXELS // 10**6} megapixels and {MAX_IMAGE_SIDE} a side. "
     "Scale it down."
@@ -42,7 +42,7 @@ def orientation(image: Image.Image) -> int:
 def upright_rgb(image: Image.Image) -> Image.Image:
     image.load()  # first, because loading rotates a TIFF and clears its tag
     transpose = EXIF_TRANSPOSES.get(orientation(image))
-    if image.mode == "F" or image.mode.startswith("I"):
+    if image.mode == "F" or image.mode.startswith("I") or _sample_format(image) == SIGNED:
         image = _to_8_bits(image)
     if image.has_transparency_data:
         colours = image.convert("LA" if image.mode == "La" else "RGBA").convert("RGBA")
@@ -53,6 +53,10 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     return image if transpose is None else image.transpose(transpose)
 
 
+def _sample_format(image: Image.Image) -> int:
+    return getattr(image, "tag_v2", {}).get(Tag.SampleFormat, (UNSIGNED,))[0]
+
+
 def _to_8_bits(image: Image.Image) -> Image.Image:
     """Scales greyscale of more than 8 bits, which Pillow's own conversion would clip."""
     values, tags = np.asarray(image), getattr(image, "tag_v2", {})
@@ -60,8 +64,10 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I"):
         grey = (values >> ((bits or 16) - 8)).astype(np.uint8)
     else:
-        if bits == 32 and tags.get(Tag.SampleFormat, (UNSIGNED,))[0] == UNSIGNED:
-            values = values.view(np.uint32)  # Pillow has only signed integers
+        if bits == 32 and _sample_format(image) == UNSIGNED:
+            values = values.view(np.uint32)  # Pillow's 32-bit integers are all signed
+        elif bits == 8:
+            values = values.view(np.int8)  # and its bytes unsigned
         low, high = _shown_range(values, bits or 32)
         scale = 255 / (high - low)
         scaled = np.nan_to_num(values.astype(np.float32) * scale - low * scale)

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.error import FFmpegError
+from av.stream import Stream
 from PIL import Image
 
 from ...engine.sizing.host import usable_cores
@@ -67,14 +69,19 @@ def read_frames(data: bytes, numbers: Sequence[int]) -> Iterator[Image.Image]:
     index = _read_index(data)
     transpose = EXIF_TRANSPOSES.get(index.orientation)
     wanted = deque(index.frames[position] for position in index.timeline.on_screen(numbers))
-    frozen = 0
+    lost = 0
     # A keyframe may be damaged, or only begin an intra refresh. Then play from the start.
     for attempt in (index, replace(index, keyframes=[])):
-        for shown_pts, frame in _sample(data, attempt, _plan_segments(attempt, wanted)):
+        samples = _sample(data, attempt, _plan_segments(attempt, wanted))
+        for shown_pts, frame in samples:
             pts, _ = wanted.popleft()
-            frozen += (pts - shown_pts) * index.tick_s > MAX_FREEZE_S
-            if frozen > len(numbers) / 2:
+            lost += shown_pts != pts
+            if lost > len(numbers) / 2:
                 raise ValueError("most of its frames cannot be decoded")
+            if (pts - shown_pts) * index.tick_s > MAX_FREEZE_S:
+                raise ValueError(f"over {MAX_FREEZE_S:g} s of its frames cannot be decoded")
+            if not wanted:  # the caller may stop here, and a loss may show only at the end
+                next(samples, None)
             image = Image.fromarray(frame.to_ndarray(format="rgb24", threads=usable_cores()))
             yield image if transpose is None else image.transpose(transpose)
         if not wanted:
@@ -84,7 +91,7 @@ def read_frames(data: bytes, numbers: Sequence[int]) -> Iterator[Image.Image]:
 
 def _read_index(data: bytes) -> PacketIndex:
     container, stream = open_video(data)
-    frames, keyframes, end_s, count = [], [], 0.0, 0
+    frames, keyframes, stamps, end_s = [], [], [], 0.0
     with container:
         check_frame_size(stream.width, stream.height)
         tick_s = {s.index: float(s.time_base or 0) for s in container.streams}
@@ -94,18 +101,22 @@ def _read_index(data: bytes) -> PacketIndex:
             if packet.stream_index != stream.index:
                 continue
             if packet.is_keyframe:
-                keyframes.append((packet.pts, count))
+                keyframes.append((packet.pts, len(stamps)))
             if not packet.is_discard:  # trimmed by an edit, but later frames depend on it
-                frames.append((packet.pts, count))
-            count += 1
-            check_frame_count(count)
+                frames.append((packet.pts, len(stamps)))
+            stamps.append((packet.pts, packet.dts))
+            check_frame_count(len(stamps))
         pts_in_decode_order = has_only_dts(container, stream) and stream.codec_context.has_b_frames
-        # A recording that starts between keyframes has frames that cannot be decoded.
         first_pts, first = _first_frame(data)
-        frames = sorted(frame for frame in frames if frame[0] >= first_pts)
+        # A recording that starts between keyframes has frames that cannot be decoded.
+        start_pts = min(first_pts, _first_keyframe_pts(stream, stamps))
+        frames = sorted(frame for frame in frames if frame[0] >= start_pts)
+        if frames[0][0] < first_pts:
+            raise ValueError("its first frames cannot be decoded")
         times_s = np.array([pts - frames[0][0] for pts, _ in frames]) * tick_s[stream.index]
         # The last frame need not say how long it lasts.
-        _check_whole(container, stream, count, end_s, slack_s=np.diff(times_s).max(initial=0))
+        slack_s = np.diff(times_s).max(initial=0)
+        _check_whole(container, stream, len(stamps), end_s, slack_s)
         orientation = _orientation(first)
         width = max(round(first.width * (stream.sample_aspect_ratio or 1)), 1)
         return PacketIndex(
@@ -119,14 +130,32 @@ def _read_index(data: bytes) -> PacketIndex:
         )
 
 
+def _first_keyframe_pts(stream: av.VideoStream, stamps: list[tuple[int, int | None]]) -> float:
+    """From the file's own index, since a damaged packet is not flagged. `stamps` are (PTS, DTS)."""
+    listed = next(
+        (entry.timestamp for entry in stream.index_entries if entry.is_keyframe), math.inf
+    )
+    return next((pts for pts, dts in stamps if dts is not None and dts >= listed), math.inf)
+
+
 def _check_whole(
     container: InputContainer, stream: av.VideoStream, packets: int, end_s: float, slack_s: float
 ) -> None:
     """Refuses part of a finished file. A recording that broke off never declared its length."""
-    declares_more = packets < stream.frames or "matroska" in container.format.name
+    reached_s = end_s
+    if packets >= stream.frames:
+        if container.format.name.startswith("mov"):  # a fragment's header precedes its packets
+            reached_s = max(end_s, *map(_last_listed_s, container.streams))
+        elif not container.format.name.startswith(("matroska", "flv", "mxf")):
+            return  # FFmpeg only estimates the duration
     declared_s = (container.duration or 0) / av.time_base
-    if declares_more and end_s + slack_s + DURATION_TOLERANCE_S < declared_s:
+    if reached_s + slack_s + DURATION_TOLERANCE_S < declared_s:
         raise ValueError(f"it holds {end_s:.1f} of its {declared_s:.1f} seconds")
+
+
+def _last_listed_s(stream: Stream) -> float:
+    entries = stream.index_entries
+    return float(entries[-1].timestamp * (stream.time_base or 0)) if entries else 0.0
 
 
 def _first_frame(data: bytes) -> TimedFrame:
@@ -174,11 +203,19 @@ def _sample(data: bytes, index: PacketIndex, segments: list[Segment]) -> Iterato
             position = segment.last + 1
             frames = _decode(stream, needed)
             if index.pts_in_decode_order:
-                frames = zip((pts for pts, _ in index.frames), (f for _, f in frames), strict=False)
+                frames = _restamp(frames, index)
             yield from _on_screen(frames, segment.wanted_pts)
             if segment.wanted_pts:
                 return
             stream.codec_context.flush_buffers()
+
+
+def _restamp(frames: Iterator[TimedFrame], index: PacketIndex) -> Iterator[TimedFrame]:
+    """Times frames by counting them, so a lost one would shift all that follow."""
+    for pts, _ in index.frames:
+        if (decoded := next(frames, None)) is None:
+            raise ValueError("some of its frames cannot be decoded")
+        yield pts, decoded[1]
 
 
 def _on_screen(frames: Iterable[TimedFrame], wanted_pts: deque[int]) -> Iterator[TimedFrame]:

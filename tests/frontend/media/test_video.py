@@ -52,7 +52,7 @@ def remuxed(data, shift=0, options=None, file=None):
         {"container": "webm", "codec": "libvpx", "muxer": {"live": "1"}},
         {"container": "flv", "g": 12},
         {"container": "asf", "codec": "wmv2"},
-        {"container": "mpeg", "codec": "mpeg2video"},
+        {"container": "mpeg2video", "codec": "mpeg2video", "bf": 2},
         {"container": "h264", "g": 12},
         {"container": "hevc", "codec": "libx265", "x265-params": "keyint=12:log-level=none"},
     ],
@@ -123,6 +123,8 @@ def test_a_stream_may_start_at_any_byte(container):
     [
         {"container": "mpegts"},
         {"muxer": {"movflags": "frag_keyframe+empty_moov"}},
+        {"muxer": {"movflags": "frag_keyframe+empty_moov"}, "g": 8},
+        {"muxer": {"movflags": "dash+frag_keyframe"}, "g": 8},
         {"container": "matroska", "muxer": {"live": "1"}},
     ],
     ids=str,
@@ -136,12 +138,13 @@ def test_a_recording_that_broke_off_gives_the_frames_that_it_has(how):
 
 
 def zeroed(data, numbers):
-    """An MP4 with zeros in place of these packets."""
+    """A video with zeros in place of these packets."""
     damaged = bytearray(data)
     with av.open(io.BytesIO(data)) as container:
         for number, packet in enumerate(container.demux()):
             if number in numbers:
-                damaged[packet.pos : packet.pos + packet.size] = bytes(packet.size)
+                start = data.index(bytes(packet), packet.pos)
+                damaged[start : start + packet.size] = bytes(packet.size)
     return bytes(damaged)
 
 
@@ -152,7 +155,40 @@ def test_the_frame_before_a_damaged_one_stays_on_screen():
 
 def test_a_video_that_is_mostly_damaged_is_refused():
     with pytest.raises(ValueError, match="most of its frames"):
-        frames_of(zeroed(clip(48, g=1), range(4, 48)), range(48))
+        frames_of(zeroed(clip(24, fps=25, g=1), range(4, 24)), range(24))
+
+
+def test_a_frame_does_not_stand_in_for_seconds_of_lost_ones():
+    with pytest.raises(ValueError, match="over 1 s of its frames"):
+        frames_of(zeroed(clip(48, g=1), range(4, 16)), range(48))
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska", "avi", "flv"])
+def test_a_damaged_start_does_not_move_later_frames_to_time_zero(container):
+    whole = clip(24, container=container, g=8, sc_threshold=0, flags="+global_header")
+    data = zeroed(whole, range(16))
+    with pytest.raises(ValueError, match="first frames cannot"):
+        read_video_header(data)
+
+
+def test_frames_that_are_timed_by_counting_must_all_decode():
+    whole = clip(32, container="avi", g=8, sc_threshold=0, b_strategy=0)
+    frames = read_frames(zeroed(whole, range(8, 16)), [10])
+    with pytest.raises(ValueError, match="some of its frames"):
+        next(frames)
+
+
+def test_a_long_still_in_a_broadcast_keeps_its_length():
+    data = clip(5, times_ms=[0, 1000, 2000, 31000, 32000], container="mpegts", bf=0)
+    assert read_video_header(data).fps == 4 / 32
+    assert np.array_equal(frames_of(data, range(5)), every_frame(data)[[0, 2, 2, 2, 4]])
+
+
+def test_an_intra_refresh_broadcast_may_start_anywhere():
+    whole = clip(48, container="mpegts", g=8, **{"x264-params": "intra-refresh=1"})
+    data = without_packets(whole, range(3), "mpegts")
+    expected = every_frame(data)
+    assert np.array_equal(frames_of(data, range(read_video_header(data).frames)), expected)
 
 
 def test_joined_streams_play_one_after_the_other():
@@ -172,7 +208,11 @@ def test_a_truncated_file_is_refused_not_shortened(tmp_path):
     frames = [np.asarray(noise(seed)) for seed in range(24)]
     header_first = tmp_path / "clip.mp4"
     remuxed(clip(frames), options={"movflags": "faststart"}, file=str(header_first))
-    for data in (header_first.read_bytes(), clip(frames, container="matroska")):
+    dash = tmp_path / "dash.mp4"
+    remuxed(clip(frames, g=4), 0, {"movflags": "dash+frag_keyframe+global_sidx"}, str(dash))
+    others = [clip(frames, container=container) for container in ("matroska", "flv")]
+    for data in (header_first.read_bytes(), dash.read_bytes(), *others):
+        assert read_video_header(data).frames == 24
         with pytest.raises(ValueError, match=r"of its 3\.\d seconds"):
             read_video_header(data[: len(data) // 2])
 
@@ -188,9 +228,20 @@ def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
             read_video_header(playlist.encode())
 
 
-def test_an_image_is_refused_as_an_image():
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "AVIF"])
+def test_an_image_is_refused_as_an_image(kind):
     with pytest.raises(InvalidImage, match=r"is an image\. Send"):
-        read_video_header(encoded(noise(0)))
+        read_video_header(encoded(noise(0), kind))
+
+
+def test_an_mp4_that_lost_its_header_is_called_cut_off():
+    with pytest.raises(InvalidImage, match="cut off"):
+        read_video_header(clip()[:1000])
+
+
+def test_mpeg_ps_is_refused_since_its_frames_would_be_mistimed():
+    with pytest.raises(InvalidImage, match="Send an MP4"):
+        read_video_header(clip(container="mpeg"))
 
 
 def test_an_audio_only_file_is_refused():
