@@ -34,12 +34,13 @@ ORIENTATIONS = {
     (0, -1, 1, 0): 8,
 }
 MAX_FREEZE_S = 1.0  # for how long a frame may stand in for lost ones
+REORDER_FRAMES = 8  # enough to meet a B-frame
 DURATION_TOLERANCE_S = 0.5  # by how much the header's duration may exceed that of the packets
 
 
 @dataclass(frozen=True)
 class PacketIndex:
-    """Built by decoding one frame and demuxing the rest. Packets are numbered in decode order."""
+    """Built by demuxing, and decoding the first frames. Packets are numbered in decode order."""
 
     frames: list[tuple[int, int]]  # each frame's PTS and packet, in presentation order
     keyframes: list[tuple[int, int]]  # the same, for the keyframes alone
@@ -106,8 +107,15 @@ def _read_index(data: bytes) -> PacketIndex:
                 frames.append((packet.pts, len(stamps)))
             stamps.append((packet.pts, packet.dts))
             check_frame_count(len(stamps))
-        pts_in_decode_order = has_only_dts(container, stream) and stream.codec_context.has_b_frames
-        first_pts, first = _first_frame(data)
+        reorders = stream.codec_context.has_b_frames
+        # A copy from an AVI has DTS in place of PTS, which shows as frames that come out of order.
+        suspect = reorders and all(pts == dts for pts, dts in stamps)
+        opening = _first_frames(data, REORDER_FRAMES if suspect else 1)
+        order = [pts for pts, _ in opening]
+        pts_in_decode_order = order != sorted(order) or (
+            reorders and has_only_dts(container, stream)
+        )
+        first_pts, first = min(order), opening[0][1]
         # A recording that starts between keyframes has frames that cannot be decoded.
         start_pts = min(first_pts, _first_keyframe_pts(stream, stamps))
         frames = sorted(frame for frame in frames if frame[0] >= start_pts)
@@ -132,9 +140,9 @@ def _read_index(data: bytes) -> PacketIndex:
 
 def _first_keyframe_pts(stream: av.VideoStream, stamps: list[tuple[int, int | None]]) -> float:
     """From the file's own index, since a damaged packet is not flagged. `stamps` are (PTS, DTS)."""
-    listed = next(
-        (entry.timestamp for entry in stream.index_entries if entry.is_keyframe), math.inf
-    )
+    start = min(stamp for stamp in stamps[0] if stamp is not None)  # FLV lists its header too
+    keyframes = (entry.timestamp for entry in stream.index_entries if entry.is_keyframe)
+    listed = next((timestamp for timestamp in keyframes if timestamp >= start), math.inf)
     return next((pts for pts, dts in stamps if dts is not None and dts >= listed), math.inf)
 
 
@@ -158,11 +166,12 @@ def _last_listed_s(stream: Stream) -> float:
     return float(entries[-1].timestamp * (stream.time_base or 0)) if entries else 0.0
 
 
-def _first_frame(data: bytes) -> TimedFrame:
+def _first_frames(data: bytes, count: int) -> list[TimedFrame]:
     container, stream = open_video(data)
     with container:
-        for frame in _decode(stream, _video_packets(container, stream)):
-            return frame
+        frames = _decode(stream, _video_packets(container, stream))
+        if first := list(itertools.islice(frames, count)):
+            return first
     raise ValueError("none of its frames can be decoded")
 
 

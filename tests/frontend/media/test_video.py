@@ -102,7 +102,7 @@ def test_wide_pixels_widen_the_video():
     assert read_video_header(clip(2, tags=tags, rotation=90)).size == (64, 128)
 
 
-@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])
+@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts", "flv"])
 @pytest.mark.parametrize("open_gop", [0, 1])
 def test_a_start_between_keyframes_gives_the_frames_that_decode(container, open_gop):
     settings = {"x264-params": f"keyint=8:scenecut=0:b-adapt=0:open-gop={open_gop}"}
@@ -176,6 +176,18 @@ def test_frames_that_are_timed_by_counting_must_all_decode():
     frames = read_frames(zeroed(whole, range(8, 16)), [10])
     with pytest.raises(ValueError, match="some of its frames"):
         next(frames)
+
+
+def test_an_mp4_copied_from_an_avi_has_its_frames_in_order():
+    avi = clip(24, container="avi", g=12, b_strategy=0)
+    file = io.BytesIO()
+    with av.open(io.BytesIO(avi)) as source, av.open(file, "w", "mp4") as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux():
+            if packet.size:
+                packet.pts, packet.stream = packet.dts, stream
+                output.mux(packet)
+    assert np.array_equal(frames_of(file.getvalue(), range(24)), every_frame(avi))
 
 
 def test_a_long_still_in_a_broadcast_keeps_its_length():
