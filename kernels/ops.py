@@ -94,7 +94,8 @@ class Ops(ABC, Generic[Packed, Cache]):
         """Non-causal attention within each run of tokens: an image, a tile or a window.
 
         `bounds` is int32 [runs + 1], the runs' cumulative lengths (cu_seqlens).
-        Takes [tokens, heads, dim] and returns [tokens, heads * dim].
+        Takes [tokens, heads, dim] and returns [tokens, heads * dim]. If there is only one run, q
+        may be any of its queries, with as many heads as k.
         """
 
     @abstractmethod

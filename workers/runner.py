@@ -42,7 +42,7 @@ class Runner:
         self._decoder = network.decoder
         # Padding writes to a spare block and a spare row, after the scheduler's.
         self._decoder.allocate_cache(limits.kv_blocks + 1, limits.step_sequences + 1)
-        self._media = MediaEmbeddings(network.vision, spec.embedding_width, ops, ranks)
+        self._media = MediaEmbeddings(network.vision, spec, ops, ranks)
         self._rows = RowTable(limits, ops.device)
         self._ops = ops
         self._ranks = ranks
@@ -73,21 +73,21 @@ class Runner:
         """Queues a step on the device. At most MAX_PLANS_IN_FLIGHT may be unfinished."""
         self._rows.free(plan.freed_rows)
         self._media.evict(plan.evicted)
-        encoding = self._encode(plan.encode) if plan.encode else None
+        encoding, encoded = self._encode(plan.encode) if plan.encode else (None, False)
         for new_row in plan.new_rows:
             self._assign(new_row)
         step = self._sample(plan.chunks) if plan.chunks else PendingStep(Download(self._ops.device))
-        step.encoding = encoding
+        step.encoding, step.encoded = encoding, encoded
         if plan.grammars:
             idle = not (plan.chunks or plan.encode)
             step.compiled = self._grammars.compile(plan.grammars, IDLE_COMPILE_WAIT_S * idle)
         return step
 
-    def _encode(self, work: Encode) -> Stopwatch:
+    def _encode(self, work: Encode) -> tuple[Stopwatch, bool]:
         stopwatch = Stopwatch(self._ops.device)
-        self._media.encode(work)
+        encoded = self._media.encode(work)
         stopwatch.stop()
-        return stopwatch
+        return stopwatch, encoded
 
     def _sample(self, chunks: list[Chunk]) -> PendingStep:
         logits = self._forward(self._rows.expand_drafts(chunks)).float()

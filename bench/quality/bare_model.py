@@ -24,9 +24,8 @@ class BareModel:
         self._decoder.allocate_cache(CACHE_BLOCKS, rows=1)
 
     def embed(self, ids: Tensor, is_image: Tensor, tiles: Tensor) -> Tensor:
-        patches = self._vision.embed(list(tiles.split(1)))
-        self._vision.advance(patches, 0, len(self._vision.layers))
-        return self._decoder.embed(ids).index_put_((is_image,), self._vision.project(patches))
+        features = self._vision(list(tiles.split(1)))
+        return self._decoder.embed(ids).index_put_((is_image,), features)
 
     def answer(self, prompt: Tensor, stop_id: int) -> list[int]:
         ids: list[int] = []

@@ -39,7 +39,7 @@ from .startup import (
     Start,
     Vocabulary,
 )
-from .steps import MAX_PLANS_IN_FLIGHT, Chunk, Encode, NewRow, Plan, StepResult
+from .steps import MAX_PLANS_IN_FLIGHT, Advance, Chunk, Encode, NewRow, Plan, StepResult
 
 ToCore = Start | Submit | Cancel | Ping
 FromCore = Ready | Progress | Scheduled | Outputs
@@ -50,6 +50,7 @@ __all__ = [
     "BLOCK_SIZE",
     "MAX_PLANS_IN_FLIGHT",
     "Admitted",
+    "Advance",
     "Allocate",
     "Cancel",
     "Chunk",

@@ -32,7 +32,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     draft_tokens: int = 0  # the most for one request in a step; each counts as a sequence
     step_cost_tokens: int = 0  # how many more tokens make a one-token step take twice as long
     step_items: int = 0  # the most encoder items in a batch
-    step_patches: int = 0  # for a pass through the whole encoder; fewer layers allow more
+    step_patches: int = 0  # a larger item is encoded in pieces, over several steps
     step_patches_while_streaming: int = 0  # the same, while any request is decoding
     steps_between_encodes: int = 0  # decode steps between two steps that run the encoder
     vision_layers: int = 0
@@ -41,6 +41,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     dynamic_rope_from: int | None = None
     prefill_tokens_while_streaming: int | None = None  # in a step, if fewer than `step_tokens`
     costly_positions: int | None = None  # attending to this many costs as much as the linear layers
+    costly_patches: int | None = None  # the same, in the vision encoder
+    max_item_patches: int = 0
 
 
 class Vocabulary(Struct, frozen=True):

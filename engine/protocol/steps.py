@@ -19,16 +19,21 @@ class NewRow(Struct, frozen=True, array_like=True):
     sampling: Sampling
 
 
+class Advance(Struct, frozen=True, array_like=True):
+    """Encodes a little more of an item that is too large for one step, and then pauses it."""
+
+    digest: bytes
+    attempt: int  # tells this start from an earlier one that was abandoned
+    patches: int  # it does the work of taking this many through all the linear layers
+    item: EncoderItem | None = None  # only at the start
+
+
 class Encode(Struct, frozen=True, array_like=True):
-    """A batch of items to pass through some of the encoder's layers.
+    """A step's work for the vision encoder."""
 
-    A batch that stops short of the last layer is continued by the next Encode, unless that one
-    starts from layer 0. Only a batch's first Encode carries its items.
-    """
-
-    items: list[EncoderItem]
-    start_layer: int
-    stop_layer: int
+    items: list[EncoderItem] = field(default_factory=list)  # a batch, to encode whole
+    advance: Advance | None = None
+    completed: list[bytes] = field(default_factory=list)  # paused items to move into the cache
 
 
 class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -45,7 +50,7 @@ class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
 class Plan(Message, frozen=True):
     """One step. `freed_rows` is applied first, and the other fields in order."""
 
-    evicted: list[bytes] = field(default_factory=list)
+    evicted: list[bytes] = field(default_factory=list)  # cached items, or paused ones
     encode: Encode | None = None
     new_rows: list[NewRow] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
@@ -63,3 +68,4 @@ class StepResult(Message, frozen=True):
     encoder_s: float = 0.0
     compiled: Sequence[bool] = ()  # for each of the plan's grammars
     slow_rows: dict[int, float] = field(default_factory=dict)  # the seconds to sample each
+    encoded: bool = False  # the item that the plan advanced has reached its end

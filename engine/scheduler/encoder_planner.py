@@ -1,21 +1,33 @@
 """Schedules the vision encoder, in pieces small enough to run between two decode steps."""
 
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
 from itertools import count
 
-from ..protocol import Encode, EncoderItem, Limits, MediaSpan
+from ..protocol import Advance, Encode, EncoderItem, Limits, MediaSpan
 from .encoder_cache import EncoderCache
 from .request import RunningRequest
 
 # About one photo. After this many a request goes to the back of the queue, so that others get in.
 ITEMS_PER_TURN = 16
+SIZE_CLASS_RATIO = 4
 
 
 @dataclass(slots=True)
-class _Batch:
-    items: list[EncoderItem]
-    start_layer: int
-    stop_layer: int
+class _PausedItem:
+    digest: bytes
+    attempt: int
+    background: bool
+    finished: bool = False
+
+
+@dataclass(slots=True)
+class _Work:
+    patches: int  # that it may still take
+    items: list[EncoderItem] = field(default_factory=list)
+    advance: Advance | None = None
+    completed: list[bytes] = field(default_factory=list)
 
 
 class EncoderPlanner:
@@ -23,6 +35,11 @@ class EncoderPlanner:
 
     A run pins only its next spans, with no gaps. So it can always consume and free them, and a
     cache that holds the largest item can never deadlock.
+
+    An item that is too large for a step is advanced a little in each. Items fall into size classes,
+    which take turns, so a thumbnail never waits for a photo. A class has at most one paused item,
+    which holds about half the memory of a whole pass. So together they hold 2/3 of what is planned
+    for the largest item, and a batch beside them may take the other third.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -30,9 +47,11 @@ class EncoderPlanner:
         self.reused_items = 0
         self._limits = limits
         self._waiting: dict[RunningRequest, None] = {}  # those with a span that is not pinned yet
-        self._turns = count()
+        self._turns = count(1)
         self._decode_steps_owed = 0
-        self._partial_batch: _Batch | None = None  # one large item, part of the way through
+        self._paused: dict[int, _PausedItem] = {}  # by size class
+        self._last_turn: defaultdict[int, int] = defaultdict(int)  # by size class
+        self._abandoned: list[bytes] = []
 
     def admit(self, run: RunningRequest) -> bool:
         """Returns whether the run has media beyond its cached prefix."""
@@ -58,38 +77,53 @@ class EncoderPlanner:
             self.cache.unpin(span.digest)
             run.pinned_spans = run.pinned_spans[1:]
 
+    def take_evicted(self) -> list[bytes]:
+        """What the workers should drop: cached items, and paused ones that nobody wants."""
+        abandoned, self._abandoned = self._abandoned, []
+        return abandoned + self.cache.take_evicted()
+
+    def finished(self, advance: Advance) -> None:
+        """The workers report that this has taken its item to the end."""
+        for paused in self._paused.values():
+            paused.finished |= paused.attempt == advance.attempt
+
     def plan(self, runs: list[RunningRequest]) -> Encode | None:
         """This step's work for the encoder. It advances `ready_until` for the runs served."""
         waiting = {run: span for run in self._waiting if (span := _next_span(run))}
         self._waiting = dict.fromkeys(waiting)
-        wanted = {span.digest for span in waiting.values()}
-        if self._partial_batch and self._partial_batch.items[0].digest not in wanted:
-            self._partial_batch = None
+        for size_class, paused in list(self._paused.items()):
+            wanted_by = [run for run, span in waiting.items() if span.digest == paused.digest]
+            paused.background = all(run.request.rank.background for run in wanted_by)
+            if not wanted_by:
+                self._abandon(size_class)
         if not waiting:
             return None
 
-        patches = self._budget([run for run in runs if run not in waiting])
-        limits = self._limits
-        batch = _Batch([], 0, limits.vision_layers)
-        for run in sorted(waiting, key=lambda run: (run.request.urgency, run.encoder_turn)):
-            if not self._serve(run, batch, patches):
+        def order(run: RunningRequest) -> tuple[object, int, int]:
+            size_class = self._size_class(run.request.items[waiting[run].digest])
+            return run.request.urgency, self._last_turn[size_class], run.encoder_turn
+
+        work = _Work(self._budget([run for run in runs if run not in waiting]))
+        for run in sorted(waiting, key=order):
+            if not self._serve(run, work):
                 break  # or later runs could keep the cache full and starve this one
-        if not batch.items:
+        if work.items or work.advance:
+            self._decode_steps_owed = self._limits.steps_between_encodes
+        elif not work.completed:
             return None
-        self._decode_steps_owed = limits.steps_between_encodes
-        self._partial_batch = batch if batch.stop_layer < limits.vision_layers else None
-        return Encode([] if batch.start_layer else batch.items, batch.start_layer, batch.stop_layer)
+        return Encode(work.items, work.advance, work.completed)
 
     def _budget(self, other_runs: list[RunningRequest]) -> int:
         """The patches that this step may encode. `other_runs` are not waiting for the encoder."""
-        if not any(map(_is_streaming, other_runs)):
-            return self._limits.step_patches
-        if self._decode_steps_owed:
+        limits, streaming = self._limits, any(map(_is_streaming, other_runs))
+        if streaming and self._decode_steps_owed:
             self._decode_steps_owed -= 1
             return 0
-        return self._limits.step_patches_while_streaming
+        if not all(paused.finished for paused in self._paused.values()):
+            return max(min(limits.step_patches_while_streaming, limits.max_item_patches // 3), 1)
+        return limits.step_patches_while_streaming if streaming else limits.step_patches
 
-    def _serve(self, run: RunningRequest, batch: _Batch, patches: int) -> bool:
+    def _serve(self, run: RunningRequest, work: _Work) -> bool:
         """Pins the spans of the run's next chunk, encoding what fits. False if the cache fills."""
         while (
             span := _next_span(run)
@@ -98,16 +132,11 @@ class EncoderPlanner:
                 self.reused_items += 1
             else:
                 item = run.request.items[span.digest]
-                layers = self._layers_for(item, batch, patches)
-                if not (layers and patches):
+                if not self._can_complete(item, run.request.rank.background, work):
                     break
                 if not self.cache.has_room(item.tokens):
                     return False
-                batch.items.append(item)
-                batch.start_layer, batch.stop_layer = layers.start, layers.stop
-                if layers.stop < self._limits.vision_layers:
-                    break
-                self.cache.add(item.digest, item.tokens)
+                self._complete(item, work)
                 run.items_this_turn += 1
                 if run.items_this_turn == ITEMS_PER_TURN:
                     run.encoder_turn, run.items_this_turn = next(self._turns), 0
@@ -115,21 +144,48 @@ class EncoderPlanner:
             run.pinned_spans = range(run.pinned_spans.start, run.pinned_spans.stop + 1)
         return True
 
-    def _layers_for(self, item: EncoderItem, batch: _Batch, patches: int) -> range:
-        """The layers that the item can pass through in this batch; empty if it must wait."""
-        layers = range(self._limits.vision_layers)
-        if batch.items:
-            fits = (
-                batch.stop_layer - batch.start_layer == len(layers)
-                and len(batch.items) < self._limits.step_items
-                and item.patches + sum(other.patches for other in batch.items) <= patches
-            )
-            return layers if fits else range(0)
-        if self._partial_batch:
-            if item.digest != self._partial_batch.items[0].digest:
-                return range(0)
-            layers = layers[self._partial_batch.stop_layer :]
-        return layers[: max(1, self._limits.vision_layers * patches // item.patches)]
+    def _can_complete(self, item: EncoderItem, background: bool, work: _Work) -> bool:
+        """Whether this step can give the item's embeddings. If not, advances it if it may."""
+        size_class = self._size_class(item)
+        paused = self._paused.get(size_class)
+        if paused and paused.digest != item.digest:
+            if background or not paused.background:
+                return False
+            self._abandon(size_class)
+            paused = None
+        if paused and paused.finished:
+            return True
+        fits = self._cost(item) <= work.patches and len(work.items) < self._limits.step_items
+        if fits and not paused:
+            return True
+        if work.patches and not work.items:
+            patches = self._limits.step_patches_while_streaming  # so a newcomer never waits long
+            first = None if paused else item
+            paused = paused or _PausedItem(item.digest, next(self._turns), background)
+            self._paused[size_class], self._last_turn[size_class] = paused, next(self._turns)
+            work.advance, work.patches = Advance(item.digest, paused.attempt, patches, first), 0
+        return False
+
+    def _complete(self, item: EncoderItem, work: _Work) -> None:
+        size_class = self._size_class(item)
+        if self._paused.pop(size_class, None):
+            work.completed.append(item.digest)
+        else:
+            work.items.append(item)
+            work.patches -= self._cost(item)
+            self._last_turn[size_class] = next(self._turns)
+        self.cache.add(item.digest, item.tokens)
+
+    def _abandon(self, size_class: int) -> None:
+        self._abandoned.append(self._paused.pop(size_class).digest)
+
+    def _cost(self, item: EncoderItem) -> int:
+        """In patches. Attention makes each patch of a large item cost as much as several."""
+        return max(item.patches, item.patches**2 // (self._limits.costly_patches or item.patches))
+
+    def _size_class(self, item: EncoderItem) -> int:
+        """0 for the largest items, 1 for those of up to a quarter of that size, and so on."""
+        return int(math.log(max(self._limits.max_item_patches / item.patches, 1), SIZE_CLASS_RATIO))
 
 
 def _is_streaming(run: RunningRequest) -> bool:

@@ -121,7 +121,7 @@ class Scheduler:
         drafts = {run: draft for run, draft in drafts.items() if run not in self._slow_rows}
         for run, draft in drafts.items():
             chunks[run] = self._with_draft(run, chunks[run], draft)
-        evicted = self._encoder.cache.take_evicted()
+        evicted = self._encoder.take_evicted()
         freed_rows, self._freed_rows = self._freed_rows, []
         plan = Plan(evicted, encode, new_rows, list(chunks.values()), grammars, freed_rows)
         step = Step(plan, list(chunks))
@@ -133,6 +133,8 @@ class Scheduler:
             self._step_with_drafts = None
         self._count(step.plan, result)
         self._grammars.record(step.plan.grammars, result.compiled)
+        if result.encoded and step.plan.encode and step.plan.encode.advance:
+            self._encoder.finished(step.plan.encode.advance)
         self._slow_rows.record(step.runs, result.slow_rows)
         outputs, encoder_s = [], dict.fromkeys(self._prefilling, result.encoder_s)
         for run, chunk, samples in zip(step.runs, step.plan.chunks, result.samples, strict=True):
@@ -151,9 +153,9 @@ class Scheduler:
         counts.batches += bool(plan.chunks)
         counts.batched_sequences += len(plan.chunks)
         counts.encoder_s += result.encoder_s
-        if plan.encode and plan.encode.items:
-            counts.encoder_batches += 1
-            counts.encoded_items += len(plan.encode.items)
+        if work := plan.encode:
+            counts.encoder_batches += bool(work.items) + len(work.completed)
+            counts.encoded_items += len(work.items) + len(work.completed)
 
     def _extend_block_tables(self) -> None:
         """Gives each run a block for its next token, preempting the last in rank if need be."""

@@ -46,6 +46,9 @@ def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> L
     if not (vision := spec.vision):
         return limits
     patches = config.max_num_batched_patches or int(flops / (2 * vision.parameters))
+    full_attention_layers = (
+        len(vision.full_attention_layers) if vision.window_size else vision.layers
+    )
     embedding_bytes = spec.embedding_width * device.numerics.activation_bytes
     cache_tokens = int(config.encoder_cache_gb * 2**30 / embedding_bytes)
     return replace(
@@ -55,5 +58,7 @@ def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> L
         step_patches_while_streaming=min(patches, MAX_STEP_PATCHES),
         steps_between_encodes=0 if on_gpu else CPU_STEPS_BETWEEN_ENCODES,
         vision_layers=vision.layers,
+        costly_patches=vision.parameters // (2 * vision.width * max(full_attention_layers, 1)),
+        max_item_patches=vision.max_item_patches,
         encoder_cache_tokens=max(cache_tokens, vision.max_item_tokens),
     )

@@ -88,12 +88,12 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         queries = operands.heads("q", q, None, None, None)
-        tokens, heads, dim = q.shape
+        (rows, heads, dim), tokens = q.shape, len(k) if len(bounds) == 2 else len(q)
         keys, values = operands.heads("k", k, tokens, None, dim), operands.heads("v", v, *k.shape)
         operands.require_head_shape(heads, k.shape[1], dim)
         if not bounds.numel():
             raise ValueError("bounds must hold at least the start of the first run.")
-        y = self._empty(tokens, heads * dim)
+        y = self._empty(rows, heads * dim)
         kernel = call(
             api.ATTENTION,
             q=queries,
@@ -103,6 +103,7 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
             bounds=operands.indices("bounds", bounds, None),
             precision=api.I16 if self.numerics.int16_vision_attention else api.F32,
             runs=len(bounds) - 1,
+            queries=rows,
             tokens=tokens,
             heads=heads,
             kv_heads=k.shape[1],

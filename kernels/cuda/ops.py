@@ -63,7 +63,8 @@ class CudaOps(Ops[Layer, Tensor]):
         apply_rope(x, cos, sin)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
-        if self.arch == "scalar" and len(bounds) == 2 and q.shape == k.shape:
+        one_turing_run = self.arch == "scalar" and len(bounds) == 2 and q.shape == k.shape
+        if one_turing_run or len(q) < len(k):
             # SDPA uses Turing's tensor cores, unlike Triton, but cannot take runs of mixed lengths.
             q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
             return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1)

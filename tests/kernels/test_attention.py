@@ -57,6 +57,14 @@ def test_a_tile_does_not_depend_on_its_batch(ops):
     assert torch.equal(together[45:200], alone)
 
 
+def test_some_queries_of_some_heads_get_the_same_bits(ops):
+    (q, k, v), bounds = projections(250, 3, 3, 80), ints([0, 250])
+    part = ops.attention(q[33:90, 1:2], k[:, 1:2], v[:, 1:2], bounds)
+    assert torch.equal(part, ops.attention(q, k, v, bounds)[33:90, 80:160])
+    with pytest.raises((ValueError, IndexError)):
+        ops.attention(q[:9], k, v, ints([0, 100, 250]))
+
+
 @pytest.mark.parametrize("operand", range(3))
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_non_finite_patch_corrupts_its_run_and_no_other(ops, operand, poison):

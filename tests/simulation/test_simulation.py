@@ -30,7 +30,6 @@ class HashModel:
     """Fast, and any wrong block, span or position changes its tokens."""
 
     patch_budgets = (2, 8, 40)
-    vision_layers = range(1, 6)
     fault_tokens = (fake_worker.CRASHES, fake_worker.CORRUPTS)
     samplings = ({"seed": 0}, {"seed": 1}, {"seed": fake_worker.REPEATS}, {"grammar": Shared("")})
     worker = fake_worker.FakeWorker
@@ -44,7 +43,6 @@ class TinyModel:
     """The real runner, row table and sampler. The C kernels give the same bits in any batch."""
 
     patch_budgets = (16, 64, 640)
-    vision_layers = (3,)
     fault_tokens = ()
     samplings = (
         {},
@@ -81,7 +79,7 @@ class TinyModel:
         """Alone, in one chunk and then a token at a time, with no drafts or recordings."""
         row = NewRow(0, list(prompt), len(prompt), spans, sampling)
         prefill = Chunk(0, 0, len(prompt), range(blocks_for(CONTEXT)))
-        plan = Plan([], Encode(items, 0, 3) if items else None, [row], [prefill])
+        plan = Plan([], Encode(items) if items else None, [row], [prefill])
         output = []
         while True:
             ((sample,),) = self.reference.launch(plan).result().samples

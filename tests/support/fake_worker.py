@@ -65,7 +65,7 @@ class FakeWorker:
         self.kv = [None] * (limits.kv_blocks * BLOCK_SIZE)
         self.rows = {}
         self.embeddings = {}
-        self.encoding, self.next_layer = [], 0
+        self.paused = {}  # each item, and the patches of work that it still needs
         self.compile_steps, self.compiles = 2, Counter()
 
     def step(self, plan):
@@ -73,9 +73,8 @@ class FakeWorker:
         for row in plan.freed_rows:
             del self.rows[row]
         for digest in plan.evicted:
-            del self.embeddings[digest]
-        if plan.encode:
-            self._encode(plan.encode)
+            del (self.paused if digest in self.paused else self.embeddings)[digest]
+        encoded = self._encode(plan.encode) if plan.encode else False
         for new in plan.new_rows:
             assert new.row < self.limits.step_sequences and new.row not in self.rows
             assert not new.sampling.grammar or self._is_compiled(new.sampling.grammar)
@@ -84,26 +83,31 @@ class FakeWorker:
         assert sum(1 + len(chunk.draft) for chunk in plan.chunks) <= self.limits.step_sequences
         samples = [self._check_draft(chunk) for chunk in plan.chunks]
         slow = {x.row: 0.03 for x in plan.chunks if self.rows[x.row].request.sampling.grammar}
-        return StepResult(samples, 0, list(map(self._is_compiled, plan.grammars)), slow)
+        return StepResult(samples, 0, list(map(self._is_compiled, plan.grammars)), slow, encoded)
 
     def _is_compiled(self, grammar):
         return self.compiles[grammar] >= self.compile_steps
 
     def _encode(self, work):
-        limits = self.limits
-        if work.start_layer == 0:
-            self.encoding, self.next_layer = work.items, 0
-        assert work.start_layer == self.next_layer < work.stop_layer <= limits.vision_layers
-        assert 0 < len(self.encoding) <= limits.step_items
-        layers = work.stop_layer - work.start_layer
-        cost = layers * sum(each.patches for each in self.encoding)
-        assert layers == 1 or cost <= limits.step_patches * limits.vision_layers
-        self.next_layer = work.stop_layer
-        if work.stop_layer == limits.vision_layers:
-            for each in self.encoding:
-                assert each.digest not in self.embeddings, "encoded twice"
-                self.embeddings[each.digest] = [embedding(each, row) for row in range(each.tokens)]
-            assert sum(map(len, self.embeddings.values())) <= limits.encoder_cache_tokens
+        limits, done = self.limits, list(work.items)
+        assert len(work.items) <= limits.step_items and not (work.items and work.advance)
+        assert sum(each.patches for each in work.items) <= limits.step_patches
+        for digest in work.completed:
+            each, left = self.paused.pop(digest)
+            assert left <= 0, "completed too early"
+            done.append(each)
+        for each in done:
+            assert each.digest not in {*self.embeddings, *self.paused}, "encoded twice"
+            self.embeddings[each.digest] = [embedding(each, row) for row in range(each.tokens)]
+        assert sum(map(len, self.embeddings.values())) <= limits.encoder_cache_tokens
+        if not (advance := work.advance):
+            return False
+        assert advance.patches <= limits.step_patches_while_streaming
+        assert bool(advance.item) != (advance.digest in self.paused)
+        each, left = self.paused.get(advance.digest) or (advance.item, advance.item.patches)
+        self.paused[each.digest] = each, left - advance.patches
+        assert sum(x.patches for x, _ in self.paused.values()) <= 4 / 3 * limits.max_item_patches
+        return left <= advance.patches
 
     def _check_draft(self, chunk):
         """Like a real worker, it also writes the keys of tokens that prove wrong."""

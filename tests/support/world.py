@@ -82,7 +82,8 @@ class World:
             step_patches=patches * 4,
             step_patches_while_streaming=patches,
             steps_between_encodes=rng.choice([0, 3]),
-            vision_layers=rng.choice(model.vision_layers),
+            costly_patches=rng.choice([None, 8]),
+            max_item_patches=max(each.patches for each in self.items),
             encoder_cache_tokens=max(each.tokens for each in self.items) + rng.choice([0, 20, 400]),
         )
         self.config = EngineConfig(
@@ -191,7 +192,7 @@ class World:
         plan = self.to_worker.popleft()
         self.seen["compiles"] += len(plan.grammars)
         self.seen["evictions"] += len(plan.evicted)
-        self.seen["split items"] += bool(plan.encode and plan.encode.start_layer)
+        self.seen["split items"] += bool(plan.encode and plan.encode.completed)
         try:
             self.from_worker.append(self.worker.step(plan))
         except WorkerCrash:

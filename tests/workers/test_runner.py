@@ -69,7 +69,7 @@ def plans():
     spans = [MediaSpan(TILE.digest, 1, 16)]
     rows = [NewRow(row, [row] * 20, 20, spans, each) for row, each in enumerate(SAMPLINGS)]
     chunks = [Chunk(row, 0, 20, [3 * row, 3 * row + 1, 3 * row + 2]) for row in range(5)]
-    yield Plan([], Encode([TILE], 0, 3), rows, chunks)
+    yield Plan([], Encode([TILE]), rows, chunks)
     for step in range(15):
         yield Plan(chunks=[Chunk(row, 20 + step, 21 + step, []) for row in range(step // 3, 5)])
 

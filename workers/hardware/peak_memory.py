@@ -35,8 +35,4 @@ def run_largest_encode(
 ) -> None:
     side = math.isqrt(spec.max_item_patches) // spec.merge_size * spec.merge_size * spec.patch_size
     count = min(limits.step_items, max(limits.step_patches // spec.max_item_patches, 1))
-    patches = encoder.embed(
-        [torch.zeros(1, side, side, 3, dtype=torch.uint8, device=device)] * count
-    )
-    encoder.advance(patches, 0, spec.layers)
-    encoder.project(patches)
+    encoder([torch.zeros(1, side, side, 3, dtype=torch.uint8, device=device)] * count)

@@ -17,9 +17,6 @@ class Stack(Generic[Layer]):
         return len(self._layers)
 
     def __iter__(self) -> Iterator[Layer]:
-        return self.between(0, len(self))
-
-    def between(self, start: int, stop: int) -> Iterator[Layer]:
-        for layer in self._layers[start:stop]:
+        for layer in self._layers:
             yield layer
             self._report_progress()

@@ -24,7 +24,7 @@ from .decoder import Decoder, HalfClasses
 from .network import Network
 from .patches import CLIP, Tiles, load_convolution
 from .positions import collapsed_positions
-from .vision import Patches, VisionEncoder, VisionLayer, VisionLayerNames
+from .vision import Patches, TileEncoder, VisionLayer, VisionLayerNames
 
 CONNECTOR_NORM_EPS = 1e-5
 TEXT = 1  # in each list by modality, the image's entry comes first
@@ -51,12 +51,12 @@ class PostNormLayer(VisionLayer):
     def __init__(self, weights: Weights, spec: VisionSpec) -> None:
         super().__init__(weights, spec, EVA, pre_norm=False)
 
-    def __call__(self, patches: Patches) -> None:
-        patches.x += self._ops.normalize(self._output(self._attend(patches)), self._norms[0])
-        patches.x += self._ops.normalize(self._down(self._up(patches.x)), self._norms[1])
+    def _finish(self, x: Tensor, attended: Tensor) -> None:
+        x += self._ops.normalize(self._output(attended), self._norms[0])
+        x += self._ops.normalize(self._down(self._up(x)), self._norms[1])
 
 
-class CogVision(VisionEncoder):
+class CogVision(TileEncoder):
     def __init__(self, weights: Weights, spec: VisionSpec, decoder: DecoderSpec) -> None:
         self._ops = weights.ops
         self._tokens = spec.max_item_tokens - spec.marker_tokens

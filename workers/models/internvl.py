@@ -12,7 +12,7 @@ from ..loading.weights import Weights
 from .decoder import Decoder
 from .network import Network, find_prefix
 from .patches import IMAGENET, Tiles
-from .vision import Patches, VisionEncoder, VisionLayer, VisionLayerNames
+from .vision import Patches, TileEncoder, VisionLayer, VisionLayerNames
 
 CONNECTOR_NORM_EPS = 1e-5
 
@@ -75,12 +75,12 @@ class InternLayer(VisionLayer):
         super().__init__(weights, spec, names.layer)
         self._scales = [weights.load(name, spec.width) for name in names.layer_scales]
 
-    def __call__(self, patches: Patches) -> None:
-        patches.x.addcmul_(self._output(self._attend(patches)), self._scales[0])
-        patches.x.addcmul_(self._down(self._up(patches.x)), self._scales[1])
+    def _finish(self, x: Tensor, attended: Tensor) -> None:
+        x.addcmul_(self._output(attended), self._scales[0])
+        x.addcmul_(self._down(self._up(x)), self._scales[1])
 
 
-class InternVision(VisionEncoder):
+class InternVision(TileEncoder):
     def __init__(
         self, weights: Weights, spec: VisionSpec, decoder_width: int, names: EncoderNames
     ) -> None:

@@ -1,6 +1,5 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL: a native-resolution vision encoder, and M-RoPE."""
 
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from ..loading.weights import Weights
 from .decoder import Decoder
 from .network import Network, find_prefix
 from .patches import CENTRED, CLIP, ImageNormalization, PixelNormalizer, load_convolution
+from .pieces import Pieces, map_rows
 from .positions import grid_positions
 from .vision import Patches, VisionEncoder, VisionLayer, VisionLayerNames
 
@@ -45,16 +45,6 @@ VARIANTS = {
 }
 
 
-@dataclass(slots=True, kw_only=True)
-class WindowedPatches(Patches):
-    """Sorted by window, then by token within the window, then by patch within the token."""
-
-    item_bounds: Tensor
-    window_bounds: Tensor
-    unsort: Tensor  # the indices that put the tokens back in row-major order
-    deepstack: list[Tensor] = field(default_factory=list)
-
-
 class Merger:
     """The patch merger: an MLP that turns each square of patches into one token."""
 
@@ -69,6 +59,7 @@ class Merger:
         norm, up, down = names
         self._ops = weights.ops
         self._merged = merged = spec.width * spec.merge_size**2
+        self._flops = 2 * merged * (merged + outputs)  # for each token
         self._norm_width = merged if norm_after_merge else spec.width
         self._norm = load_norm(weights / norm, spec.norm, self._norm_width, spec.norm_eps)
         self._up = Linear.load(
@@ -76,8 +67,14 @@ class Merger:
         )
         self._down = Linear.load(weights, merged, {down: outputs}, "connector", bias=True)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        x = self._ops.normalize(x.view(-1, self._norm_width), self._norm)
+    def __call__(self, x: Tensor, piece_flops: float) -> Pieces[Tensor]:
+        squares = x.view(-1, self._merged)
+        return map_rows(
+            lambda rows: self._merge(squares[rows]), len(squares), self._flops, piece_flops
+        )
+
+    def _merge(self, squares: Tensor) -> Tensor:
+        x = self._ops.normalize(squares.view(-1, self._norm_width), self._norm)
         return self._down(self._up(x.view(-1, self._merged)))
 
 
@@ -108,48 +105,52 @@ class QwenVision(VisionEncoder):
             for index, layer in enumerate(spec.deepstack_layers)
         }
 
-    def embed(self, items: list[Tensor]) -> Patches:
-        spec = self._spec
+    def encode(self, items: list[Tensor], piece_flops: float) -> Pieces[Tensor]:
+        """Patches are sorted by item, by window, by token, and then within their token."""
+        spec, device = self._spec, self._device
         grids = [
             (item.shape[1] // spec.patch_size, item.shape[2] // spec.patch_size) for item in items
         ]
         layouts = [_window_layout(*grid, spec.merge_size, spec.window_size) for grid in grids]
-        coordinates = [upload(layout.coordinates, self._device) for layout in layouts]
-        x = self._convolution(torch.cat([*map(self._patchify, items, coordinates)]))
-        if self._position_table is not None:
-            x += torch.cat(
-                [*map(partial(_interpolate_positions, self._position_table), grids, coordinates)]
-            )
-        angles = (torch.cat(coordinates)[:, :, None] * self._frequencies).flatten(1)
-
+        coordinates = [upload(layout.coordinates, device) for layout in layouts]
         item_starts = np.cumsum([0, *(rows * columns for rows, columns in grids)])
         window_starts = np.concatenate([[0], *(layout.window_sizes for layout in layouts)]).cumsum()
-        first_tokens = item_starts[:-1] // spec.merge_size**2
-        unsort = [
-            layout.unsort + first for layout, first in zip(layouts, first_tokens, strict=True)
-        ]
-        item_bounds = upload(item_starts, self._device, torch.int32)
-        return WindowedPatches(
-            x,
-            item_bounds,
-            cos_sin=(angles.cos(), angles.sin()),
-            item_bounds=item_bounds,
-            window_bounds=upload(window_starts, self._device, torch.int32),
-            unsort=upload(np.concatenate(unsort), self._device),
-        )
+        item_bounds = upload(item_starts, device, torch.int32)
+        window_bounds = upload(window_starts, device, torch.int32)
 
-    def advance(self, patches: Patches, start_layer: int, stop_layer: int) -> None:
-        assert isinstance(patches, WindowedPatches)
-        for index, layer in enumerate(self.layers.between(start_layer, stop_layer), start_layer):
-            full_attention = index in self._spec.full_attention_layers
-            patches.bounds = patches.item_bounds if full_attention else patches.window_bounds
-            layer(patches)
+        x = yield from self._embed(items, grids, coordinates, piece_flops)
+        angles = (torch.cat(coordinates)[:, :, None] * self._frequencies).flatten(1)
+        patches, deepstack = Patches(x, item_bounds, (angles.cos(), angles.sin())), []
+        for index, layer in enumerate(self.layers):
+            patches.bounds = item_bounds if index in spec.full_attention_layers else window_bounds
+            yield from layer(patches, piece_flops)
             if merger := self._deepstack_mergers.get(index):
-                patches.deepstack.append(merger(patches.x))
+                deepstack.append((yield from merger(x, piece_flops)))
+        features = [(yield from self._merger(x, piece_flops)), *deepstack]
 
-    def project(self, patches: Patches) -> Tensor:
-        assert isinstance(patches, WindowedPatches)
-        return torch.cat([self._merger(patches.x), *patches.deepstack], dim=1)[patches.unsort]
+        firsts = item_starts[:-1] // spec.merge_size**2
+        unsort = [layout.unsort + first for layout, first in zip(layouts, firsts, strict=True)]
+        return torch.cat(features, dim=1)[upload(np.concatenate(unsort), device)]
+
+    def _embed(
+        self,
+        items: list[Tensor],
+        grids: list[tuple[int, int]],
+        coordinates: list[Tensor],
+        piece_flops: float,
+    ) -> Pieces[Tensor]:
+        def convolve(rows: slice) -> Tensor:
+            """The rows are part of a single item's, or else all of every item's."""
+            chosen = (each[rows] for each in coordinates)
+            return self._convolution(torch.cat([*map(self._patchify, items, chosen)]))
+
+        spec = self._spec
+        row_flops = 2 * spec.width * 3 * FRAMES_PER_ITEM * spec.patch_size**2
+        x = yield from map_rows(convolve, sum(map(len, coordinates)), row_flops, piece_flops)
+        if self._position_table is not None:
+            interpolate = partial(_interpolate_positions, self._position_table)
+            x += torch.cat([*map(interpolate, grids, coordinates)])
+        return x
 
     def _patchify(self, item: Tensor, coordinates: Tensor) -> Tensor:
         """A row of [frames, y, x, 3] for each patch. An image is repeated as both frames."""
@@ -162,7 +163,7 @@ class QwenVision(VisionEncoder):
 class _WindowLayout(NamedTuple):
     coordinates: np.ndarray  # [patches, 2]: each one's row and column
     window_sizes: np.ndarray  # in patches
-    unsort: np.ndarray  # as in WindowedPatches
+    unsort: np.ndarray  # the indices that put the tokens back in row-major order
 
 
 def _window_layout(

@@ -8,7 +8,7 @@ from ..loading.weights import Weights
 from .decoder import Decoder
 from .network import Network
 from .patches import CENTRED, Tiles
-from .vision import Patches, VisionEncoder, VisionLayer, VisionLayerNames
+from .vision import Patches, TileEncoder, VisionLayer, VisionLayerNames
 
 SIGLIP = VisionLayerNames(
     norms=("layer_norm1", "layer_norm2"),
@@ -17,7 +17,7 @@ SIGLIP = VisionLayerNames(
 )
 
 
-class SmolVision(VisionEncoder):
+class SmolVision(TileEncoder):
     def __init__(self, weights: Weights, spec: VisionSpec, decoder_width: int) -> None:
         self._ops = weights.ops
         tower, width = weights / "vision_model", spec.width

@@ -24,6 +24,7 @@ class PendingStep:
     """A launched step, which the device may still be running. This base class samples nothing."""
 
     encoding: Stopwatch | None = None
+    encoded = False
     compiled: Sequence[bool] = ()
 
     def __init__(self, download: Download) -> None:
@@ -38,7 +39,9 @@ class PendingStep:
         """Waits for the device. Safe to call again."""
         if self._result is None:
             samples, encoder_s = self._read(), self.encoding.seconds() if self.encoding else 0
-            self._result = StepResult(samples, encoder_s, self.compiled, self._slow_rows)
+            self._result = StepResult(
+                samples, encoder_s, self.compiled, self._slow_rows, self.encoded
+            )
         return self._result
 
     def _read(self) -> list[list[Sample] | Fault]:

@@ -119,6 +119,7 @@ typedef struct {
     float *y;
     const int32_t *bounds;
     int64_t precision, runs, tokens, heads, kv_heads, dim;
+    int64_t queries;  // the rows of q and y: `tokens`, or fewer if there is one run
 } AttentionArgs;
 
 typedef struct {

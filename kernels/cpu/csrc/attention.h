@@ -133,7 +133,8 @@ INLINE void attend(Precision precision, const AttentionJob *job, int64_t index,
     index -= job->first_panels[run] * args->heads;
     int64_t head = index / panels, kv_head = head / (args->heads / args->kv_heads), dim = args->dim;
     int64_t start = args->bounds[run], keys = args->bounds[run + 1] - start;
-    int64_t first = start + index % panels * PANEL, queries = min(PANEL, start + keys - first);
+    int64_t first = start + index % panels * PANEL;
+    int64_t queries = min(PANEL, min(start + keys, args->queries) - first);
     int64_t tag = 1 + run * args->kv_heads + kv_head, keys_per_word = precision == I16 ? 2 : 1;
     if (packed->tag != tag) pack_head(precision, job, packed, start, keys, kv_head);
     packed->tag = tag;
@@ -225,6 +226,8 @@ static Status attention(Pool *pool, const void *context) {
     const AttentionArgs *args = &job.args;
     const int32_t *bounds = args->bounds;
     if (bounds[0] != 0 || bounds[args->runs] != args->tokens) return BAD_INDEX;
+    if (args->queries > args->tokens || (args->queries < args->tokens && args->runs != 1))
+        return BAD_INDEX;
     for (int64_t run = 0; run < args->runs; run++) {
         if (bounds[run + 1] < bounds[run]) return BAD_INDEX;
         job.max_keys = max(job.max_keys, round_up(bounds[run + 1] - bounds[run], ATTENTION_ROWS));
@@ -239,7 +242,8 @@ static Status attention(Pool *pool, const void *context) {
     job.first_panels[0] = 0;
     for (int64_t run = 0; run < args->runs; run++)
         job.first_panels[run + 1] =
-            job.first_panels[run] + divide_up(bounds[run + 1] - bounds[run], PANEL);
+            job.first_panels[run] +
+            divide_up(min(bounds[run + 1], args->queries) - bounds[run], PANEL);
     pool_for(pool, job.first_panels[args->runs] * args->heads,
              args->precision == I16 ? attend_i16 : attend_f32, &job);
     return OK;

@@ -1,5 +1,6 @@
 """Policies that the simulation cannot see, since they change no answer."""
 
+import pytest
 from msgspec.structs import replace
 
 from support.fake_worker import FakeWorker, item
@@ -25,7 +26,7 @@ LIMITS = Limits(
     step_items=8,
     step_patches=16,
     step_patches_while_streaming=4,
-    vision_layers=4,
+    max_item_patches=400,
     encoder_cache_tokens=4096,
 )
 
@@ -86,10 +87,8 @@ def test_a_stream_gets_a_token_after_every_piece_of_another_s_work():
     steps = bench.finish()
     assert all(0 in answered for _, answered in steps)
     pieces = [step.plan.encode for step, _ in steps if step.plan.encode]
-    assert [(piece.start_layer, piece.stop_layer) for piece in pieces] == [
-        *[(0, 4)] * 5,
-        *[(layer, layer + 1) for layer in range(4)],
-    ]
+    kinds = [(len(each.items), bool(each.advance), len(each.completed)) for each in pieces]
+    assert kinds == [*[(1, False, 0)] * 5, *[(0, True, 0)] * 4, (0, False, 1)]
 
 
 def test_many_images_take_turns_with_a_later_request():
@@ -380,3 +379,43 @@ def test_a_request_that_left_for_its_pixels_keeps_its_place_until_a_run_ends():
     bench.add(2, [3], turn=2)
     answered = [number for _, numbers in bench.finish() for number in numbers]
     assert answered == sorted(answered)
+
+
+def steps_until_answered(bench, request_id):
+    return next(number for number in range(1, 999) if request_id in bench.step()[1])
+
+
+@pytest.mark.parametrize(("patches", "most_steps"), [(4, 2), (20, 12), (100, 52)])
+def test_a_smaller_image_takes_turns_with_a_large_one(patches, most_steps):
+    bench = Bench()
+    bench.add(0, item(0, patches=400), [1], max_tokens=1)
+    bench.step()
+    bench.add(1, item(1, patches=patches), [1], max_tokens=1)
+    assert steps_until_answered(bench, 1) <= most_steps
+    assert steps_until_answered(bench, 0) <= 100  # it has lost no work
+
+
+def test_images_of_one_size_go_in_order_but_background_ones_give_way():
+    for background, first in [(False, 0), (True, 1)]:
+        bench = Bench()
+        bench.add(0, item(0, patches=400), [1], max_tokens=1, background=background)
+        bench.step()
+        bench.add(1, item(1, patches=300), [1], max_tokens=1)
+        assert [number for _, numbers in bench.finish() for number in numbers] == [first, 1 - first]
+
+
+def test_attention_counts_towards_an_item_s_cost():
+    for costly_patches, whole in [(None, True), (4, False)]:
+        bench = Bench(costly_patches=costly_patches)
+        bench.add(0, item(0, patches=12), [1])
+        assert bool(bench.step()[0].plan.encode.items) == whole
+
+
+def test_a_cancelled_request_s_paused_image_is_dropped():
+    bench = Bench()
+    bench.add(0, item(0, patches=400), [1])
+    bench.step()
+    bench.scheduler.cancel(0)
+    bench.add(1, [1])
+    bench.step()
+    assert not bench.worker.paused

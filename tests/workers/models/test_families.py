@@ -88,7 +88,7 @@ async def test_chunked_cached_and_preempted(tiny, name):
     prompt, cached = cases[1].prompt, answers[1].usage.cached_tokens
     assert prompt[cached - 1] == prompt[cached] == reference.image_token_id
     assert stats.preemptions > 0
-    assert limits.step_patches < MIN_PATCHES  # so the encoder ran a layer or two at a time
+    assert limits.step_patches < MIN_PATCHES  # so the encoder ran in pieces
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """The networks by themselves: other layouts, batches, precisions and dummy weights."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -11,18 +13,20 @@ from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.config import EngineConfig
 from vergence.engine.protocol import BLOCK_SIZE
 from vergence.engine.specs import read_spec
-from vergence.kernels.formats import Numerics
+from vergence.kernels.formats import CPU_INT8, Numerics
 from vergence.kernels.ops import PagedBatch
 from vergence.kernels.reference import ReferenceOps
+from vergence.kernels.select import select_ops
 from vergence.workers.layers import MediaRows, StepInputs
 from vergence.workers.models import load_network
+from vergence.workers.models.pieces import finish
 
 
 class Model:
-    def __init__(self, folder, dtype="float32", dummy=False, **overrides):
+    def __init__(self, folder, dtype="float32", dummy=False, ops=None, **overrides):
         checkpoint = Checkpoint.open(folder)
         self.spec = read_spec(checkpoint, EngineConfig(hf_overrides=overrides))
-        ops = ReferenceOps(Numerics.unquantized(dtype))
+        ops = ops or ReferenceOps(Numerics.unquantized(dtype))
         self.network = load_network(checkpoint, self.spec, ops, dummy=dummy)
 
     def items(self):
@@ -35,10 +39,7 @@ class Model:
         return [torch.tensor(random.integers(256, size=(*s, 3), dtype=np.uint8)) for s in shapes]
 
     def encode(self, items):
-        encoder = self.network.vision
-        patches = encoder.embed(items)
-        encoder.advance(patches, 0, len(encoder.layers))
-        return encoder.project(patches)
+        return self.network.vision(items)
 
     def logits(self):
         """For a prompt of one text token, the items, and another text token."""
@@ -99,3 +100,18 @@ def test_the_first_pixel_shuffle_leaves_a_tile_transposed(tiny):
     first, second = (Model(tiny("internvl-llama-6B"), ps_version=v) for v in ("v1", "v2"))
     grids = [model.encode(model.items()).view(3, 6, 6, -1) for model in (first, second)]
     torch.testing.assert_close(grids[0], grids[1].transpose(1, 2))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("min_queries", [1, 1024], ids=["all heads", "one head"])
+def test_an_item_in_pieces_gives_the_same_bits(tiny, name, min_queries, monkeypatch):
+    monkeypatch.setattr("vergence.workers.models.vision.MIN_PIECE_QUERIES", min_queries)
+    model, limit = Model(tiny(name), ops=select_ops(CPU_INT8, 2)), 200_000
+    item = model.items()[:1]
+    costs = list(model.network.vision.encode(item, limit))
+    assert torch.equal(finish(model.network.vision.encode(item, limit)), model.encode(item))
+    whole = list(model.network.vision.encode(item, math.inf))
+    assert sum(costs) == pytest.approx(sum(whole))
+    assert len(costs) > len(whole)
+    # Only attention within windows is never split.
+    assert sum(cost > 2 * limit for cost in costs) <= 2 * (name == "qwen2_5_vl")
