@@ -13,6 +13,7 @@ from ..engine.errors import StartupError
 from ..engine.ipc.heap import freeze_gc_heap
 from ..engine.ipc.transport import Channel
 from ..engine.protocol import Allocate, Join, Limits, Load, Loaded, Plan, Progress, ToWorker
+from ..engine.sizing.footprint import paused_bytes
 from .hardware.devices import open_hardware
 from .hardware.peak_memory import run_largest_encode, run_largest_prefill
 from .models import load_network
@@ -87,7 +88,12 @@ async def _start(core: CoreLink) -> Runner:
     def worst_step() -> Runner | None:
         # A restart keeps the first start's limits, so it needs no profile. It still runs the
         # encoder, or that would compile and check its kernels inside a request's step.
-        runner = None if join.start.limits else run_largest_prefill(load.limits, make_runner)
+        runner = None
+        if not join.start.limits:
+            size = paused_bytes(spec.vision, ops.numerics) if spec.vision else 0
+            paused_images = torch.empty(size, dtype=torch.uint8, device=ops.device)
+            runner = run_largest_prefill(load.limits, make_runner)
+            del paused_images
         if network.vision and spec.vision:
             run_largest_encode(network.vision, spec.vision, load.limits, ops.device)
         return runner

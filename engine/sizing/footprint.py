@@ -27,16 +27,25 @@ def kv_bytes_per_token(spec: ModelSpec, device: Device, rank: int = 0, ranks: in
 def activation_bytes(spec: ModelSpec, device: Device, limits: Limits, ranks: int = 1) -> int:
     """All that grows with a step's budgets, at its peak on rank 0, which has the largest shards.
 
-    That is the widest layer's activations, each running sequence's state, and the sampler's memory.
+    The decoder needs its widest layer's activations and the sampler's memory. The encoder runs
+    before it, so only the images that it has paused are there at the same time.
     """
     decoder, vision, numerics = spec.decoder, spec.vision, device.numerics
     values = limits.step_tokens * max(layer.activations_per_token for layer in decoder.layers)
+    peak = values * numerics.activation_bytes
+    peak += limits.step_sequences * decoder.vocab_size * SAMPLER_BYTES_PER_LOGIT
     if vision:
         batch = min(limits.step_patches, limits.step_items * vision.max_item_patches)
-        values += max(batch, vision.max_item_patches) * vision.activations_per_patch
+        encoder = max(batch, vision.max_item_patches) * vision.activations_per_patch
+        peak = max(encoder * numerics.activation_bytes, paused_bytes(vision, numerics) + peak)
     per_row = sum(half.bytes_per_row(numerics, 0, ranks) for half in decoder.halves)
-    per_row += decoder.vocab_size * SAMPLER_BYTES_PER_LOGIT
-    return values * numerics.activation_bytes + limits.step_sequences * per_row
+    return peak + limits.step_sequences * per_row
+
+
+def paused_bytes(vision: VisionSpec, numerics: Numerics) -> int:
+    """The most that half-encoded images hold between steps. See EncoderPlanner."""
+    whole = vision.max_item_patches * vision.activations_per_patch * numerics.activation_bytes
+    return whole * 2 // 3
 
 
 def _decoder_format(spec: ModelSpec, numerics: Numerics) -> WeightFormat:

@@ -20,6 +20,7 @@ CACHE_SHARE = 1 / 16  # at most, of free memory, for each of the three media bud
 # more, for small requests while large ones wait. Together that is just under twice the flag.
 KEPT_MEDIA_SHARE, SPARE_MEDIA_SHARE = 3 / 4, 1 / 8
 DEFAULT_KV_BYTES = 2 * GIB  # on a CPU, whose memory is shared; raised to hold one whole context
+USABLE_TOKENS, USABLE_SEQUENCES = 1024, 64  # a step goes below either only if both are too many
 MIN_CONTEXT = 64  # a model does not fit if the KV cache cannot hold this many tokens
 
 
@@ -134,25 +135,42 @@ def _kv_allowance(config: EngineConfig, room: int) -> int:
 def _fit_step(
     config: EngineConfig, spec: ModelSpec, device: Device, max_bytes: float
 ) -> tuple[Limits, list[str]]:
-    """Halves a step's budgets until its activations fit."""
+    """Halves whichever of a step's budgets frees most, until its activations fit.
+
+    No budget lowers what the largest image needs, so the step may always take as much.
+    """
+
+    def step_bytes(limits: Limits) -> int:
+        return activation_bytes(spec, device, limits, config.tensor_parallel_size)
+
     requested = limits = requested_limits(config, spec, device)
-    while (
-        activation_bytes(spec, device, limits, config.tensor_parallel_size) > max_bytes
-        and limits.step_tokens > BLOCK_SIZE
-    ):
-        tokens, patches = limits.step_tokens // 2, -(-limits.step_patches // 2)
-        limits = replace(
-            limits,
-            step_tokens=tokens,
-            step_sequences=min(limits.step_sequences, tokens),
-            step_patches=patches,
-            step_patches_while_streaming=min(limits.step_patches_while_streaming, patches),
-        )
+    image_bytes = step_bytes(replace(limits, step_tokens=0, step_sequences=0, step_patches=0))
+    for min_tokens, min_sequences in [(USABLE_TOKENS, USABLE_SEQUENCES), (BLOCK_SIZE, BLOCK_SIZE)]:
+        while step_bytes(limits) > max(max_bytes, image_bytes):
+            smaller = min(_halved(limits, min_tokens, min_sequences), key=step_bytes)
+            if step_bytes(smaller) == step_bytes(limits):
+                break
+            limits = smaller
     changes = [
         ("max_num_batched_tokens", requested.step_tokens, limits.step_tokens),
         ("max_num_seqs", requested.step_sequences, limits.step_sequences),
     ]
     return limits, [_lowered(name, old, new) for name, old, new in changes if new < old]
+
+
+def _halved(limits: Limits, min_tokens: int, min_sequences: int) -> list[Limits]:
+    """The limits with each budget halved in turn, as far as its minimum."""
+
+    def half(count: int, least: int) -> int:
+        return min(count, max(count // 2, least))
+
+    tokens, patches = half(limits.step_tokens, min_tokens), half(limits.step_patches, 1)
+    streaming = min(limits.step_patches_while_streaming, patches)
+    return [
+        replace(limits, step_tokens=tokens, step_sequences=min(limits.step_sequences, tokens)),
+        replace(limits, step_sequences=half(limits.step_sequences, min_sequences)),
+        replace(limits, step_patches=patches, step_patches_while_streaming=streaming),
+    ]
 
 
 def _lowered(option: str, old: float, new: float) -> str:

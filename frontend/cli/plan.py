@@ -45,6 +45,7 @@ def run(words: list[str]) -> int:
 
     figures = {
         "model": found.config.model,
+        "device": found.config.device,
         "precision": memory.device.precision,
         "memory_bytes": memory.device.free_bytes,
         "weights_bytes": in_all(weights_bytes),
@@ -54,6 +55,8 @@ def run(words: list[str]) -> int:
         "kv_bytes_per_token": in_all(kv_bytes_per_token),
         "kv_cache_tokens": memory.limits.kv_blocks * BLOCK_SIZE,
         "max_model_len": memory.limits.max_model_len,
+        "max_num_batched_tokens": memory.limits.step_tokens,
+        "max_num_seqs": memory.limits.step_sequences,
         "longest_context": memory.longest_context,
         "tokens_per_image": _tokens_per_image(found),
         "adjustments": found.notes + memory.adjustments,
@@ -69,7 +72,7 @@ def run(words: list[str]) -> int:
         elif name.endswith("_bytes"):
             name, value = name.removesuffix("_bytes"), size(int(value))
         if value:
-            print(f"{name.replace('_', ' '):<20}{value}")
+            print(f"{name.replace('_', ' '):<24}{value}")
     return 0
 
 
