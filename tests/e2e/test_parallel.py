@@ -52,12 +52,14 @@ def fault_environment(faults, set_fault):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("fault_environment")
+@pytest.mark.all_cores
 def test_local_workers_recover_from_a_failed_rank(tiny_vlm):
     check_against_one_rank(tiny_vlm, lambda server, name: server.processes()[name])
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("fault_environment")
+@pytest.mark.all_cores
 def test_ray_workers_recover_from_a_failed_rank(isolated_python, tiny_vlm):
     command = [*isolated_python, "-m", "support.parallel", tiny_vlm]
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True, timeout=580)
