@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import gc
 import logging
 import signal
 import socket
@@ -17,6 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ...engine.errors import StartupError
+from ...engine.ipc.heap import freeze_gc_heap
 from ...engine.logs import show_activity
 from ..apis.openai.api import OpenAIApi
 from ..async_engine import AsyncEngine
@@ -69,7 +69,7 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
     async def run() -> None:
         await engine.start()
         await jobs.start()
-        gc.freeze()
+        freeze_gc_heap()
         _announce(listener)
         raise await engine.failure()
 

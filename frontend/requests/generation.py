@@ -26,7 +26,6 @@ class _ChoiceReader:
     choice: Choice
     parser: ReplyReader
     read: int = 0  # of its samples
-    done: bool = False
 
 
 class Generation(Listener):
@@ -43,6 +42,7 @@ class Generation(Listener):
         self._slot = slot
         self._changed = asyncio.Event()
         self._readers: list[_ChoiceReader] = []
+        self._unread: list[_ChoiceReader] = []  # those that have not been read to their end
         self._running = 0  # its choices that have not ended
         self._collecting = False  # whether its reader keeps the deltas
 
@@ -61,7 +61,7 @@ class Generation(Listener):
             parser = ReplyReader(self._tokenizer, self._form, sampling.min_tokens, tokens)
             choice = Choice(prompt, pixels, sampling, each, self, rank)
             self._readers.append(_ChoiceReader(choice, parser))
-        self._running = len(choices)
+        self._running, self._unread = len(choices), self._readers
         for reader in self._readers:
             self._journal.add(reader.choice)
         if pixels:
@@ -105,7 +105,7 @@ class Generation(Listener):
 
     @property
     def done(self) -> bool:
-        return all(reader.done for reader in self._readers)
+        return not self._unread
 
     def notify(self, changed: asyncio.Event, collecting: bool = False) -> None:
         """Sets this event whenever `poll` may have something new.
@@ -115,8 +115,8 @@ class Generation(Listener):
         self._changed, self._collecting = changed, collecting
 
     def poll(self) -> Iterator[Delta]:
-        for reader in self._readers:
-            if not reader.done and (delta := self._read(reader)):
+        for reader in self._unread:
+            if delta := self._read(reader):
                 yield delta
 
     def choice_changed(self, choice: Choice, new_tokens: int) -> None:
@@ -125,11 +125,12 @@ class Generation(Listener):
             self._running -= 1
             if not self._running:
                 self._prompt.release()
-        self._count_logprobs(choice, new_tokens)
+        elif choice.sampling.logprobs is not None:
+            self._count_logprobs(choice, new_tokens)
 
     def _count_logprobs(self, choice: Choice, tokens: int) -> None:
-        if tokens and (alternatives := choice.sampling.logprobs) is not None:
-            self._slot.hold_logprobs(self._slot.logprobs + tokens * (1 + alternatives))
+        each = 1 + (choice.sampling.logprobs or 0)
+        self._slot.hold_logprobs(self._slot.logprobs + tokens * each)
 
     def _drop_logprobs(self, choice: Choice, start: int, stop: int) -> None:
         """To resume after a restart takes only the token ids."""
@@ -143,7 +144,8 @@ class Generation(Listener):
         if not samples:
             if choice.error:
                 raise choice.error
-            reader.done = choice.ended
+            if choice.ended:
+                self._close(reader)
             return None
 
         delta = Delta(choice=choice.sampling.choice)
@@ -177,11 +179,14 @@ class Generation(Listener):
             last.finish_reason = "length"
         if self._form.return_token_ids:
             last.prompt_token_ids = self.prompt_token_ids
-        reader.done = True
+        self._close(reader)
         choice.trace.delivered(last.finish_reason, reader.read)
         self._journal.end(choice)
         if self.done:
             last.usage = self.usage
+
+    def _close(self, reader: _ChoiceReader) -> None:
+        self._unread = [each for each in self._unread if each is not reader]  # `poll` is iterating
 
     def _describe(self, sample: Sample, logprob: float) -> Logprob:
         to_bytes = self._tokenizer.token_bytes
@@ -202,13 +207,16 @@ async def interleave(
     while unfinished:
         await changed.wait()  # the request's timeout ends every choice, which bounds this
         changed.clear()
+        finished = False
         for generation, first in unfinished.items():
             for delta in generation.poll():
                 delta.choice += first
                 yield delta
                 if len(delta.logprobs) > 1:  # catching up is slow, and `wait` may not suspend
                     await asyncio.sleep(0)
-        unfinished = {each: first for each, first in unfinished.items() if not each.done}
+            finished |= generation.done
+        if finished:
+            unfinished = {each: first for each, first in unfinished.items() if not each.done}
 
 
 async def join(generations: Sequence[Generation]) -> list[Answer]:

@@ -33,6 +33,7 @@ class ReplyReader:
         self, tokenizer: Tokenizer, form: ReplyFormat, min_tokens: int, prompt: Sequence[int]
     ) -> None:
         self.reasoning_tokens = 0  # those up to and including </think>
+        self.stopped = False  # by a stop string, or by its one allowed tool call
         self._form = form
         names = {function["name"] for function in form.tools.functions}
         self._detokenizer = Detokenizer(
@@ -43,10 +44,7 @@ class ReplyReader:
         self._counting = not self._reasoning.is_past_reasoning
         self._counted = 0
         self._end_think = tokenizer.token_id(END_THINK)
-
-    @property
-    def stopped(self) -> bool:
-        return self._detokenizer.stopped or self._calls.done
+        self._plain = form.reasoning is Reasoning.NEVER and not names  # there is nothing to parse
 
     @property
     def has_calls(self) -> bool:
@@ -54,7 +52,13 @@ class ReplyReader:
 
     def push(self, token: int, delta: Delta) -> None:
         """Adds to `delta` whatever this token makes safe to emit."""
-        self._add(*self._reasoning.push(self._detokenizer.push(token)), delta)
+        text = self._detokenizer.push(token)
+        if self._plain:
+            delta.text += text
+            self.stopped = self._detokenizer.stopped
+            return
+        self._add(*self._reasoning.push(text), delta)
+        self.stopped = self._detokenizer.stopped or self._calls.done
         if self._counting:
             self._count_reasoning(token)
 
@@ -72,6 +76,7 @@ class ReplyReader:
         text, calls = self._calls.finish()
         delta.text += text
         delta.tool_calls += calls
+        self.stopped |= self._calls.done
 
     def _count_reasoning(self, token: int) -> None:
         self._counted += 1  # a <think> that is spelled out is known only at its last token

@@ -78,7 +78,11 @@ class ResponseWriter(ABC):
             yield chunk
         is_worth_a_chunk = _has_content_or_ids if token_ids else _has_content
         async for delta in interleave(generations):
-            for piece in filter(is_worth_a_chunk, _split_tool_calls(delta)):
+            is_plain_text = delta.text and not delta.tool_calls
+            pieces = (
+                (delta,) if is_plain_text else filter(is_worth_a_chunk, _split_tool_calls(delta))
+            )
+            for piece in pieces:
                 chunk = self.CHUNK(*self._envelope, [self._chunk_choice(piece)])
                 if token_ids:
                     chunk.choices[0].token_ids = piece.token_ids
