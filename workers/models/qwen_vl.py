@@ -21,6 +21,9 @@ from .pieces import Pieces, map_rows
 from .positions import grid_positions
 from .vision import Patches, VisionEncoder, VisionLayer, VisionLayerNames
 
+# On a CPU the patch embedding and the mergers are float32, and this much slower than int8 layers.
+CONNECTOR_COST = 3
+
 
 class Variant(NamedTuple):
     """What differs between the versions of Qwen-VL, beyond their specs."""
@@ -59,7 +62,7 @@ class Merger:
         norm, up, down = names
         self._ops = weights.ops
         self._merged = merged = spec.width * spec.merge_size**2
-        self._flops = 2 * merged * (merged + outputs)  # for each token
+        self._flops = CONNECTOR_COST * 2 * merged * (merged + outputs)  # for each token
         self._norm_width = merged if norm_after_merge else spec.width
         self._norm = load_norm(weights / norm, spec.norm, self._norm_width, spec.norm_eps)
         self._up = Linear.load(
@@ -145,7 +148,7 @@ class QwenVision(VisionEncoder):
             return self._convolution(torch.cat([*map(self._patchify, items, chosen)]))
 
         spec = self._spec
-        row_flops = 2 * spec.width * 3 * FRAMES_PER_ITEM * spec.patch_size**2
+        row_flops = CONNECTOR_COST * 2 * spec.width * 3 * FRAMES_PER_ITEM * spec.patch_size**2
         x = yield from map_rows(convolve, sum(map(len, coordinates)), row_flops, piece_flops)
         if self._position_table is not None:
             interpolate = partial(_interpolate_positions, self._position_table)
