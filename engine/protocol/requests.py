@@ -14,7 +14,7 @@ class PromptTokens(Struct, frozen=True, array_like=True):
     prediction: list[int] = []  # a guess at the answer, from which draft tokens are taken
 
 
-class Rank(Struct, frozen=True, array_like=True, order=True):
+class Precedence(Struct, frozen=True, array_like=True, order=True):
     """A request's place in the queue. The lowest is admitted first, and preempted last."""
 
     background: bool = False
@@ -31,7 +31,7 @@ class Submit(Message, frozen=True):
     sampling: Sampling
     items: Shared[list[EncoderItem]] | None = None
     output: list[int] = field(default_factory=list)
-    rank: Rank = Rank()
+    precedence: Precedence = Precedence()
 
 
 class Cancel(Message, frozen=True):

@@ -93,7 +93,7 @@ class EncoderPlanner:
         self._waiting = dict.fromkeys(waiting)
         for size_class, paused in list(self._paused.items()):
             wanted_by = [run for run, span in waiting.items() if span.digest == paused.digest]
-            paused.background = all(run.request.rank.background for run in wanted_by)
+            paused.background = all(run.request.precedence.background for run in wanted_by)
             if not wanted_by:
                 self._abandon(size_class)
         if not waiting:
@@ -132,7 +132,7 @@ class EncoderPlanner:
                 self.reused_items += 1
             else:
                 item = run.request.items[span.digest]
-                if not self._can_complete(item, run.request.rank.background, work):
+                if not self._can_complete(item, run.request.precedence.background, work):
                     break
                 if not self.cache.has_room(item.tokens):
                     return False

@@ -57,22 +57,25 @@ class Request:
         self.spans = prompt.spans
         self.items = {item.digest: item for item in items}  # emptied at its first token
         self.sampling = submit.sampling
-        self.rank = submit.rank
-        self.place = (*astuple(submit.rank), self.id)  # the same order, and quicker to compare
-        self.urgency = self.place[:2]  # its rank, but for the order of arrival
+        self.precedence = submit.precedence
+        self.place = (
+            *astuple(submit.precedence),
+            self.id,
+        )  # the same order, and quicker to compare
+        self.urgency = self.place[:2]  # its precedence, but for the order of arrival
         self.lookup = PromptLookup(self.tokens, prompt.prediction)
         self.awaited_key: bytes | None = None  # of a prefix block that another is computing
         self.compiling = False  # whether its grammar has gone to the workers
         self._output_keys: list[bytes] = []
 
     def displaces(self, later: "Request") -> bool:
-        """Whether to preempt a run that ranks after it, rather than wait.
+        """Whether to preempt a run that comes after it, rather than wait.
 
         Background work gives way, and so do the extra choices of a request to another's first.
         """
-        if later.rank.background != self.rank.background:
+        if later.precedence.background != self.precedence.background:
             return True
-        return bool(later.rank.sibling) and not self.rank.sibling
+        return bool(later.precedence.sibling) and not self.precedence.sibling
 
     def extend(self, samples: list[Sample]) -> Output:
         """Appends the sampled tokens, up to the first that ends the answer."""

@@ -22,8 +22,8 @@ from ..protocol import (
     Output,
     Outputs,
     Plan,
+    Precedence,
     Preempted,
-    Rank,
     Sample,
     Stats,
     StepResult,
@@ -37,8 +37,8 @@ from .request import Request, RunningRequest
 from .slow_rows import SlowRows
 from .speculation import drafts_for
 
-# Admitting a request copies all its tokens to the workers, even cached ones. That takes about
-# 0.2 us a token, so a step stops admitting after this many.
+# Admitting a request copies all its tokens to the workers, even cached ones, so a step stops
+# admitting after this many.
 ADMITTED_TOKENS_PER_STEP = 1 << 18
 
 _place, _run_place = attrgetter("place"), attrgetter("request.place")
@@ -60,13 +60,13 @@ class Scheduler:
         self._encoder = EncoderPlanner(limits)
         self._grammars = GrammarCompiles()
         self._slow_rows = SlowRows()
-        # Both lists are in order of rank.
+        # Both lists are in order of precedence.
         self._waiting: list[Request] = []
         self._running: list[RunningRequest] = []
         self._requests: dict[int, Request] = {}
-        # The rank of a preempted request that has left to get its pixels. It would not have fitted
+        # The place of a preempted request that has left to get its pixels. It would not have fitted
         # until a run ends, so until then nothing is admitted behind it.
-        self._held_place: Rank | None = None
+        self._held_place: Precedence | None = None
         self._freed_rows: list[int] = []  # since the last plan
         self._free_rows = list(reversed(range(limits.step_sequences)))
         # Until it returns, the lengths of its rows are unknown, so no other step can be planned.
@@ -158,7 +158,7 @@ class Scheduler:
             counts.encoded_items += len(work.items) + len(work.completed)
 
     def _extend_block_tables(self) -> None:
-        """Gives each run a block for its next token, preempting the last in rank if need be."""
+        """Gives each run a block for its next token, preempting the last in line if need be."""
         for run in self._running:  # which a preemption shortens from its end
             while run.capacity < run.num_needed and not run.ended:
                 if self._pool.available:
@@ -171,7 +171,7 @@ class Scheduler:
         needs_pixels = bool(request.spans) and not request.items
         self._end(run)
         if needs_pixels:
-            self._held_place = request.rank
+            self._held_place = request.precedence
         else:
             self.add(request)
         self._counts.preemptions += 1
@@ -182,9 +182,9 @@ class Scheduler:
         admitted, index, tokens = [], 0, 0
         while index < len(self._waiting) and tokens < ADMITTED_TOKENS_PER_STEP:
             request = self._waiting[index]
-            if request.rank.background > self._waiting[0].rank.background:
+            if request.precedence.background > self._waiting[0].precedence.background:
                 break
-            if self._running and self._held_place and request.rank > self._held_place:
+            if self._running and self._held_place and request.precedence > self._held_place:
                 break
             if (
                 not self._request_grammar(request)
@@ -195,7 +195,7 @@ class Scheduler:
             if (victims := self._victims_for(request, hits)) is None:
                 break
             del self._waiting[index]
-            for run in victims:  # they rank after it, so `index` stays valid
+            for run in victims:  # they come after it, so `index` stays valid
                 self._preempt(run)
             admitted.append(self._start(request, hits))
             tokens += len(request.tokens)

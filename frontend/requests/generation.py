@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ...engine.protocol import PromptTokens, Rank, Sample, Sampling, Shared
+from ...engine.protocol import Precedence, PromptTokens, Sample, Sampling, Shared
 from ..errors import RequestError
 from ..outputs import Answer, Delta, Logprob, Usage
 from ..prompts import Prompt
@@ -49,7 +49,7 @@ class Generation(Listener):
     def submit(
         self,
         prompt: Shared[PromptTokens],
-        choices: list[tuple[Sampling, Rank]],
+        choices: list[tuple[Sampling, Precedence]],
         trace: RequestTrace,
     ) -> None:
         """Sends its choices to the core. The engine calls this, once."""
@@ -57,9 +57,9 @@ class Generation(Listener):
         pixels = media and PromptPixels(media)
         max_tokens = choices[0][0].max_tokens
         traces = trace.add_prompt(len(tokens), self._prompt.image_tokens, len(choices), max_tokens)
-        for (sampling, rank), each in zip(choices, traces, strict=True):
+        for (sampling, precedence), each in zip(choices, traces, strict=True):
             parser = ReplyReader(self._tokenizer, self._form, sampling.min_tokens, tokens)
-            choice = Choice(prompt, pixels, sampling, each, self, rank)
+            choice = Choice(prompt, pixels, sampling, each, self, precedence)
             self._readers.append(_ChoiceReader(choice, parser))
         self._running, self._unread = len(choices), self._readers
         for reader in self._readers:

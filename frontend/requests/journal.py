@@ -16,9 +16,9 @@ from ...engine.protocol import (
     Event,
     FinishReason,
     Outputs,
+    Precedence,
     Preempted,
     PromptTokens,
-    Rank,
     Sample,
     Sampling,
     Scheduled,
@@ -51,7 +51,7 @@ class Choice:
     sampling: Sampling
     trace: ChoiceTrace
     listener: Listener
-    rank: Rank = field(default_factory=Rank)
+    precedence: Precedence = field(default_factory=Precedence)
 
     samples: list[Sample] = field(default_factory=list)
     accepted_predictions: int = 0
@@ -223,7 +223,9 @@ class Journal:
         self._submitted[request_id] = choice
         self._submissions += 1
         output = [sample.token for sample in choice.samples]
-        self._send(Submit(request_id, choice.prompt, choice.sampling, items, output, choice.rank))
+        self._send(
+            Submit(request_id, choice.prompt, choice.sampling, items, output, choice.precedence)
+        )
         if choice.pixels:
             choice.pixels.sent()
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ...engine.fair_queue import on_behalf_of
-from ...engine.protocol import PromptTokens, Rank, Sampling, Shared
+from ...engine.protocol import Precedence, PromptTokens, Sampling, Shared
 from ..errors import InvalidValue, RequestError
 from ..grammar.writer import GrammarWriter
 from ..outputs import ImageCost, Tokenization
@@ -151,7 +151,7 @@ class _Submission:
             max_tokens=min(settings.sampling.max_tokens, room),
             grammar=self._grammar(settings.grammar, form.reasoning) if settings.grammar else None,
         )
-        choices = [(replace(sampling, choice=i), self._rank(index * n + i)) for i in range(n)]
+        choices = [(replace(sampling, choice=i), self._precedence(index * n + i)) for i in range(n)]
         tokens = PromptTokens(prompt.tokens, prompt.spans, options.salt, settings.prediction)
         generation = Generation(processor.journal, model.tokenizer, prompt, form, slot)
         slot.generation = generation
@@ -199,9 +199,11 @@ class _Submission:
             self._grammars[reasoning] = _shared_grammar(whole)
         return self._grammars[reasoning]
 
-    def _rank(self, sibling: int) -> Rank:
+    def _precedence(self, sibling: int) -> Precedence:
         """A request's k-th choice queues as if it came k requests later, so others get between."""
         if self._first_turn is None:
             self._first_turn = next(self._processor.arrivals)
         options = self._request.options
-        return Rank(options.background, options.priority or 0, self._first_turn + sibling, sibling)
+        return Precedence(
+            options.background, options.priority or 0, self._first_turn + sibling, sibling
+        )

@@ -10,7 +10,7 @@ from vergence.engine.protocol import (
     MediaSpan,
     Outputs,
     Ping,
-    Rank,
+    Precedence,
     Sampling,
     Shared,
     Submit,
@@ -142,7 +142,7 @@ class World:
             choice = make_choice(prompt, sampling, spans, pixels, salt=salt, prediction=prediction)
             first = first or choice
             choice.prompt = first.prompt
-            choice.rank = Rank(background, priority, self.turn + sibling, sibling)
+            choice.precedence = Precedence(background, priority, self.turn + sibling, sibling)
             self.expected[choice] = answer
             self.journal.add(choice)
 

@@ -8,9 +8,9 @@ from vergence.engine.protocol import (
     Admitted,
     Limits,
     MediaSpan,
+    Precedence,
     Preempted,
     PromptTokens,
-    Rank,
     Sampling,
     Shared,
     Submit,
@@ -31,7 +31,9 @@ LIMITS = Limits(
 )
 
 
-def make_request(request_id, *parts, max_tokens=4, salt=b"", prediction=(), grammar=None, **rank):
+def make_request(
+    request_id, *parts, max_tokens=4, salt=b"", prediction=(), grammar=None, **precedence
+):
     tokens, spans = [], []
     for part in parts:
         if isinstance(part, list):
@@ -42,7 +44,9 @@ def make_request(request_id, *parts, max_tokens=4, salt=b"", prediction=(), gram
     items = [part for part in parts if not isinstance(part, list)]
     sampling = Sampling(max_tokens=max_tokens, grammar=grammar)
     prompt = Shared(PromptTokens(tokens, spans, salt, list(prediction)))
-    return Request(Submit(request_id, prompt, sampling, Shared(items), rank=Rank(**rank)))
+    return Request(
+        Submit(request_id, prompt, sampling, Shared(items), precedence=Precedence(**precedence))
+    )
 
 
 class Bench:

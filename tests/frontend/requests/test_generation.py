@@ -15,8 +15,8 @@ from vergence.engine.logs import ACTIVITY_LOGGER
 from vergence.engine.protocol import (
     Output,
     Outputs,
+    Precedence,
     PromptTokens,
-    Rank,
     Sample,
     Sampling,
     Shared,
@@ -48,7 +48,9 @@ class Served:
         samplings = [Sampling(max_tokens=9999, logprobs=0, choice=i) for i in range(n)]
         slot = SimpleNamespace(logprobs=0, hold_logprobs=lambda count: None)
         self.generation = Generation(self.journal, tokenizer, Prompt([1]), form, slot)
-        self.generation.submit(Shared(PromptTokens([1])), [(x, Rank()) for x in samplings], trace)
+        self.generation.submit(
+            Shared(PromptTokens([1])), [(x, Precedence()) for x in samplings], trace
+        )
 
     def deliver(self, tokens, reason=None):
         samples = [Sample(token, -token) for token in tokens]
