@@ -341,3 +341,18 @@ def test_the_default_server_gives_repeatable_answers_about_real_photos():
         with http(server) as keyless:
             assert keyless.get("/v1/models").json()["error"]["code"] == "invalid_api_key"
             assert keyless.get("/live").status_code == keyless.get("/health").status_code == 200
+
+
+def test_empty_values_ask_for_nothing(web):
+    body = {"messages": ask("Hi", noise(0)), "temperature": 0, "max_tokens": 9}
+    plain = web.post(CHAT, json=body).json()["choices"]
+    body["messages"][0] |= {"images": "", "tools": {}}
+    body["messages"][0]["content"][0] |= {"max_pixels": 0, "fps": 0}
+    body |= {"prediction": {}, "vllm_xargs": [], "verbosity": "", "reasoning_effort": "default"}
+    body["structured_outputs"] = {"whitespace_pattern": False}
+    assert web.post(CHAT, json=body).json()["choices"] == plain
+
+
+def test_a_misspelt_constraint_is_refused(web):
+    response = web.post(CHAT, json={"messages": ask("Hi"), "structured_outputs": {"regexp": "a"}})
+    assert response.json()["error"]["param"] == "structured_outputs.regexp"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.photos import ask, noise
+from support.photos import ask
 from support.reference import reference_for
 from support.serving import CHAT
 
@@ -212,20 +212,9 @@ def test_the_final_message_is_left_as_transformers_leaves_it(post, reference, fi
         ({"logprob_token_ids": [1], "logprobs": True}, "logprob_token_ids"),
         ({"do_preprocess": False}, "do_preprocess"),
         ({"vllm_xargs": {"ngram_size": 30}}, "vllm_xargs.ngram_size"),
-        ({"structured_outputs": {"regexp": "a"}}, "structured_outputs.regexp"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(web, fields, param):
     response = web.post(CHAT, json={"messages": ask("Hi"), "max_tokens": 1} | fields)
     assert response.status_code == 400
     assert param in response.json()["error"]["message"]
-
-
-def test_empty_values_ask_for_nothing(post):
-    messages = ask("Hi", noise(0))
-    plain = post(CHAT, GREEDY | {"messages": messages})["choices"]
-    messages[0] |= {"images": "", "tools": {}}
-    messages[0]["content"][0] |= {"max_pixels": 0, "fps": 0}
-    empty = {"prediction": {}, "vllm_xargs": [], "verbosity": "", "reasoning_effort": "default"}
-    empty["structured_outputs"] = {"whitespace_pattern": False}
-    assert post(CHAT, GREEDY | {"messages": messages} | empty)["choices"] == plain

@@ -3,13 +3,12 @@
 import json
 import socket
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from support.photos import ask
 from support.serving import CHAT, is_at_rest, wait_for
-
-pytestmark = pytest.mark.regression
 
 BODY = {"messages": ask("Hi"), "max_tokens": 2}
 
@@ -23,6 +22,14 @@ def post(content, version="1.1", length=None):
     return head.encode() + content
 
 
+def has_read_everything(server):
+    """Whether no byte waits in the kernel, at either end of a connection to the server."""
+    sockets = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
+    port = f":{server.port:04X}"
+    return all(x[4] == "00000000:00000000" for x in sockets if port in x[1] + x[2] and x[3] == "01")
+
+
+@pytest.mark.regression
 @pytest.mark.parametrize("chunked", [False, True])
 def test_an_offer_of_http_2_is_passed_over(web, chunked):
     offer = {
@@ -39,6 +46,7 @@ def test_an_offer_of_http_2_is_passed_over(web, chunked):
     assert len(connections) == 1
 
 
+@pytest.mark.regression
 def test_a_stream_has_no_line_breaks_but_its_own(web):
     text = "a\u2028b\u2029c\x85d"
     body = BODY | {"guided_choice": [text], "max_tokens": 30, "stream": True}
@@ -47,6 +55,7 @@ def test_a_stream_has_no_line_breaks_but_its_own(web):
     assert "".join(json.loads(x)["choices"][0]["delta"]["content"] for x in events) == text
 
 
+@pytest.mark.regression
 def test_a_stream_to_http_1_0_is_not_chunked(server):
     with connect(server) as connection, connection.makefile("rb") as incoming:
         connection.sendall(post(json.dumps(BODY | {"stream": True}).encode(), version="1.0"))
@@ -64,6 +73,7 @@ def test_a_client_that_leaves_cancels_all_its_pipelined_requests(server, web, se
     wait_for(lambda: is_at_rest(web), timeout_s=20)
 
 
+@pytest.mark.regression
 def test_two_silent_huge_bodies_do_not_shut_out_a_chat(server, web):
     mib = b" " * (1 << 20)
     with ExitStack() as stack:
@@ -72,5 +82,6 @@ def test_two_silent_huge_bodies_do_not_shut_out_a_chat(server, web):
             connection.sendall(post(mib[1:], length=256 << 20))
             for _ in range(255):
                 connection.sendall(mib)
+        wait_for(lambda: has_read_everything(server))
         for padding in (b"", mib * 9):  # the second is too large for the reserve
             assert web.post(CHAT, content=json.dumps(BODY).encode() + padding).status_code == 200
