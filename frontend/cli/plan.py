@@ -72,7 +72,7 @@ def run(words: list[str]) -> int:
         elif name.endswith("_bytes"):
             name, value = name.removesuffix("_bytes"), size(int(value))
         if value:
-            print(f"{name.replace('_', ' '):<24}{value}")
+            print(f"{name.replace('_', ' '):<19} {value}")
     return 0
 
 

@@ -1,6 +1,7 @@
 """Opens a video file with FFmpeg, and reads its packets on one continuous clock."""
 
 import io
+import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -54,7 +55,9 @@ def open_video(data: bytes) -> tuple[InputContainer, av.VideoStream]:
 
 
 def _unreadable(data: bytes) -> InvalidImage:
-    kinds = {IMAGE_SIGNATURE: "an image", VIDEO_SIGNATURE: "a video that is cut off or damaged"}
+    if re.match(VIDEO_SIGNATURE, data) and not re.match(IMAGE_SIGNATURE, data):
+        return InvalidImage("The video is cut off or damaged. Send the whole file.")
+    kinds = {IMAGE_SIGNATURE: "an image"}
     return InvalidImage(
         f"The file ({len(data)} bytes) is {describe_file(data, SIGNATURES | kinds)}. "
         "Send an MP4, MOV, WebM, MKV, AVI or MPEG-TS video."

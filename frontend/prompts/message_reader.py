@@ -24,6 +24,7 @@ UNSUPPORTED_FIELDS = {
     "images": "Send them as image_url parts of the content",
     "tools": "Put them in the request's tools",
 }
+LIST_FIELDS = ("images", "tools")  # which ask for nothing if they are empty
 HARMLESS_FIELDS = ("annotations", "cache_control", "parsed")
 KNOWN_FIELDS = {
     *("role", "content", "refusal", "reasoning", "tool_calls"),
@@ -65,7 +66,7 @@ class MessageReader:
         if not isinstance(role, str) or role not in ROLES:
             raise InvalidValue(f"{param}.role must be one of {', '.join(ROLES)}.", f"{param}.role")
         for name, fix in UNSUPPORTED_FIELDS.items():
-            if message.get(name):
+            if message.get(name) is not None and (message[name] or name not in LIST_FIELDS):
                 raise UnsupportedParameter(
                     f"{param}.{name} is not supported. {fix}.", f"{param}.{name}"
                 )

@@ -234,6 +234,7 @@ def test_children_exit_when_the_frontend_is_killed(tiny_vlm, faults, tmp_path):
         answer(web, request())
         processes = server.processes()
         processes["worker 0"].suspend()
+        wait_for(lambda: processes["worker 0"].status() == "stopped")
         server.process.kill()
         wait_for(lambda: all(map(has_exited, processes.values())))
     assert list(tmp_path.glob("vergence-*")) == []

@@ -79,7 +79,7 @@ async def test_a_videos_settings_choose_its_frames(qwen, settings, options, pair
 @pytest.mark.parametrize(
     ("part", "named"),
     [
-        (image_part(PHOTO, max_pixels=0), "max_pixels"),
+        (image_part(PHOTO, max_pixels=-1), "max_pixels"),
         (image_part(PHOTO, min_pixels=10**6), "min_pixels"),
         (image_part(PHOTO, min_dynamic_patch=9), "min_dynamic_patch"),
         (image_part(PHOTO, resized_width=56), "resized_height"),

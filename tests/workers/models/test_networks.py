@@ -106,7 +106,7 @@ def test_the_first_pixel_shuffle_leaves_a_tile_transposed(tiny):
 @pytest.mark.parametrize("min_queries", [1, 1024], ids=["all heads", "one head"])
 def test_an_item_in_pieces_gives_the_same_bits(tiny, name, min_queries, monkeypatch):
     monkeypatch.setattr("vergence.workers.models.vision.MIN_PIECE_QUERIES", min_queries)
-    model, limit = Model(tiny(name), ops=select_ops(CPU_INT8, 2)), 200_000
+    model, limit = Model(tiny(name), ops=select_ops(CPU_INT8, 2)), 250_000
     item = model.items()[:1]
     costs = list(model.network.vision.encode(item, limit))
     assert torch.equal(finish(model.network.vision.encode(item, limit)), model.encode(item))
