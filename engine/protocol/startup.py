@@ -35,7 +35,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     step_patches: int = 0  # a larger item is encoded in pieces, over several steps
     step_patches_while_streaming: int = 0  # the same, while any request is decoding
     steps_between_encodes: int = 0  # decode steps between two steps that run the encoder
-    vision_layers: int = 0
+    vision_layers: int = 0  # for users of engine.limits; the scheduler does not read it
     encoder_cache_tokens: int = 0
     # A longer prompt gets its own RoPE base, and shares KV blocks only with equally long prompts.
     dynamic_rope_from: int | None = None
