@@ -2,7 +2,7 @@
 
 The sizes are the model's, so each trial runs when its op is first called. That is at start-up,
 while the weights load and the largest step is profiled. This module names no op: the tables in
-trials.py say which trial guards each.
+trials/ say which trial guards each.
 """
 
 import copy

@@ -108,7 +108,7 @@ def test_only_a_fallback_that_syncs_with_the_host_prevents_graph_capture(name, t
 
 
 def test_a_norm_too_wide_for_the_layer_s_trial_gets_its_own(monkeypatch, caplog):
-    monkeypatch.setattr(trials, "MAX_FUSED_NORM_WIDTH", 8)
+    monkeypatch.setattr(trials.linear, "MAX_FUSED_NORM_WIDTH", 8)
     ops, random = (
         with_fallback(wrong_at("normalize", []), lambda: None, None),
         RandomInputs(REFERENCE),

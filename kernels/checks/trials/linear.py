@@ -1,0 +1,76 @@
+"""The trials of norms and linear layers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from torch import Tensor
+
+from ...formats import Activation
+from ...ops import LinearSpec, Norm, Ops
+from ..random_inputs import RandomInputs, Scheme
+from .trial import INT8_TOLERANCE, TOLERANCES, LayerTrial, Op, Trial
+
+# A layer with more inputs is a down projection, which has no norm, so its trial compiles none.
+MAX_FUSED_NORM_WIDTH = 16384
+
+
+@dataclass(frozen=True)
+class NormTrial(Trial):
+    kind: Literal["rms", "layer"]
+    shape: tuple[int, ...]  # of one token
+
+    def run(self, ops: Ops[Any, Any]) -> Iterator[Tensor]:
+        random = RandomInputs(ops)
+        x = 1 + 3 * random.normal(37, 2, *self.shape)
+        yield ops.normalize(x[:, 0], random.norm(self.kind, self.shape[-1]))
+
+
+@dataclass(frozen=True)
+class LinearTrial(LayerTrial):
+    outputs: int
+    inputs: int
+    scheme: Scheme | None = None
+    bias: bool = False
+    activation: Activation | None = None
+    gated: bool = False
+    batches: tuple[int, ...] = field(default=(3,), repr=False)
+
+    @classmethod
+    def of(cls, spec: LinearSpec, ops: Ops[Any, Any]) -> Self:
+        outputs, inputs = spec.weight.shape
+        scheme = None if isinstance(spec.weight, Tensor) else Scheme.of(spec.weight)
+        if scheme is None and spec.activation is None:
+            outputs = min(outputs, 256)  # a plain GEMM runs these, and an LM head is gigabytes
+        batches = ops.quantized_batch_sizes if scheme else Ops.quantized_batch_sizes
+        biased = spec.bias is not None
+        return cls(outputs, inputs, scheme, biased, spec.activation, spec.gated, batches)
+
+    def tolerance(self, ops: Ops[Any, Any]) -> float:
+        if self.scheme:
+            quantizes = self.scheme.int8_activations or ops.numerics.integer_matmul
+        else:
+            quantizes = ops.numerics.weights["decoder"].kind != "float"
+        return INT8_TOLERANCE * (1 + self.gated) if quantizes else TOLERANCES[ops.dtype]
+
+    def restrict_to_tested(self, op: Op, checked: Ops[Any, Any]) -> Op:
+        def unfused(
+            x: Tensor, layer: Any, norm: Norm | None = None, residual: Tensor | None = None
+        ) -> Tensor:
+            return op(checked.normalize(x, norm) if norm else x, layer, None, residual)
+
+        return op if self.inputs <= MAX_FUSED_NORM_WIDTH else unfused
+
+    def run(self, ops: Ops[Any, Any]) -> Iterator[Tensor]:
+        random = RandomInputs(ops)
+        bias = random.normal(self.outputs) if self.bias else None
+        weight = random.matrix(self.outputs, self.inputs, self.scheme)
+        layer = ops.pack_linear(LinearSpec(weight, bias, "decoder", self.activation, self.gated))
+        for count in self.batches:
+            yield ops.linear(random.normal(count, self.inputs), layer)
+        norms = [random.norm("rms", self.inputs), random.norm("layer", self.inputs)]
+        for norm in norms if self.inputs <= MAX_FUSED_NORM_WIDTH else [None]:
+            x = random.normal(3, self.inputs)
+            residual = random.normal(3, self.outputs // (1 + self.gated))
+            ops.linear(x, layer, norm, residual)
+            yield residual
