@@ -1,4 +1,4 @@
-"""The memory and cores that this process may really use, container limits included."""
+"""The memory and cores that this process may really use, given containers and other programs."""
 
 import math
 import os
@@ -18,6 +18,8 @@ MEMORY_FILES = [
 ]
 # PyTorch, MKL and OpenBLAS read the first; tokenizers and llguidance read the second.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS")
+# Left free on a GPU, for the allocator's fragmentation and for other programs that grow.
+GPU_HEADROOM_BYTES = 512 << 20
 
 
 def free_memory_bytes(root: Path = Path("/")) -> int:
@@ -31,6 +33,11 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
                     reclaimable = sum(int(counts.get(name, 0)) for name in page_cache)
                     free = min(free, int(limit) - int(usage) + reclaimable)
     return max(free, 0)
+
+
+def usable_gpu_bytes(free: int, total: int, share: float) -> int:
+    """A share of the card; or, if other programs hold much of it, what is free less headroom."""
+    return max(min(free - GPU_HEADROOM_BYTES, int(total * share)), 0)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -10,7 +10,7 @@ import torch
 from ...engine.config import EngineConfig
 from ...engine.errors import StartupError
 from ...engine.protocol import Device, Join
-from ...engine.sizing.host import free_memory_bytes, usable_cores
+from ...engine.sizing.host import free_memory_bytes, usable_cores, usable_gpu_bytes
 from ...engine.sizing.precision import choose_precision, describe_cpu, describe_gpu
 from ...engine.specs import ModelSpec
 from ...kernels.ops import Ops
@@ -75,7 +75,7 @@ class Gpu(Hardware):
         self.ops = select_cuda_ops(precision.numerics, device, report_progress)
         torch.cuda.empty_cache()
         self._free_at_start, total = torch.cuda.mem_get_info()
-        allowed = min(self._free_at_start, int(total * config.gpu_memory_utilization))
+        allowed = usable_gpu_bytes(self._free_at_start, total, config.gpu_memory_utilization)
         name = torch.cuda.get_device_name()
         self.description = describe_gpu(precision, name, allowed, self.ops.description)
         self._records = not config.enforce_eager

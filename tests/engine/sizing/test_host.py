@@ -14,6 +14,7 @@ from vergence.engine.sizing.host import (
     has_gpu,
     limit_library_threads,
     usable_cores,
+    usable_gpu_bytes,
 )
 
 
@@ -155,3 +156,11 @@ def test_without_nvml_only_the_driver_s_control_device_shows_a_gpu(nvml, tmp_pat
     assert not has_gpu(tmp_path)
     (tmp_path / "dev/nvidia3").touch()
     assert has_gpu(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "share", "usable_gib"),
+    [(19.5, 0.9, 18), (18, 0.9, 17.5), (19.5, 1, 19), (0.25, 0.9, 0)],
+)
+def test_a_gpu_keeps_headroom_when_its_share_is_not_all_free(free_gib, share, usable_gib):
+    assert usable_gpu_bytes(int(free_gib * 2**30), 20 * 2**30, share) == usable_gib * 2**30
