@@ -12,16 +12,14 @@ from torch import Tensor
 
 from ..formats import Numerics
 from ..ops import LinearSpec, Norm, Ops, PagedBatch
-from .activation import activate
 from .attention import attention
 from .graphs import CudaGraphs
 from .kv_cache import apply_rope, rope_and_cache
-from .matmul import MAX_FUSED_DEQUANT_ROWS, QuantizedMatmul, batch_sizes_for
-from .norm import prepare, prepare_int8
-from .packing import CUBLAS_ALIGNMENT, GroupedMatrix, Int8Matrix, Layer, pack_layer, pad_inputs
+from .linear import LinearKernels
+from .norm import prepare
+from .packing import Layer
 from .paged import paged_attention
 from .tiling import Arch, GpuInfo
-from .unpacking import dequantize
 
 
 class CudaOps(Ops[Layer, Tensor]):
@@ -29,32 +27,18 @@ class CudaOps(Ops[Layer, Tensor]):
         """Under Triton's interpreter the device is the CPU, and `gpu` may describe any GPU."""
         super().__init__(f"Triton for sm_{gpu.capability}, and cuBLAS", device, numerics)
         self.arch: Arch = gpu.arch(self.dtype)
-        self.quantized_batch_sizes = batch_sizes_for(self.arch)
         self.graphs = CudaGraphs(device) if device.type == "cuda" else None
         self._gpu = gpu
-        self._matmul = QuantizedMatmul(gpu, self.dtype, device)
+        self._linear = LinearKernels(numerics, device, gpu)
+        self.quantized_batch_sizes = self._linear.batch_sizes
 
     def pack_linear(self, spec: LinearSpec) -> Layer:
-        return pack_layer(spec, self.dtype, self.device, self.arch)
+        return self._linear.pack(spec)
 
     def linear(
         self, x: Tensor, layer: Layer, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        if isinstance(matrix := layer.matrix, Int8Matrix):
-            return self._matmul(*prepare_int8(x, norm, layer.order), layer, residual)
-        x = prepare(x, norm, layer.order)
-        if not isinstance(matrix, GroupedMatrix):
-            x = pad_inputs(x, CUBLAS_ALIGNMENT)
-        elif len(x) <= MAX_FUSED_DEQUANT_ROWS[self.arch]:
-            return self._matmul(x, None, layer, residual)
-        else:
-            matrix = dequantize(matrix, x.shape[1], self.dtype)
-        if residual is not None and layer.bias is None and layer.activation is None:
-            return residual.addmm_(x, matrix.T)
-        y = F.linear(x, matrix, layer.bias)
-        if layer.activation is not None:
-            return activate(y, layer.activation, layer.gated, residual)
-        return y if residual is None else residual.add_(y)
+        return self._linear(x, layer, norm, residual)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return prepare(x, norm)
