@@ -1,15 +1,29 @@
 """A whole model's shape, in the same terms for every family."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from ...kernels.formats import Activation
 from ..config import Amount, Count
+from ..errors import StartupError
 from .decoder import DecoderSpec
 from .quantization import QuantizationSpec
+from .shards import even_share, shard_channels
 
 Index = Annotated[int, Meta(ge=0)]
+
+# Splitting an encoder costs two all-reduces a layer, which over PCIe take longer than a narrow
+# layer does. Published encoders have under 0.7 billion weights, or else over 4 billion.
+MIN_SPLIT_PARAMETERS = 1_500_000_000
+
+
+class VisionShard(NamedTuple):
+    """One rank's part of each of the encoder's layers."""
+
+    attention: range  # channels, in whole heads
+    mlp: range
 
 
 class VisionSpec(Struct, frozen=True, kw_only=True):
@@ -29,6 +43,7 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     qkv_bias: bool = True
     gated_mlp: bool = False
     native_resolution: bool = False  # an item is a whole image of any shape, not a square tile
+    shards: Count = 1  # the ranks that split the layers, or 1 if every rank holds them whole
 
     # CogVLM2
     marker_tokens: Index = 0  # learned begin-of-image and end-of-image embeddings
@@ -49,16 +64,45 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise ValueError(f"a vision width of {self.width} does not make {self.heads} heads")
-        if self.native_resolution and self.width // self.heads % 4:
+        if self.native_resolution and self.head_dim % 4:
             raise ValueError("rotation by row and column needs vision heads of a multiple of 4")
         if any(layer >= self.layers for layer in self.deepstack_layers):
             raise ValueError(f"deepstack_visual_indexes must be below the depth, {self.layers}")
 
+    def for_ranks(self, ranks: int, mode: Literal["auto", "weights", "data"]) -> Self:
+        """Decides whether the ranks split the weights, or else share out the images."""
+        if mode == "weights" and ranks > self.heads:
+            raise StartupError(
+                f"The vision encoder has {self.heads} heads, too few for {ranks} ranks. "
+                "Use --mm-encoder-tp-mode data."
+            )
+        large = self.layer_parameters >= MIN_SPLIT_PARAMETERS and ranks <= self.heads
+        return replace(self, shards=ranks if mode == "weights" or (mode == "auto" and large) else 1)
+
+    def shard(self, rank: int) -> VisionShard:
+        """Rank 0 has the largest."""
+        rank %= self.shards
+        return VisionShard(
+            even_share(self.width, rank, self.shards, self.head_dim),
+            shard_channels(self.mlp_width, rank, self.shards),
+        )
+
+    def shard_parameters(self, rank: int) -> int:
+        """How many of `layer_parameters` a rank holds."""
+        return self._layer_parameters(*map(len, self.shard(rank)))
+
+    def _layer_parameters(self, attention_width: int, mlp_width: int) -> int:
+        mlp_matrices = 3 if self.gated_mlp else 2
+        return self.layers * self.width * (4 * attention_width + mlp_matrices * mlp_width)
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
     @property
     def layer_parameters(self) -> int:
         """The number of weights in the linear layers of all the transformer layers."""
-        mlp_matrices = 3 if self.gated_mlp else 2
-        return self.layers * self.width * (4 * self.width + mlp_matrices * self.mlp_width)
+        return self._layer_parameters(self.width, self.mlp_width)
 
     @property
     def parameters(self) -> int:
@@ -66,8 +110,9 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def activations_per_patch(self) -> int:
-        """An estimate of the values that a layer holds at once."""
-        return 8 * self.width + 2 * self.mlp_width
+        """An estimate of the values that a layer holds at once, on the rank with the most."""
+        attention, mlp = self.shard(0)
+        return 4 * self.width + 4 * len(attention) + 2 * len(mlp)
 
     @property
     def max_item_tokens(self) -> int:
