@@ -108,6 +108,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     distributed_executor_backend: Annotated[
         Literal["mp", "ray"], flag("Workers as local processes, or on a Ray cluster")
     ] = "mp"
+    mm_encoder_tp_mode: Annotated[
+        Literal["auto", "weights", "data"],
+        flag("What workers divide: the vision encoder's weights (auto, if it is large), or images"),
+    ] = "auto"
 
     limit_mm_per_prompt: Annotated[
         dict[Literal["image", "video"], Annotated[int, Meta(ge=0)]],

@@ -16,7 +16,7 @@ def weights_bytes(spec: ModelSpec, device: Device, rank: int = 0, ranks: int = 1
     return int(
         layer_weights * _decoder_format(spec, numerics).bytes_per_weight
         + table * (stored_bytes + numerics.weights["head"].bytes_per_weight)
-        + (_vision_bytes(spec.vision, numerics) if spec.vision else 0)
+        + (_vision_bytes(spec.vision, numerics, rank) if spec.vision else 0)
     )
 
 
@@ -56,8 +56,8 @@ def _decoder_format(spec: ModelSpec, numerics: Numerics) -> WeightFormat:
     return numerics.codes_format(spec.quantization.bits, group)
 
 
-def _vision_bytes(vision: VisionSpec, numerics: Numerics) -> float:
+def _vision_bytes(vision: VisionSpec, numerics: Numerics, rank: int) -> float:
     return (
-        vision.layer_parameters * numerics.weights["vision"].bytes_per_weight
+        vision.shard_parameters(rank) * numerics.weights["vision"].bytes_per_weight
         + vision.outer_parameters * numerics.weights["connector"].bytes_per_weight
     )

@@ -77,6 +77,8 @@ def _read(checkpoint: Checkpoint, options: EngineConfig) -> ModelSpec:
     if vision and vision.native_resolution:
         published = checkpoint.image_settings(required=False)
         vision = limit_pixels(vision, options.mm_processor_kwargs, published)
+    if vision:
+        vision = vision.for_ranks(options.tensor_parallel_size, options.mm_encoder_tp_mode)
     return ModelSpec(
         family=spec.family,
         decoder=decoder,

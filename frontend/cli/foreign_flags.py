@@ -55,7 +55,6 @@ IGNORED = {
         "--speculative-num-draft-tokens N, --spec-method NAME, --spec-model NAME, --spec-tokens N, "
         "--num-lookahead-slots N"
     ),
-    "The ranks always share out the images": "--mm-encoder-tp-mode NAME",
     "Images stay where a message puts them, and their memory is always planned": (
         "--interleave-mm-strings, --skip-mm-profiling, --mm-processor-cache-type NAME, "
         "--mm-shm-cache-max-object-size-mb N, --mm-hasher-algorithm NAME, --mm-tensor-ipc NAME, "
