@@ -7,6 +7,7 @@ trials/ say which trial guards each.
 
 import copy
 import logging
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +19,10 @@ from ..reference import ReferenceOps
 from .trials import GUARDS, LAYER_TRIALS, Guard, LayerTrial, Op, Trial
 
 logger = logging.getLogger("vergence")
+
+
+class TrialError(RuntimeError):
+    """A trial fails on the reference, so nothing could check the kernel or take its place."""
 
 
 class GraphCapture(Protocol):
@@ -136,6 +141,20 @@ class _Checker:
         except torch.OutOfMemoryError:
             raise  # not the kernel's fault, and the reference would need more memory still
         except Exception as failure:  # the compiler and the driver raise many kinds
+            self._require_reference(trial)
             return f"{type(failure).__name__}: {failure}"
         tolerance = trial.tolerance(self._kernels)
         return None if error <= tolerance else f"off by {error:.2g}, beyond {tolerance:.2g}"
+
+    def _require_reference(self, trial: Trial) -> None:
+        """A trial interleaves the two back ends, so either of them may have raised."""
+        device = self._reference.device
+        torch.get_device_module(device).synchronize(device)  # raises if the context is destroyed
+        try:
+            deque(trial.run(self._reference), maxlen=0)
+        except Exception as failure:
+            raise TrialError(
+                f"{trial} fails on PyTorch {torch.__version__}'s own ops in "
+                f"{self._reference.dtype}. Try another --dtype or version of torch. "
+                f"{type(failure).__name__}: {failure}"
+            ) from failure

@@ -1,12 +1,13 @@
 """The trials and the fallback, on back ends that need no Triton."""
 
 import inspect
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from vergence.kernels.checks import trials
-from vergence.kernels.checks.checked import with_fallback
+from vergence.kernels.checks.checked import TrialError, with_fallback
 from vergence.kernels.checks.random_inputs import RandomInputs, Scheme
 from vergence.kernels.checks.trials import (
     GUARDS,
@@ -118,3 +119,29 @@ def test_a_norm_too_wide_for_the_layer_s_trial_gets_its_own(monkeypatch, caplog)
     expected = REFERENCE.linear(x, REFERENCE.pack_linear(spec), norm)
     assert torch.equal(ops.linear(x, ops.pack_linear(spec), norm=norm), expected)
     assert "NormTrial" in caplog.text
+
+
+def refuse(*arguments):
+    raise RuntimeError("not implemented")
+
+
+def test_a_kernel_that_raises_is_replaced(caplog):
+    ops = with_fallback(type("Broken", (ReferenceOps,), {"normalize": refuse})(), lambda: 0, None)
+    assert TRIAL_OF_OP["normalize"].error(ops, REFERENCE) == 0
+    assert "RuntimeError: not implemented" in caplog.text
+
+
+def test_a_kernel_is_not_blamed_when_the_reference_raises(monkeypatch, caplog):
+    kernels = type("Correct", (ReferenceOps,), {"normalize": ReferenceOps.normalize})()
+    monkeypatch.setattr(ReferenceOps, "normalize", refuse)
+    with pytest.raises(TrialError, match=r"NormTrial.* fails on PyTorch .*not implemented"):
+        list(TRIAL_OF_OP["normalize"].run(with_fallback(kernels, lambda: None, None)))
+    assert not caplog.records
+
+
+def test_the_reference_is_not_blamed_when_a_kernel_destroys_the_context(monkeypatch):
+    kernels = type("Broken", (ReferenceOps,), {"normalize": refuse})()
+    monkeypatch.setattr(ReferenceOps, "normalize", refuse)
+    monkeypatch.setattr(torch.cpu, "synchronize", Mock(side_effect=RuntimeError("illegal address")))
+    with pytest.raises(RuntimeError, match="illegal address"):
+        list(TRIAL_OF_OP["normalize"].run(with_fallback(kernels, lambda: None, None)))
