@@ -1,6 +1,5 @@
 """A worker process's main loop: answers the core's calls, in order."""
 
-import os
 import time
 from collections import deque
 from typing import TypeVar
@@ -14,7 +13,7 @@ from ..engine.ipc.heap import freeze_gc_heap
 from ..engine.ipc.transport import Channel
 from ..engine.protocol import Allocate, Join, Limits, Load, Loaded, Plan, Progress, ToWorker
 from ..engine.sizing.footprint import paused_bytes
-from .hardware.devices import open_hardware
+from .hardware.devices import Hardware, open_hardware
 from .hardware.peak_memory import run_largest_encode, run_largest_prefill
 from .models import load_network
 from .ranks import Ranks, Rendezvous
@@ -46,7 +45,7 @@ class CoreLink(Channel[ToWorker]):
 async def main(socket: zmq.Socket) -> None:
     core = CoreLink(socket, ToWorker)
     torch.set_grad_enabled(False)
-    runner = await _start(core)
+    runner, hardware = await _start(core)
     freeze_gc_heap()
     core.send(Loaded())
 
@@ -58,10 +57,10 @@ async def main(socket: zmq.Socket) -> None:
         elif core.readable or not launched:
             launched.append(runner.launch(await core.expect(Plan)))
         else:
-            os.sched_yield()
+            hardware.wait_until(lambda: launched[0].done() or core.readable)
 
 
-async def _start(core: CoreLink) -> Runner:
+async def _start(core: CoreLink) -> tuple[Runner, Hardware]:
     join = await core.expect(Join)
     config, checkpoint, spec = join.start.config, join.start.checkpoint, join.start.spec
     if not checkpoint.path("config.json").exists():
@@ -77,13 +76,13 @@ async def _start(core: CoreLink) -> Runner:
     load = await core.expect(Load)
     rendezvous.join(*load.rendezvous, ops.device)
     dummy = config.load_format == "dummy"
-    network = load_network(checkpoint, spec, ops, core.report_progress, ranks, dummy)
+    network = load_network(checkpoint, spec, ops, hardware.report_progress, ranks, dummy)
     grammars = Grammars(join.start.vocabulary, spec.decoder.vocab_size)
     grammars.load_tokenizer()
 
     def make_runner(limits: Limits) -> Runner:
         sizes = hardware.recorded_sizes(limits.step_sequences)
-        return Runner(network, spec, ops, ranks, limits, grammars, sizes, core.report_progress)
+        return Runner(network, spec, ops, ranks, limits, grammars, sizes, hardware.report_progress)
 
     def worst_step() -> Runner | None:
         # A restart keeps the first start's limits, so it needs no profile. It still runs the
@@ -106,4 +105,4 @@ async def _start(core: CoreLink) -> Runner:
             f"{checkpoint.name} gives logits that are not finite. Its weights are damaged, "
             "or they overflow this precision: download it again, or try --dtype float32."
         )
-    return runner
+    return runner, hardware

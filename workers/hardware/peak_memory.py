@@ -26,7 +26,7 @@ def run_largest_prefill(limits: Limits, make_runner: Callable[[Limits], Runner])
     rows = [NewRow(row, [0] * n, n, [], WORST_CASE_SAMPLING) for row, n in enumerate(lengths)]
     chunks = [Chunk(row, 0, n, [*range(blocks_for(n))]) for row, n in enumerate(lengths)]
     runner.warm_up(record_all=True)
-    runner.launch(Plan(new_rows=rows, chunks=chunks)).result()
+    runner.launch(Plan(new_rows=rows, chunks=chunks))  # `Hardware.measure` waits for it
     return runner
 
 

@@ -7,7 +7,10 @@ Layer = TypeVar("Layer")
 
 
 class Stack(Generic[Layer]):
-    """Iterating reports progress after each layer, so that a slow step is not taken for a stall."""
+    """Iterating reports progress after each layer, so that a slow step is not taken for a stall.
+
+    On a GPU the report is held back until the layer has run: see GpuProgress.
+    """
 
     def __init__(self, layers: Iterable[Layer], report_progress: Callable[[], None]) -> None:
         self._layers = list(layers)
