@@ -1,6 +1,7 @@
 """Sends requests to an OpenAI-compatible server, and times what comes back."""
 
 import asyncio
+import io
 import time
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -168,7 +169,7 @@ class Client:
         return max(reply.finished_at or began for reply in replies) - began, replies
 
     async def _exchange(self, route: str, data: bytes, reply: Reply) -> None:
-        payload = aiohttp.BytesPayload(data, content_type="application/json")
+        payload = aiohttp.BytesIOPayload(io.BytesIO(data), content_type="application/json")
         url = self.base_url + route
         async with self.session.post(url, data=payload, allow_redirects=False) as response:
             if response.status != 200:

@@ -15,8 +15,13 @@ from support.faults.sitecustomize import GIVES_NAN, RAISES, RUNS_OUT_OF_MEMORY
 from support.photos import ask, noise
 from support.rig import thread_server
 from support.serving import CHAT, has_exited, http, is_at_rest, sdk, wait_for, with_faults
+from vergence.bench.client import Client
+from vergence.bench.endurance.image_host import ImageHost
+from vergence.bench.endurance.neighbours import Neighbours
 from vergence.bench.endurance.soak import SoakOptions, soak
-from vergence.bench.server import LocalServer
+from vergence.bench.server import HOST, LocalServer
+from vergence.engine.checkpoint import Checkpoint
+from vergence.engine.specs import read_spec
 
 
 def request(number=0, **fields):
@@ -254,3 +259,17 @@ def test_a_short_soak(tiny_vlm, capsys):
     assert soak(tiny_vlm, ["--kv-cache-gb", "0.0002", "--encoder-cache-gb", "0.0001"], options)
     report = capsys.readouterr().out
     assert all(text in report for text in (" kills", " hostile neighbours", "longest pause"))
+
+
+@pytest.mark.slow
+async def test_every_neighbour_of_the_soak_is_served(tiny_vlm, monkeypatch):
+    """How many of them a short soak reaches depends on the host's speed."""
+    monkeypatch.setattr("vergence.bench.endurance.neighbours.LINGER_S", 0.5)
+    vocab_size = read_spec(Checkpoint.open(tiny_vlm)).decoder.vocab_size
+    with LocalServer(tiny_vlm, "--allowed-media-domains", HOST) as server:
+        async with Client(server.base_url, 120) as client, ImageHost() as images:
+            context = (await client.models())[0]["max_model_len"]
+            neighbours = Neighbours(client, server.port, context, vocab_size, images)
+            for name, neighbour in neighbours.by_name.items():
+                assert not any(reply.failure for reply in await neighbour()), name
+        assert "Traceback" not in server.log
