@@ -12,6 +12,7 @@ from .ipc.executor import Executor, Worker, start_local_workers
 from .ipc.heap import freeze_gc_heap
 from .ipc.transport import Channel
 from .protocol import Allocate, Device, Load, Loaded, Progress, Ready, Start, StepResult, ToCore
+from .sizing.footprint import table_bytes
 from .sizing.memory import plan_memory
 
 
@@ -64,6 +65,8 @@ async def _load(start: Start, executor: Executor) -> Ready:
     loaded = await executor.call(Load(limits, devices[0].address), Loaded)
     if not start.limits:
         measured = max(each.peak_bytes or 0 for each in loaded)
+        if measured:  # the plan counts the tables itself, for the context that it finally chooses
+            measured -= table_bytes(limits, limits.max_model_len)
         memory = plan_memory(start.config, start.spec, device, measured)
         limits, notes = memory.limits, memory.describe()
     await executor.call(Allocate(limits), Loaded)

@@ -219,6 +219,7 @@ class AsyncEngine:
             self._supervisor = Supervisor(model.start, journal, self.monitor)
             prompts, grammars = self._start_preprocessing(model)
             self.limits = await self._supervisor.start(stages)
+        model.prompt_format.limit_items(self.limits.max_item_patches)
         self._processor = RequestProcessor(
             self._admission, journal, prompts, model.sampling, grammars, self.limits.max_model_len
         )

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ..engine.checkpoint import Checkpoint
 from ..engine.config import EngineConfig
 from ..engine.protocol import Start, Vocabulary
-from ..engine.sizing.host import free_memory_bytes, has_gpu, usable_cores
+from ..engine.sizing.host import free_memory_bytes, has_gpu, usable_cores, usable_gpu_bytes
 from ..engine.sizing.memory import MemoryPlan, fit_media_budgets, plan_memory
 from ..engine.sizing.precision import choose_precision, describe_cpu, describe_gpu
 from ..engine.specs import ModelSpec, read_spec
@@ -29,6 +29,10 @@ class Preflight:
     memory: MemoryPlan | None
     notes: list[str]
 
+    @property
+    def served_spec(self) -> ModelSpec:
+        return _served(self.spec, self.config)
+
 
 def preflight(config: EngineConfig, device_bytes: int | None = None) -> Preflight:
     """Reads only the model's settings, and raises StartupError if it cannot be served here.
@@ -43,14 +47,23 @@ def preflight(config: EngineConfig, device_bytes: int | None = None) -> Prefligh
     spec.decoder.check_tensor_parallel_size(ranks)
     precision = choose_precision(config, spec)
     host_bytes = (None if on_gpu else device_bytes) or free_memory_bytes()
-    config, notes = fit_media_budgets(config, host_bytes) if spec.vision else (config, [])
+    served = _served(spec, config)
+    config, notes = fit_media_budgets(config, host_bytes) if served.vision else (config, [])
 
     device = None
     if on_gpu and device_bytes:
-        device = describe_gpu(precision, "GPU", int(device_bytes * config.gpu_memory_utilization))
+        usable = usable_gpu_bytes(device_bytes, device_bytes, config.gpu_memory_utilization)
+        device = describe_gpu(precision, "GPU", usable)
     elif not on_gpu and (device_bytes or config.distributed_executor_backend == "mp"):
         device = describe_cpu(precision, max(usable_cores() // ranks, 1), host_bytes // ranks)
-    return Preflight(config, checkpoint, spec, device and plan_memory(config, spec, device), notes)
+    memory = device and plan_memory(config, served, device)
+    return Preflight(config, checkpoint, spec, memory, notes)
+
+
+def _served(spec: ModelSpec, config: EngineConfig) -> ModelSpec:
+    """What the workers load: no vision encoder, if requests may hold no images or videos."""
+    takes_media = config.media_limit("image") or config.media_limit("video")
+    return spec if takes_media else replace(spec, vision=None)
 
 
 @dataclass(frozen=True)
@@ -72,7 +85,7 @@ def prepare(config: EngineConfig, stages: Stages) -> PreparedModel:
     if checkpoint.commit:
         logger.info("%s is at commit %s", checkpoint.name, checkpoint.commit)
     prompt_format = PromptFormat(config, checkpoint, spec)
-    media = MediaLoader(config) if spec.vision else None
+    media = MediaLoader(config) if found.served_spec.vision else None
     tokenizer = prompt_format.tokenizer
     sampling = SamplingResolver(
         config, checkpoint, tokenizer.eos_token_ids, spec.decoder.vocab_size
@@ -80,5 +93,5 @@ def prepare(config: EngineConfig, stages: Stages) -> PreparedModel:
     if config.load_format != "dummy":
         checkpoint.fetch_weights(stages.downloaded if stages.visible else None)
     vocabulary = Vocabulary(tokenizer.to_json(), sorted(sampling.end_tokens))
-    start = Start(config, checkpoint, spec, vocabulary)
+    start = Start(config, checkpoint, found.served_spec, vocabulary)
     return PreparedModel(start, prompt_format, media, sampling)

@@ -12,7 +12,7 @@ from ..engine.errors import StartupError
 from ..engine.ipc.heap import freeze_gc_heap
 from ..engine.ipc.transport import Channel
 from ..engine.protocol import Allocate, Join, Limits, Load, Loaded, Plan, Progress, ToWorker
-from ..engine.sizing.footprint import paused_bytes
+from ..engine.sizing.footprint import paused_bytes, with_max_item
 from .hardware.devices import Hardware, open_hardware
 from .hardware.peak_memory import run_largest_encode, run_largest_prefill
 from .models import load_network
@@ -74,6 +74,7 @@ async def _start(core: CoreLink) -> tuple[Runner, Hardware]:
     core.send(replace(hardware.description, address=(join.host, rendezvous.port)))
 
     load = await core.expect(Load)
+    spec = with_max_item(spec, load.limits.max_item_patches)
     rendezvous.join(*load.rendezvous, ops.device)
     dummy = config.load_format == "dummy"
     network = load_network(checkpoint, spec, ops, hardware.report_progress, ranks, dummy)

@@ -1,7 +1,9 @@
 """The bytes that a model takes on one rank, computed from its spec without loading it."""
 
+from msgspec.structs import replace
+
 from ...kernels.formats import Numerics, WeightFormat
-from ..protocol import Device, Limits
+from ..protocol import BLOCK_SIZE, Device, Limits
 from ..specs import ModelSpec, VisionSpec
 
 SAMPLER_BYTES_PER_LOGIT = 32  # the logits, and the sampler's float32 and float64 copies of them
@@ -30,6 +32,7 @@ def activation_bytes(spec: ModelSpec, device: Device, limits: Limits, ranks: int
     The decoder needs its widest layer's activations and the sampler's memory. The encoder runs
     before it, so only the images that it has paused are there at the same time.
     """
+    spec = with_max_item(spec, limits.max_item_patches)
     decoder, vision, numerics = spec.decoder, spec.vision, device.numerics
     values = limits.step_tokens * max(layer.activations_per_token for layer in decoder.layers)
     peak = values * numerics.activation_bytes
@@ -40,6 +43,16 @@ def activation_bytes(spec: ModelSpec, device: Device, limits: Limits, ranks: int
         peak = max(encoder * numerics.activation_bytes, paused_bytes(vision, numerics) + peak)
     per_row = sum(half.bytes_per_row(numerics, 0, ranks) for half in decoder.halves)
     return peak + limits.step_sequences * per_row
+
+
+def table_bytes(limits: Limits, context: int) -> int:
+    """Each row's token ids and block table, in int32, for a context of this length."""
+    return (limits.step_sequences + 1) * 4 * (context + context // BLOCK_SIZE + 1)
+
+
+def with_max_item(spec: ModelSpec, patches: int) -> ModelSpec:
+    """The model as it is served, once the plan has chosen its largest encoder item."""
+    return replace(spec, vision=spec.vision and replace(spec.vision, max_item_patches=patches))
 
 
 def paused_bytes(vision: VisionSpec, numerics: Numerics) -> int:

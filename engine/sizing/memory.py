@@ -1,5 +1,6 @@
 """Divides memory between weights, activations and caches, so that every admitted request fits."""
 
+from bisect import bisect
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -9,7 +10,14 @@ from ..errors import StartupError
 from ..protocol import BLOCK_SIZE, Device, Limits
 from ..scheduler.blocks import blocks_for
 from ..specs import ModelSpec
-from .footprint import activation_bytes, kv_bytes_per_token, weights_bytes
+from .footprint import (
+    activation_bytes,
+    kv_bytes_per_token,
+    table_bytes,
+    weights_bytes,
+    with_max_item,
+)
+from .lowering import Goals, describe_lowered, lower_limits, lowered
 from .step_limits import requested_limits
 
 GIB = 1 << 30
@@ -20,7 +28,7 @@ CACHE_SHARE = 1 / 16  # at most, of free memory, for each of the three media bud
 # more, for small requests while large ones wait. Together that is just under twice the flag.
 KEPT_MEDIA_SHARE, SPARE_MEDIA_SHARE = 3 / 4, 1 / 8
 DEFAULT_KV_BYTES = 2 * GIB  # on a CPU, whose memory is shared; raised to hold one whole context
-USABLE_TOKENS, USABLE_SEQUENCES = 1024, 64  # a step goes below either only if both are too many
+USABLE_CONTEXT = 8192
 MIN_CONTEXT = 64  # a model does not fit if the KV cache cannot hold this many tokens
 
 
@@ -47,6 +55,7 @@ class MemoryPlan:
             f"activations, {size(self.media_bytes)} images, {size(self.kv_bytes)} KV cache "
             f"({limits.kv_blocks * BLOCK_SIZE} tokens), of {size(device.free_bytes)} free",
             f"Context length: {limits.max_model_len} tokens",
+            f"A step: up to {limits.step_tokens} tokens and {limits.step_sequences} sequences",
             *self.adjustments,
         ]
 
@@ -59,43 +68,39 @@ def fit_media_budgets(config: EngineConfig, free_bytes: int) -> tuple[EngineConf
     """Lowers the pixel and embedding budgets on a small host. Also returns messages for the log."""
     cap = round(free_bytes * CACHE_SHARE / GIB, 3)
     names = ("media_memory_gb", "mm_processor_cache_gb", "encoder_cache_gb")
-    lowered = {name: cap for name in names if getattr(config, name) > cap}
-    notes = [_lowered(name, getattr(config, name), cap) for name in lowered]
-    return replace(config, **lowered), notes
+    capped = {name: cap for name in names if getattr(config, name) > cap}
+    notes = [lowered(f"--{name.replace('_', '-')}", getattr(config, name), cap) for name in capped]
+    return replace(config, **capped), notes
 
 
 def plan_memory(
     config: EngineConfig, spec: ModelSpec, device: Device, measured_bytes: int | None = None
 ) -> MemoryPlan:
-    """`measured_bytes`, from a profiling run, replaces the estimate of weights plus activations."""
-    decoder, ranks = spec.decoder, config.tensor_parallel_size
-    if (config.max_model_len or 0) > decoder.max_positions:
+    """`measured_bytes`, from a profiling run, replaces the estimate of weights plus activations.
+
+    It changes only the KV cache and the context, since the step that was measured must be kept.
+    """
+    max_positions = spec.decoder.max_positions
+    if (config.max_model_len or 0) > max_positions:
         raise StartupError(
             f"--max-model-len {config.max_model_len} is beyond the model's own limit. "
-            f"Use --max-model-len {decoder.max_positions} or less."
+            f"Use --max-model-len {max_positions} or less."
         )
-    weights = max(weights_bytes(spec, device, rank, ranks) for rank in range(ranks))
-    # On a GPU, --gpu-memory-utilization has already set headroom aside.
-    room = int(device.free_bytes * (1 if device.is_gpu else 1 - HEADROOM_SHARE)) - weights
-    limits, adjustments = _fit_step(config, spec, device, room * ACTIVATION_SHARE)
-    activations = activation_bytes(spec, device, limits, ranks)
-    if measured_bytes:
-        activations = measured_bytes - weights
-    media = limits.encoder_cache_tokens * spec.embedding_width * device.numerics.activation_bytes
-    if spec.vision and not device.is_gpu:
-        media += int((2 * config.media_memory_gb + config.mm_processor_cache_gb) * GIB / ranks)
-    room -= activations + media
+    memory, requested = _Memory(config, spec, device), requested_limits(config, spec, device)
+    limits = lower_limits(config, spec, device, requested, memory.goals(), memory.step_bytes)
+    adjustments = describe_lowered(spec, requested, limits)
+    weights, per_token, media = memory.weights, memory.per_token, memory.media_bytes(limits)
+    activations = measured_bytes - weights if measured_bytes else memory.activation_bytes(limits)
+    room = memory.room - activations - media
 
-    per_token = kv_bytes_per_token(spec, device, 0, ranks)
-    if room < MIN_CONTEXT * per_token:
+    if room < MIN_CONTEXT * per_token + table_bytes(limits, MIN_CONTEXT):
         raise StartupError(
             f"{config.model} does not fit in the {size(device.free_bytes)} of free memory: in "
             f"{device.precision} it needs {size(device.free_bytes - room)} before any KV cache, "
             f"{size(weights)} of that for weights. Free some memory, use more devices (-tp), or "
             "use a smaller or quantized model; or lower max_pixels in --mm-processor-kwargs."
         )
-    max_blocks = _kv_allowance(config, room) // (per_token * BLOCK_SIZE)
-    longest = min(decoder.max_positions, max_blocks * BLOCK_SIZE)
+    longest = memory.longest_context(limits, room)
     context = config.max_model_len or longest
     if not longest:
         raise StartupError(
@@ -107,71 +112,91 @@ def plan_memory(
             f"--max-model-len {context} needs {size(context * per_token)} of KV cache, and there "
             f"is {size(longest * per_token)}. Use --max-model-len {longest} or less, or make room."
         )
-    if not config.max_model_len and longest < decoder.max_positions:
-        adjustments.append(_lowered("max_model_len", decoder.max_positions, longest))
+    if not config.max_model_len and longest < max_positions:
+        adjustments.append(lowered("--max-model-len", max_positions, longest))
 
-    blocks = max_blocks
+    tables = table_bytes(limits, context)
+    if config.kv_cache_gb and config.kv_cache_gb * GIB > room - tables:
+        raise StartupError(
+            f"--kv-cache-gb {config.kv_cache_gb:g} is more than the model leaves free. "
+            f"Use --kv-cache-gb {max(room - tables, 0) * 100 // GIB / 100} or less."
+        )
+    blocks = memory.kv_blocks(room - tables)
     if not (config.kv_cache_gb or config.cache_max_entry_count):
-        # This bound keeps a small model from getting millions of blocks.
-        enough = 2 * limits.step_sequences * context
-        if not device.is_gpu:
-            enough = min(enough, DEFAULT_KV_BYTES // per_token)
-        blocks = min(max_blocks, blocks_for(max(enough, context)))
+        blocks = min(blocks, blocks_for(memory.enough_kv_tokens(limits, context)))
     limits = replace(limits, max_model_len=context, kv_blocks=blocks)
+    activations += tables
     return MemoryPlan(device, limits, weights, activations, media, per_token, longest, adjustments)
 
 
-def _kv_allowance(config: EngineConfig, room: int) -> int:
-    if not config.kv_cache_gb:
-        return int(room * (config.cache_max_entry_count or 1))
-    if config.kv_cache_gb * GIB > room:
-        raise StartupError(
-            f"--kv-cache-gb {config.kv_cache_gb:g} is more than the model leaves free. "
-            f"Use --kv-cache-gb {room * 100 // GIB / 100} or less."
+class _Memory:
+    """What the weights leave of one rank's memory, and what that allows with given limits."""
+
+    def __init__(self, config: EngineConfig, spec: ModelSpec, device: Device) -> None:
+        self._config, self._spec, self._device = config, spec, device
+        self._ranks = ranks = config.tensor_parallel_size
+        self.weights = max(weights_bytes(spec, device, rank, ranks) for rank in range(ranks))
+        self.per_token = kv_bytes_per_token(spec, device, 0, ranks)
+        # On a GPU, the worker has already set headroom aside.
+        usable = device.free_bytes * (1 if device.is_gpu else 1 - HEADROOM_SHARE)
+        self.room = int(usable) - self.weights
+
+    def activation_bytes(self, limits: Limits) -> int:
+        return activation_bytes(self._spec, self._device, limits, self._ranks)
+
+    def media_bytes(self, limits: Limits) -> int:
+        config, spec, device = self._config, self._spec, self._device
+        cached = limits.encoder_cache_tokens * spec.embedding_width
+        in_frontend = (2 * config.media_memory_gb + config.mm_processor_cache_gb) * GIB
+        shared = in_frontend / self._ranks if spec.vision and not device.is_gpu else 0
+        return cached * device.numerics.activation_bytes + int(shared)
+
+    def step_bytes(self, limits: Limits) -> int:
+        return self.activation_bytes(limits) + self.media_bytes(limits)
+
+    def kv_blocks(self, room: int) -> int:
+        config = self._config
+        allowed = (config.kv_cache_gb or 0) * GIB or room * (config.cache_max_entry_count or 1)
+        return int(allowed) // (self.per_token * BLOCK_SIZE)
+
+    def longest_context(self, limits: Limits, room: int) -> int:
+        """The longest whose KV blocks fit in `room` beside the tables for that length."""
+
+        def too_long(blocks: int) -> bool:
+            return blocks > self.kv_blocks(room - table_bytes(limits, blocks * BLOCK_SIZE))
+
+        most = self._spec.decoder.max_positions
+        return min(bisect(range(1, blocks_for(most) + 1), False, key=too_long) * BLOCK_SIZE, most)
+
+    def enough_kv_tokens(self, limits: Limits, context: int) -> int:
+        """The default KV cache is no larger, or a small model would get millions of blocks."""
+        enough = 2 * limits.step_sequences * context
+        if not self._device.is_gpu:
+            enough = min(enough, DEFAULT_KV_BYTES // self.per_token)
+        return max(enough, context)
+
+    def goals(self) -> Goals:
+        config, spec = self._config, self._spec
+        longest = config.max_model_len or spec.decoder.max_positions
+        usable = config.max_model_len or min(USABLE_CONTEXT, longest)
+
+        def holds(limits: Limits, context: int, kv_tokens: int = 0) -> bool:
+            room = self.room - self.step_bytes(limits) - table_bytes(limits, context)
+            if config.kv_cache_gb:
+                return room >= config.kv_cache_gb * GIB
+            return self.kv_blocks(room) >= blocks_for(max(context, kv_tokens))
+
+        def ample(limits: Limits) -> bool:
+            if holds(limits, longest, self.enough_kv_tokens(limits, longest)):
+                return True  # more room would go unused
+            vision = with_max_item(spec, limits.max_item_patches).vision
+            two_images = min(2 * vision.max_item_tokens, longest) if vision else 0
+            modest = self.activation_bytes(limits) <= self.room * ACTIVATION_SHARE
+            return modest and holds(limits, max(usable, two_images))
+
+        return Goals(
+            ample=ample,
+            usable=lambda limits: holds(limits, usable),
+            # A step cannot be filled unless the KV cache holds its tokens.
+            possible=lambda limits: holds(limits, MIN_CONTEXT, limits.step_tokens),
         )
-    return int(config.kv_cache_gb * GIB)
-
-
-def _fit_step(
-    config: EngineConfig, spec: ModelSpec, device: Device, max_bytes: float
-) -> tuple[Limits, list[str]]:
-    """Halves whichever of a step's budgets frees most, until its activations fit.
-
-    No budget lowers what the largest image needs, so the step may always take as much.
-    """
-
-    def step_bytes(limits: Limits) -> int:
-        return activation_bytes(spec, device, limits, config.tensor_parallel_size)
-
-    requested = limits = requested_limits(config, spec, device)
-    image_bytes = step_bytes(replace(limits, step_tokens=0, step_sequences=0, step_patches=0))
-    for min_tokens, min_sequences in [(USABLE_TOKENS, USABLE_SEQUENCES), (BLOCK_SIZE, BLOCK_SIZE)]:
-        while step_bytes(limits) > max(max_bytes, image_bytes):
-            smaller = min(_halved(limits, min_tokens, min_sequences), key=step_bytes)
-            if step_bytes(smaller) == step_bytes(limits):
-                break
-            limits = smaller
-    changes = [
-        ("max_num_batched_tokens", requested.step_tokens, limits.step_tokens),
-        ("max_num_seqs", requested.step_sequences, limits.step_sequences),
-    ]
-    return limits, [_lowered(name, old, new) for name, old, new in changes if new < old]
-
-
-def _halved(limits: Limits, min_tokens: int, min_sequences: int) -> list[Limits]:
-    """The limits with each budget halved in turn, as far as its minimum."""
-
-    def half(count: int, least: int) -> int:
-        return min(count, max(count // 2, least))
-
-    tokens, patches = half(limits.step_tokens, min_tokens), half(limits.step_patches, 1)
-    streaming = min(limits.step_patches_while_streaming, patches)
-    return [
-        replace(limits, step_tokens=tokens, step_sequences=min(limits.step_sequences, tokens)),
-        replace(limits, step_sequences=half(limits.step_sequences, min_sequences)),
-        replace(limits, step_patches=patches, step_patches_while_streaming=streaming),
-    ]
-
-
-def _lowered(option: str, old: float, new: float) -> str:
-    return f"Lowered --{option.replace('_', '-')} from {old} to {new} to fit in memory"

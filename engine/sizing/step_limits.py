@@ -49,8 +49,6 @@ def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> L
     full_attention_layers = (
         len(vision.full_attention_layers) if vision.window_size else vision.layers
     )
-    embedding_bytes = spec.embedding_width * device.numerics.activation_bytes
-    cache_tokens = int(config.encoder_cache_gb * 2**30 / embedding_bytes)
     return replace(
         limits,
         step_items=config.vision_max_batch_size,
@@ -60,5 +58,12 @@ def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> L
         vision_layers=vision.layers,
         costly_patches=vision.parameters // (2 * vision.width * max(full_attention_layers, 1)),
         max_item_patches=vision.max_item_patches,
-        encoder_cache_tokens=max(cache_tokens, vision.max_item_tokens),
+        encoder_cache_tokens=encoder_cache_tokens(config, spec, device),
     )
+
+
+def encoder_cache_tokens(config: EngineConfig, spec: ModelSpec, device: Device) -> int:
+    """What --encoder-cache-gb holds, and at least the largest item."""
+    assert spec.vision
+    embedding_bytes = spec.embedding_width * device.numerics.activation_bytes
+    return max(int(config.encoder_cache_gb * 2**30 / embedding_bytes), spec.vision.max_item_tokens)

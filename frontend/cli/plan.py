@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from ...engine.errors import StartupError
-from ...engine.protocol import BLOCK_SIZE, Device
+from ...engine.protocol import BLOCK_SIZE, Device, Limits
 from ...engine.sizing.footprint import kv_bytes_per_token, weights_bytes
 from ...engine.sizing.memory import GIB, size
 from ...engine.specs import ModelSpec
@@ -41,7 +41,7 @@ def run(words: list[str]) -> int:
     ranks = range(found.config.tensor_parallel_size)
 
     def in_all(footprint: Callable[[ModelSpec, Device, int, int], int]) -> int:
-        return sum(footprint(found.spec, memory.device, rank, len(ranks)) for rank in ranks)
+        return sum(footprint(found.served_spec, memory.device, rank, len(ranks)) for rank in ranks)
 
     figures = {
         "model": found.config.model,
@@ -58,7 +58,7 @@ def run(words: list[str]) -> int:
         "max_num_batched_tokens": memory.limits.step_tokens,
         "max_num_seqs": memory.limits.step_sequences,
         "longest_context": memory.longest_context,
-        "tokens_per_image": _tokens_per_image(found),
+        "tokens_per_image": _tokens_per_image(found, memory.limits),
         "adjustments": found.notes + memory.adjustments,
     }
     if arguments.json:
@@ -76,12 +76,13 @@ def run(words: list[str]) -> int:
     return 0
 
 
-def _tokens_per_image(found: Preflight) -> dict[str, int]:
-    if found.spec.vision is None:
+def _tokens_per_image(found: Preflight, limits: Limits) -> dict[str, int]:
+    if found.served_spec.vision is None:
         return {}
     try:
         prompts = PromptFormat(found.config, found.checkpoint, found.spec)
     except StartupError as error:
         logger.warning("Cannot count tokens per image: %s", error)
         return {}
+    prompts.limit_items(limits.max_item_patches)
     return {f"{w}x{h}": prompts.image_tokens(w, h) for w, h in IMAGE_SIZES}

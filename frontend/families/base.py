@@ -90,6 +90,10 @@ class Preprocessor(PromptConventions, ImageProcessing, VideoProcessing, frozen=T
         """Applies mm_processor_kwargs, or raises ValueError. Every family takes `max_pixels`."""
         raise NotImplementedError
 
+    def limited_to(self, patches: int) -> Self:
+        """The settings whose items have at most this many patches. Tiles never have more."""
+        return self
+
     def low_detail(self) -> Self:
         """The settings for OpenAI's `"detail": "low"`."""
         raise NotImplementedError

@@ -85,6 +85,7 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
     merge_size: int
     cell: int  # the side in pixels of the square that becomes one token: patch times merge size
     max_tokens: int  # in the largest item that the engine takes
+    planned_tokens: int | None = None  # fewer, if the memory plan has lowered that
     resample: int
     min_pixels: int
     max_pixels: int  # in an image or a frame
@@ -141,7 +142,8 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
                 f"{self.max_tokens * self.cell**2} at most. "
                 "Lower it, or start the server with a higher one in --mm-processor-kwargs"
             )
-        check_order("min_pixels", changes.get("min_pixels", 0), "max_pixels", max_area)
+        least = changes.get("min_pixels", 0)
+        check_order("min_pixels", least, "max_pixels", self._within_plan(max_area))
         max_frames = changes.get("max_frames", self.max_frames)
         check_order("min_frames", changes.get("min_frames", 0), "max_frames", max_frames)
         if "fps" in changes and changes.setdefault("num_frames", None):
@@ -167,12 +169,17 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
             num_frames=self.num_frames and min(self.num_frames, part.max_frames or self.num_frames),
         )
 
+    def limited_to(self, patches: int) -> Self:
+        """A request's max_pixels may still be up to `max_tokens`, since it is only a bound."""
+        tokens = patches // self.merge_size**2
+        return replace(self, planned_tokens=tokens) if tokens < self.max_tokens else self
+
     def low_detail(self) -> Self:
         return replace(self, max_pixels=min(self.max_pixels, LOW_DETAIL_TOKENS * self.cell**2))
 
     def layout(self, width: int, height: int) -> Layout:
         size = self._given_size() or self._smart_resize(
-            (width, height), self.min_pixels, self.max_pixels
+            (width, height), self.min_pixels, self._within_plan(self.max_pixels)
         )
         return Layout(size, (self._shape(size, frames=1),), self.placeholder)
 
@@ -213,25 +220,33 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
         resized = (np.asarray(resize(frame, layout.size, self.resample)) for frame in frames)
         return (np.stack(pair) for pair in zip(resized, resized, strict=True))
 
+    @property
+    def _item_tokens(self) -> int:
+        return self.planned_tokens or self.max_tokens
+
+    def _within_plan(self, area: int) -> int:
+        return min(area, self.planned_tokens * self.cell**2) if self.planned_tokens else area
+
     def _areas(self, part: PartSettings) -> tuple[int, int | None]:
         """A part's maximum is only a bound, so one above the server's is lowered, not refused."""
         least, most = part.areas(TILE_AREA)
-        limit = self.max_tokens * self.cell**2
-        if part.resized and math.prod(round(s / self.cell) for s in part.resized) > self.max_tokens:
+        tokens = self._item_tokens
+        limit = tokens * self.cell**2
+        if part.resized and math.prod(round(s / self.cell) for s in part.resized) > tokens:
             raise ValueError(
                 f"resized_width and resized_height exceed the {limit} pixels that this server "
                 "takes. Lower them, or start it with a higher max_pixels in --mm-processor-kwargs"
             )
-        if most and most // self.cell**2 > self.max_tokens:
+        if most and most // self.cell**2 > tokens:
             most = limit
         name = "min_pixels" if least == int(part.min_pixels or 0) else "min_dynamic_patch's area"
-        check_order(name, least, "max_pixels", most or self.max_pixels)
+        check_order(name, least, "max_pixels", most or self._within_plan(self.max_pixels))
         return least, most
 
     def _given_size(self) -> Size | None:
         cell_area = self.cell**2
         return self.resized and self._smart_resize(
-            self.resized, 4 * cell_area, self.max_tokens * cell_area
+            self.resized, 4 * cell_area, self._item_tokens * cell_area
         )
 
     def _frame_count(self, video: VideoHeader) -> int:
@@ -260,7 +275,7 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
             least = int((self.min_frame_pixels or MIN_FRAME_TOKENS * self.cell**2) * 1.05)
             area = max(self.total_pixels * FRAMES_PER_ITEM // count, least)
         area = max(min(area, self._max_frame_area()), int(self.min_frame_pixels * 1.05))
-        return min(area, self.max_pixels)
+        return self._within_plan(min(area, self.max_pixels))
 
     def _max_frame_area(self) -> int:
         return self.max_frame_pixels or MAX_FRAME_TOKENS * self.cell**2
@@ -283,8 +298,8 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
             cells = [max(math.floor(side / math.sqrt(area / max_area) / cell), 1) for side in size]
         elif rounded_area < min_area:
             cells = [math.ceil(side * math.sqrt(min_area / area) / cell) for side in size]
-        # A thin strip's short side is rounded up, which can take the item past `max_tokens`.
+        # A thin strip's short side is rounded up, which can take the item past the engine's limit.
         longer = cells.index(max(cells))
-        cells[1 - longer] = min(cells[1 - longer], self.max_tokens)
-        cells[longer] = min(cells[longer], self.max_tokens // cells[1 - longer])
+        cells[1 - longer] = min(cells[1 - longer], self._item_tokens)
+        cells[longer] = min(cells[longer], self._item_tokens // cells[1 - longer])
         return cells[0] * cell, cells[1] * cell

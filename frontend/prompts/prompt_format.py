@@ -40,6 +40,11 @@ class PromptFormat:
             file and (THINK in file.jinja or END_THINK in file.jinja)
         )
 
+    def limit_items(self, patches: int) -> None:
+        """Scales images down to the largest encoder item that the memory plan allows."""
+        if self.preprocessor and patches:
+            self.preprocessor = self.preprocessor.limited_to(patches)
+
     def image_tokens(self, width: int, height: int) -> int:
         """The prompt tokens that such an image costs; 0 if the model takes none."""
         if not self.preprocessor:

@@ -55,10 +55,17 @@ def test_a_default_is_lowered_and_an_explicit_value_refused(plan):
         plan(20, max_model_len=fits + 1)
 
 
-def test_step_budgets_are_upper_bounds(plan):
+def test_an_explicit_step_is_kept_if_the_cache_can_fill_it(plan):
+    memory = plan(24, max_num_batched_tokens=16000, max_num_seqs=100, max_model_len=4096)
+    assert (memory.limits.step_tokens, memory.limits.step_sequences) == (16000, 100)
+    assert memory.activation_bytes > (24 * GIB - memory.weights_bytes) / 4
+    assert memory.adjustments == []
+
+
+def test_an_explicit_step_that_cannot_fit_is_lowered(plan):
     memory = plan(24, max_num_batched_tokens=128000, max_model_len=4096)
-    assert memory.limits.step_tokens == 8000
-    assert "--max-num-batched-tokens from 128000 to 8000" in memory.adjustments[0]
+    assert memory.limits.step_tokens == 16000
+    assert "--max-num-batched-tokens from 128000 to 16000" in memory.adjustments[-1]
 
 
 def test_weights_that_do_not_fit(plan):
