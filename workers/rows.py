@@ -22,6 +22,7 @@ from ..engine.protocol import (
 from ..engine.scheduler.blocks import blocks_for
 from ..kernels.ops import PagedBatch
 from .hardware.transfer import upload
+from .models.positions import Positions
 from .sampling.grammar import Grammar
 from .sampling.token_rules import DeviceRules
 
@@ -35,7 +36,7 @@ class Row:
     prompt_length: int
     spans: list[MediaSpan]
     sampling: Sampling
-    positions: np.ndarray  # for RoPE: [1 or 3, prompt_length + max_tokens]
+    positions: Positions
     grammar: Grammar | None = None
     rules: DeviceRules | None = None
     bans_s: float = 0.0  # the time that its token rules last took
@@ -85,7 +86,7 @@ class RowTable:
     def __getitem__(self, index: int) -> Row:
         return self._rows[index]
 
-    def assign(self, new: NewRow, positions: np.ndarray, grammar: Grammar | None) -> None:
+    def assign(self, new: NewRow, positions: Positions, grammar: Grammar | None) -> None:
         tokens, length = self._tokens[new.row], len(new.tokens)
         tokens[:length] = upload(new.tokens, self._device, torch.int32)
         rules = self._rules_on_device(new.sampling.token_rules)
@@ -134,7 +135,7 @@ class RowTable:
             row, first = self._rows[chunk.row], len(indices)
             indices += range(chunk.start, chunk.stop)
             token_rows += [chunk.row] * (chunk.stop - chunk.start)
-            positions[:, first : len(indices)] = row.positions[:, chunk.start : chunk.stop]
+            positions[:, first : len(indices)] = row.positions.between(chunk.start, chunk.stop)
             prompt_lengths[first : len(indices)] = row.prompt_length
             starts[sequence + 1], lengths[sequence] = len(indices), chunk.stop
             table_rows[sequence] = chunk.row

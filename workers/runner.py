@@ -98,7 +98,7 @@ class Runner:
 
     def _assign(self, new: NewRow) -> None:
         sampling = new.sampling
-        positions = self._network.positions(new.spans, new.prompt_length + sampling.max_tokens)
+        positions = self._network.positions(new.spans)
         output = new.tokens[new.prompt_length :]
         grammar = self._grammars.start(sampling.grammar, output) if sampling.grammar else None
         self._rows.assign(new, positions, grammar)

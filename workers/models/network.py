@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from ...engine.protocol import MediaSpan
 from ...engine.specs import ModelSpec
 from ..loading.weights import Weights
 from .decoder import Decoder
-from .positions import consecutive_positions
+from .positions import Positions, consecutive_positions
 from .vision import VisionEncoder
 
 
@@ -17,8 +15,7 @@ from .vision import VisionEncoder
 class Network:
     decoder: Decoder
     vision: VisionEncoder | None = None
-    # From a sequence's spans and length to its RoPE positions: [1, length], or [3, length].
-    positions: Callable[[list[MediaSpan], int], np.ndarray] = consecutive_positions
+    positions: Callable[[list[MediaSpan]], Positions] = consecutive_positions
     # Whether a decode step only calls ops and takes views, so that it can be recorded and replayed.
     recordable: bool = True
 
