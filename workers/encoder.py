@@ -13,23 +13,25 @@ from .hardware.transfer import upload
 from .layers import MediaRows
 from .models.pieces import Pieces
 from .models.vision import VisionEncoder
-from .ranks import Ranks
+from .ranks import ALONE, Ranks
 
 # A piece is a fraction of a step's budget, so that a step overshoots its budget by little.
 PIECES_PER_STEP = 4
+# For a smaller item, exchanging keys and values over PCIe may take longer than dividing it saves.
+MIN_SHARED_PATCHES = 8192
 
 
 @dataclass(slots=True)
 class _PausedItem:
-    tokens: int
-    pieces: Pieces[Tensor] | None  # on rank 0, until it is encoded
+    pieces: Pieces[Tensor]
     features: Tensor | None = None
 
 
 class MediaEmbeddings:
     """The core decides what is encoded and evicted, so a lookup here never misses.
 
-    The encoder is data-parallel: each rank encodes some of a batch's items, and broadcasts them.
+    If the encoder's weights are split, every rank takes part in every item. If not, each encodes
+    some of a batch's items and broadcasts them, and they divide the patches of a large item.
     """
 
     def __init__(
@@ -37,9 +39,11 @@ class MediaEmbeddings:
     ) -> None:
         self._encoder = encoder
         self._width = spec.embedding_width
-        self._patch_flops = 2 * spec.vision.parameters if spec.vision else 0
+        # A step's budget is for all the ranks together.
+        self._patch_flops = 2 * spec.vision.parameters / ranks.size if spec.vision else 0
         self._ops = ops
-        self._ranks = ranks
+        self._replicas = ranks if spec.vision and spec.vision.shards == 1 else ALONE
+        # Copies, since features may be views of a larger buffer.
         self._by_digest: dict[bytes, Tensor] = {}
         self._paused: dict[bytes, _PausedItem] = {}
 
@@ -51,12 +55,18 @@ class MediaEmbeddings:
         """Returns whether the item that it advances has reached its end."""
         assert self._encoder is not None
         for digest in work.completed:
-            item = self._paused.pop(digest)
-            self._store([(digest, item.tokens)], item.features)
-        if work.items:
-            own = list(map(self._upload, work.items[self._ranks.rank :: self._ranks.size]))
-            features = self._encoder(own) if own else None
-            self._store([(item.digest, item.tokens) for item in work.items], features)
+            features = self._paused.pop(digest).features
+            assert features is not None
+            self._by_digest[digest] = features.clone()
+        fair_share = sum(item.patches for item in work.items) / self._replicas.size
+        dealt = []
+        for item in work.items:
+            if item.patches > max(fair_share, MIN_SHARED_PATCHES):
+                features = self._encoder([self._upload(item)], self._replicas)
+                self._by_digest[item.digest] = features.clone()
+            else:
+                dealt.append(item)
+        self._deal(self._encoder, dealt)
         return self._advance(self._encoder, work.advance) if work.advance else False
 
     def merge(
@@ -76,29 +86,29 @@ class MediaEmbeddings:
     def _advance(self, encoder: VisionEncoder, work: Advance) -> bool:
         flops = work.patches * self._patch_flops
         if work.item:
-            pieces = None
-            if self._ranks.rank == 0:
-                pieces = encoder.encode([self._upload(work.item)], flops / PIECES_PER_STEP)
-            self._paused[work.digest] = _PausedItem(work.item.tokens, pieces)
+            pixels = [self._upload(work.item)]
+            pieces = encoder.encode(pixels, flops / PIECES_PER_STEP, self._replicas)
+            self._paused[work.digest] = _PausedItem(pieces)
         item = self._paused[work.digest]
         try:
-            while item.pieces and flops > 0:
+            while item.features is None and flops > 0:
                 flops -= next(item.pieces)
         except StopIteration as end:
-            item.pieces, item.features = None, end.value
-        return item.pieces is None
+            item.features = end.value
+        return item.features is not None
 
     def _upload(self, item: EncoderItem) -> Tensor:
         return upload(item.pixels, self._ops.device, torch.uint8)
 
-    def _store(self, batch: list[tuple[bytes, int]], own: Tensor | None) -> None:
-        """`batch` has each item's digest and tokens, and `own` the features of this rank's."""
-        ranks = self._ranks
-        counts = [tokens for _, tokens in batch[ranks.rank :: ranks.size]]
-        parts = iter(() if own is None else own.split(counts))
-        for index, (digest, tokens) in enumerate(batch):
-            # Copied, since a view would keep its whole batch in memory.
-            kept = torch.empty(tokens, self._width, dtype=self._ops.dtype, device=self._ops.device)
+    def _deal(self, encoder: VisionEncoder, items: list[EncoderItem]) -> None:
+        """Gives the items to the replicas in turn."""
+        ranks, ops = self._replicas, self._ops
+        own, parts = items[ranks.rank :: ranks.size], iter(())
+        if own:
+            features = encoder(list(map(self._upload, own)))
+            parts = iter(features.split([item.tokens for item in own]))
+        for index, item in enumerate(items):
+            kept = torch.empty(item.tokens, self._width, dtype=ops.dtype, device=ops.device)
             if index % ranks.size == ranks.rank:
                 kept.copy_(next(parts))
-            self._by_digest[digest] = ranks.broadcast(kept, source=index % ranks.size)
+            self._by_digest[item.digest] = ranks.broadcast(kept, source=index % ranks.size)

@@ -95,15 +95,22 @@ async def _start(core: CoreLink) -> tuple[Runner, Hardware]:
             runner = run_largest_prefill(load.limits, make_runner)
             del paused_images
         if network.vision and spec.vision:
-            run_largest_encode(network.vision, spec.vision, load.limits, ops.device)
+            finite = run_largest_encode(network.vision, spec.vision, load.limits, ops.device)
+            hardware.wait_until(finite.done)
+            if finite.lists() != [True]:
+                raise _not_finite(checkpoint.name, "image features")
         return runner
 
     core.send(Loaded(hardware.measure(worst_step)))
 
     runner = make_runner((await core.expect(Allocate)).limits)
     if not runner.warm_up(hardware.records_at_start):
-        raise StartupError(
-            f"{checkpoint.name} gives logits that are not finite. Its weights are damaged, "
-            "or they overflow this precision: download it again, or try --dtype float32."
-        )
+        raise _not_finite(checkpoint.name, "logits")
     return runner, hardware
+
+
+def _not_finite(model: str, results: str) -> StartupError:
+    return StartupError(
+        f"{model} gives {results} that are not finite. Its weights are damaged, "
+        "or they overflow this precision: download it again, or try --dtype float32."
+    )

@@ -33,6 +33,14 @@ class Ranks:
             dist.broadcast(x, source)
         return x
 
+    def all_gather_rows(self, x: Tensor, counts: list[int]) -> Tensor:
+        """Concatenates each rank's x[: counts[rank]]. Every x has the same shape."""
+        if self.size == 1:
+            return x
+        parts = [x.new_empty(x.shape) for _ in counts]
+        dist.all_gather(parts, x.contiguous())
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
     def all_gather_columns(self, x: Tensor, widths: list[int]) -> Tensor:
         """Concatenates each rank's x [rows, widths[rank]] along the columns."""
         if self.size == 1:
@@ -41,6 +49,9 @@ class Ranks:
         parts = [torch.empty_like(padded) for _ in widths]
         dist.all_gather(parts, padded)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+
+ALONE = Ranks()
 
 
 class Rendezvous:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -12,8 +13,10 @@ from ...engine.specs import VisionSpec
 from ...engine.specs.shards import even_share
 from ..models.vision import VisionEncoder
 from ..runner import Runner
+from .transfer import Download, upload
 
 WORST_CASE_SAMPLING = Sampling(max_tokens=1, temperature=1.0, top_p=0.9, logprobs=20)
+LINE_PIXELS = 24
 
 
 def run_largest_prefill(limits: Limits, make_runner: Callable[[Limits], Runner]) -> Runner:
@@ -32,7 +35,18 @@ def run_largest_prefill(limits: Limits, make_runner: Callable[[Limits], Runner])
 
 def run_largest_encode(
     encoder: VisionEncoder, spec: VisionSpec, limits: Limits, device: torch.device
-) -> None:
+) -> Download:
+    """The result says whether the features are finite."""
     side = math.isqrt(spec.max_item_patches) // spec.merge_size * spec.merge_size * spec.patch_size
     count = min(limits.step_items, max(limits.step_patches // spec.max_item_patches, 1))
-    encoder([torch.zeros(1, side, side, 3, dtype=torch.uint8, device=device)] * count)
+    features = encoder([upload(_sample_page(side), device, torch.uint8)] * count)
+    return Download(device, features.sum(dtype=torch.float32).isfinite())
+
+
+def _sample_page(side: int) -> np.ndarray:
+    """Print within blank margins: an encoder puts its largest activations on blank patches."""
+    page, margin = np.full((1, side, side, 3), 255, np.uint8), side // 8
+    body = page[0, margin : side - margin, margin : side - margin]
+    on_a_line = np.arange(len(body))[:, None] % LINE_PIXELS < LINE_PIXELS // 2
+    body[on_a_line & (np.random.default_rng(0).random(body.shape[:2]) < 0.3)] = 0
+    return page

@@ -22,7 +22,7 @@ class Download:
     def done(self) -> bool:
         return self._event is None or self._event.query()
 
-    def lists(self) -> list[list[Any]]:
+    def lists(self) -> list[Any]:
         if self._event:
             self._event.synchronize()
         return [tensor.tolist() for tensor in self._tensors]

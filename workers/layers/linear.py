@@ -8,7 +8,12 @@ from torch import Tensor
 from ...engine.errors import StartupError
 from ...kernels.formats import Activation, Role
 from ...kernels.ops import LinearSpec, Norm
-from ..loading.linear_weights import dummy_quantized_matrix, read_matrix, stack_matrices
+from ..loading.linear_weights import (
+    dummy_quantized_matrix,
+    read_matrix,
+    scale_matrix,
+    stack_matrices,
+)
 from ..loading.unpack import is_quantized
 from ..loading.weights import DummyWeights, Weights
 from ..ranks import Ranks
@@ -51,11 +56,12 @@ class Linear:
         activation: Activation | None = None,
         gated: bool = False,
         input_shard: range | None = None,
+        scale: float = 1,
     ) -> Self:
         """Fuses checkpoint layers that have the same input into one.
 
         `outputs` lists parts of them, or maps the names of whole ones to their widths. With
-        `input_shard`, the layer is row-parallel.
+        `input_shard`, the layer is row-parallel. `scale` multiplies its weights and bias.
         """
         if isinstance(outputs, dict):
             outputs = [Part(name, width, range(width)) for name, width in outputs.items()]
@@ -73,8 +79,9 @@ class Linear:
                 raise StartupError(f"{stored.describe()} has a bias, but config.json implies none.")
         # Before an all-reduce, only rank 0 adds the bias.
         adds_bias = bias and not (input_shard and weights.ranks.rank)
-        fused_bias = torch.cat(biases) if adds_bias else None
-        spec = LinearSpec(stack_matrices(weights, matrices), fused_bias, role, activation, gated)
+        fused_bias = torch.cat(biases) * scale if adds_bias else None
+        matrix = scale_matrix(stack_matrices(weights, matrices), scale)
+        spec = LinearSpec(matrix, fused_bias, role, activation, gated)
         return cls(weights, spec, norm, row_parallel=input_shard is not None)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -68,6 +68,14 @@ def stack_matrices(weights: Weights, parts: list[Matrix]) -> Matrix:
     )
 
 
+def scale_matrix(matrix: Matrix, scale: float) -> Matrix:
+    if scale == 1:
+        return matrix
+    if isinstance(matrix, Tensor):
+        return matrix * scale
+    return replace(matrix, scales=matrix.scales * scale)
+
+
 def _with_equal_groups(
     layer: Weights, spec: QuantizationSpec, unpacked: Unpacked, columns: range
 ) -> QuantizedWeight:

@@ -85,6 +85,12 @@ class Weights:
         """Marks a redundant tensor as read, if the checkpoint has it."""
         self._unread.discard(self._prefix + name)
 
+    def skip_all(self) -> None:
+        """Marks every tensor of a module that is not served as read."""
+        self._unread.difference_update(
+            name for name in self._readers if name.startswith(self._prefix)
+        )
+
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """A memory-mapped tensor, so copy it to keep it. With no `dtype`, any float will do."""
         name = self._prefix + name

@@ -24,7 +24,7 @@ from .decoder import Decoder, HalfClasses
 from .network import Network
 from .patches import CLIP, Tiles, load_convolution
 from .positions import collapsed_positions
-from .vision import Patches, TileEncoder, VisionLayer, VisionLayerNames
+from .vision import TileEncoder, VisionLayer, VisionLayerNames
 
 CONNECTOR_NORM_EPS = 1e-5
 TEXT = 1  # in each list by modality, the image's entry comes first
@@ -46,7 +46,7 @@ IMAGE_NAMES, TEXT_NAMES = (
 
 
 class PostNormLayer(VisionLayer):
-    """Its norms, despite their names, act on each branch's output."""
+    """Its norms, despite their names, act on each branch's output, and cancel its scale there."""
 
     def __init__(self, weights: Weights, spec: VisionSpec) -> None:
         super().__init__(weights, spec, EVA, pre_norm=False)
@@ -84,11 +84,11 @@ class CogVision(TileEncoder):
         )
         self._markers = [weights.load(name, 1, 1, outputs) for name in ("boi", "eoi")]
 
-    def embed(self, items: list[Tensor]) -> Patches:
+    def embed(self, items: list[Tensor]) -> Tensor:
         return self._tiles.embed(items)
 
-    def project(self, patches: Patches) -> Tensor:
-        x = self._widen(self._merge(self._tiles.merge(patches.x)))
+    def project(self, x: Tensor) -> Tensor:
+        x = self._widen(self._merge(self._tiles.merge(x)))
         x = self._down(self._gate_up(F.gelu(self._ops.normalize(x, self._norm))))
         images = x.unflatten(0, (-1, self._tokens))
         begin, end = (marker.expand(len(images), -1, -1) for marker in self._markers)
@@ -173,9 +173,9 @@ class PerModalityDecoder(Decoder):
 
 
 def load_cogvlm2(weights: Weights, spec: ModelSpec) -> Network:
-    assert spec.vision is not None
-    return Network(
-        PerModalityDecoder(weights / "model", weights / "lm_head", spec.decoder, TEXT_NAMES),
-        CogVision(weights / "model.vision", spec.vision, spec.decoder),
-        collapsed_positions,
-    )
+    decoder = PerModalityDecoder(weights / "model", weights / "lm_head", spec.decoder, TEXT_NAMES)
+    tower = weights / "model.vision"
+    if spec.vision is None:
+        tower.skip_all()
+        return Network(decoder)
+    return Network(decoder, CogVision(tower, spec.vision, spec.decoder), collapsed_positions)

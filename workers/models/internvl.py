@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...engine.specs import DecoderSpec, ModelSpec, VisionSpec
-from ..layers import Linear, Stack, load_norm
+from ..layers import Linear, Stack
 from ..layers.half import DecoderNames
 from ..loading.weights import Weights
 from .decoder import Decoder
 from .network import Network, find_prefix
 from .patches import IMAGENET, Tiles
-from .vision import Patches, TileEncoder, VisionLayer, VisionLayerNames
+from .vision import TileEncoder, VisionLayer, VisionLayerNames, load_residual_norm, residual_scale
 
 CONNECTOR_NORM_EPS = 1e-5
 
@@ -84,7 +84,7 @@ class InternVision(TileEncoder):
     def __init__(
         self, weights: Weights, spec: VisionSpec, decoder_width: int, names: EncoderNames
     ) -> None:
-        self._spec = spec
+        self._spec, self._scale = spec, residual_scale(weights)
         positions = weights.load(names.positions, 1, spec.max_item_patches + 1, spec.width)
         class_token = weights.load(names.class_token, 1, 1, spec.width)
         self._tiles = Tiles(weights / names.convolution, spec, IMAGENET, positions, class_token)
@@ -100,18 +100,18 @@ class InternVision(TileEncoder):
             {up: decoder_width},
             "connector",
             bias=True,
-            norm=load_norm(weights / norm, "layer", merged, CONNECTOR_NORM_EPS),
+            norm=load_residual_norm(weights / norm, "layer", merged, CONNECTOR_NORM_EPS),
             activation="gelu",
         )
         self._down = Linear.load(
             weights, decoder_width, {down: decoder_width}, "connector", bias=True
         )
 
-    def embed(self, items: list[Tensor]) -> Patches:
-        return self._tiles.embed(items)
+    def embed(self, items: list[Tensor]) -> Tensor:
+        return self._tiles.embed(items).mul_(self._scale)
 
-    def project(self, patches: Patches) -> Tensor:
-        x = self._tiles.merge(patches.x)
+    def project(self, x: Tensor) -> Tensor:
+        x = self._tiles.merge(x)
         if self._spec.transposed_tokens:
             side = math.isqrt(self._spec.max_item_tokens)
             x = x.unflatten(0, (-1, side, side)).transpose(1, 2).flatten(0, 2)
@@ -119,13 +119,14 @@ class InternVision(TileEncoder):
 
 
 def load_internvl(weights: Weights, spec: ModelSpec) -> Network:
-    assert spec.vision is not None
     root = find_prefix(weights, TRANSFORMERS.class_token, "", "model")
     names = TRANSFORMERS if TRANSFORMERS.class_token in root else ORIGINAL
-    return Network(
-        _load_decoder(weights, spec.decoder),
-        InternVision(root, spec.vision, spec.decoder.width, names),
-    )
+    decoder = _load_decoder(weights, spec.decoder)
+    if spec.vision is None:
+        for name in (names.layers, names.connector[0]):
+            (root / name.partition(".")[0]).skip_all()
+        return Network(decoder)
+    return Network(decoder, InternVision(root, spec.vision, spec.decoder.width, names))
 
 
 def _load_decoder(weights: Weights, spec: DecoderSpec) -> Decoder:

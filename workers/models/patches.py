@@ -11,7 +11,6 @@ from ...engine.specs import VisionSpec
 from ...kernels.ops import LinearSpec
 from ..layers import Linear
 from ..loading.weights import Weights
-from .vision import Patches
 
 
 class ImageNormalization(NamedTuple):
@@ -82,12 +81,11 @@ class Tiles:
         if class_token is not None:
             self._positions[0] += class_token.flatten()
 
-    def embed(self, items: list[Tensor]) -> Patches:
+    def embed(self, items: list[Tensor]) -> Tensor:
         pixels = space_to_depth(self._normalize(torch.cat(items)), self._spec.patch_size)
         x = self._positions.repeat(len(items), 1, 1)  # [tiles, class token and patches, width]
         x[:, self._first_patch :] += self._convolution(pixels).unflatten(0, (len(items), -1))
-        starts = torch.arange(len(items) + 1, dtype=torch.int32, device=x.device)
-        return Patches(x.flatten(0, 1), starts * len(self._positions))
+        return x.flatten(0, 1)
 
     def merge(self, x: Tensor) -> Tensor:
         """Drops the class tokens, and concatenates the patches of each token into one row."""

@@ -7,7 +7,8 @@ from typing import TypeVar
 from torch import Tensor
 
 Result = TypeVar("Result")
-# It yields the FLOPs of each piece as that is done, and returns its result.
+# It yields the FLOPs of each piece as that is done, and returns its result. Ranks that share work
+# all yield the FLOPs of the busiest, so that they pause together and their collectives match.
 Pieces = Generator[float, None, Result]
 
 

@@ -11,15 +11,24 @@ from torch import Tensor
 from ...engine.specs import ModelSpec, VisionSpec
 from ...engine.specs.qwen_vl import FRAMES_PER_ITEM, VISION_ROPE_BASE
 from ..hardware.transfer import upload
-from ..layers import Linear, Stack, StepInputs, load_norm
+from ..layers import Linear, Stack, StepInputs
 from ..layers.rotary import plain_frequencies
 from ..loading.weights import Weights
+from ..ranks import ALONE, Ranks
 from .decoder import Decoder
 from .network import Network, find_prefix
 from .patches import CENTRED, CLIP, ImageNormalization, PixelNormalizer, load_convolution
 from .pieces import Pieces, map_rows
 from .positions import grid_positions
-from .vision import Patches, VisionEncoder, VisionLayer, VisionLayerNames
+from .row_share import RowShare
+from .vision import (
+    Patches,
+    VisionEncoder,
+    VisionLayer,
+    VisionLayerNames,
+    load_residual_norm,
+    residual_scale,
+)
 
 # On a CPU the patch embedding and the mergers are float32, and this much slower than int8 layers.
 CONNECTOR_COST = 3
@@ -64,7 +73,7 @@ class Merger:
         self._merged = merged = spec.width * spec.merge_size**2
         self._flops = CONNECTOR_COST * 2 * merged * (merged + outputs)  # for each token
         self._norm_width = merged if norm_after_merge else spec.width
-        self._norm = load_norm(weights / norm, spec.norm, self._norm_width, spec.norm_eps)
+        self._norm = load_residual_norm(weights / norm, spec.norm, self._norm_width, spec.norm_eps)
         self._up = Linear.load(
             weights, merged, {up: merged}, "connector", bias=True, activation="gelu"
         )
@@ -85,7 +94,7 @@ class QwenVision(VisionEncoder):
     def __init__(
         self, weights: Weights, spec: VisionSpec, decoder_width: int, variant: Variant
     ) -> None:
-        self._spec, self._device = spec, weights.ops.device
+        self._spec, self._device, self._scale = spec, weights.ops.device, residual_scale(weights)
         self._normalize = PixelNormalizer(weights, variant.normalization)
         kernel = (spec.width, 3, FRAMES_PER_ITEM, spec.patch_size, spec.patch_size)
         self._convolution = load_convolution(
@@ -95,8 +104,7 @@ class QwenVision(VisionEncoder):
         if side := spec.position_table_size:
             table = weights.load("pos_embed.weight", side**2, spec.width).float()
             self._position_table = table.view(1, side, side, -1).permute(0, 3, 1, 2)
-        head_dim = spec.width // spec.heads
-        self._frequencies = plain_frequencies(VISION_ROPE_BASE, head_dim // 4).to(self._device)
+        self._frequencies = plain_frequencies(VISION_ROPE_BASE, spec.head_dim // 4).to(self._device)
         self.layers = Stack(
             (VisionLayer(weights / "blocks" / i, spec, variant.layer) for i in range(spec.layers)),
             weights.report_progress,
@@ -108,24 +116,27 @@ class QwenVision(VisionEncoder):
             for index, layer in enumerate(spec.deepstack_layers)
         }
 
-    def encode(self, items: list[Tensor], piece_flops: float) -> Pieces[Tensor]:
+    def encode(
+        self, items: list[Tensor], piece_flops: float, ranks: Ranks = ALONE
+    ) -> Pieces[Tensor]:
         """Patches are sorted by item, by window, by token, and then within their token."""
         spec, device = self._spec, self._device
         grids = [
             (item.shape[1] // spec.patch_size, item.shape[2] // spec.patch_size) for item in items
         ]
         layouts = [_window_layout(*grid, spec.merge_size, spec.window_size) for grid in grids]
-        coordinates = [upload(layout.coordinates, device) for layout in layouts]
         item_starts = np.cumsum([0, *(rows * columns for rows, columns in grids)])
         window_starts = np.concatenate([[0], *(layout.window_sizes for layout in layouts)]).cumsum()
-        item_bounds = upload(item_starts, device, torch.int32)
-        window_bounds = upload(window_starts, device, torch.int32)
+        token_starts = np.arange(0, item_starts[-1] + 1, spec.merge_size**2)
+        share = RowShare(ranks, window_starts if spec.window_size else token_starts)
+        item_runs, window_runs = share.runs(item_starts, device), share.runs(window_starts, device)
+        coordinates = [share.take(upload(layout.coordinates, device)) for layout in layouts]
 
         x = yield from self._embed(items, grids, coordinates, piece_flops)
         angles = (torch.cat(coordinates)[:, :, None] * self._frequencies).flatten(1)
-        patches, deepstack = Patches(x, item_bounds, (angles.cos(), angles.sin())), []
+        patches, deepstack = Patches(x, share, item_runs, (angles.cos(), angles.sin())), []
         for index, layer in enumerate(self.layers):
-            patches.bounds = item_bounds if index in spec.full_attention_layers else window_bounds
+            patches.runs = item_runs if index in spec.full_attention_layers else window_runs
             yield from layer(patches, piece_flops)
             if merger := self._deepstack_mergers.get(index):
                 deepstack.append((yield from merger(x, piece_flops)))
@@ -133,7 +144,7 @@ class QwenVision(VisionEncoder):
 
         firsts = item_starts[:-1] // spec.merge_size**2
         unsort = [layout.unsort + first for layout, first in zip(layouts, firsts, strict=True)]
-        return torch.cat(features, dim=1)[upload(np.concatenate(unsort), device)]
+        return share.gather(torch.cat(features, dim=1))[upload(np.concatenate(unsort), device)]
 
     def _embed(
         self,
@@ -153,7 +164,7 @@ class QwenVision(VisionEncoder):
         if self._position_table is not None:
             interpolate = partial(_interpolate_positions, self._position_table)
             x += torch.cat([*map(interpolate, grids, coordinates)])
-        return x
+        return x.mul_(self._scale)
 
     def _patchify(self, item: Tensor, coordinates: Tensor) -> Tensor:
         """A row of [frames, y, x, 3] for each patch. An image is repeated as both frames."""
@@ -204,11 +215,14 @@ class DeepstackDecoder(Decoder):
 
 
 def load_qwen_vl(weights: Weights, spec: ModelSpec) -> Network:
-    assert spec.vision is not None
     body = find_prefix(weights, "norm.weight", "model", "model.language_model")
     tower = find_prefix(weights, "patch_embed.proj.weight", "visual", "model.visual")
+    decoder = DeepstackDecoder(body, weights / "lm_head", spec.decoder)
+    if spec.vision is None:
+        tower.skip_all()
+        return Network(decoder)
     return Network(
-        DeepstackDecoder(body, weights / "lm_head", spec.decoder),
+        decoder,
         QwenVision(tower, spec.vision, spec.decoder.width, VARIANTS[spec.family]),
         partial(grid_positions, per_second=spec.vision.positions_per_second),
     )

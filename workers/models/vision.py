@@ -3,19 +3,37 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ...engine.specs import VisionSpec
 from ...kernels.ops import Norm
-from ..layers import Linear, Stack, load_norm
+from ..layers import Linear, Part, Stack, load_norm
 from ..loading.weights import Weights
+from ..ranks import ALONE, Ranks
 from .pieces import Pieces, finish, map_rows, row_ranges
+from .row_share import RowShare, Runs
 
 MIN_PIECE_QUERIES = 1024
+# Encoders that were trained in bfloat16 have a few activations beyond float16's 65,504.
+FLOAT16_RESIDUAL_SCALE = 2**-4
+
+
+def residual_scale(weights: Weights) -> float:
+    """The factor on all that is added to the residual stream, which its norms then cancel."""
+    return FLOAT16_RESIDUAL_SCALE if weights.ops.dtype == torch.float16 else 1
+
+
+def load_residual_norm(
+    weights: Weights, kind: Literal["rms", "layer"], width: int, eps: float
+) -> Norm:
+    """A norm whose input has the factor `residual_scale`."""
+    return load_norm(weights, kind, width, eps * residual_scale(weights) ** 2)
 
 
 @dataclass(slots=True)
@@ -23,7 +41,8 @@ class Patches:
     """The hidden states of a batch of encoder items, between two layers."""
 
     x: Tensor  # [patches, width]
-    bounds: Tensor  # int32, like cu_seqlens: patches attend within each bounds[i : i + 2]
+    share: RowShare  # which of the batch's patches those are
+    runs: Runs
     cos_sin: tuple[Tensor, Tensor] | None = None  # for RoPE, each [patches, head size / 2]
 
 
@@ -39,67 +58,97 @@ class VisionLayerNames:
     down: str = "mlp.fc2"
 
 
+class QkNorm:
+    """RMSNorms of the queries and of the keys, each across the heads of all ranks."""
+
+    def __init__(
+        self, weights: Weights, spec: VisionSpec, names: Sequence[str], channels: range
+    ) -> None:
+        self._ops, self._ranks, self._spec = weights.ops, weights.ranks, spec
+        self._norms = [
+            load_norm(weights / name, "rms", spec.width, spec.norm_eps) for name in names
+        ]
+        self._channels = slice(channels.start, channels.stop)
+
+    def __call__(self, qk: Tensor) -> None:
+        """Normalises [patches, 2, this rank's channels] in place."""
+        if self._ranks.size == 1:
+            for each, norm in zip(qk.unbind(1), self._norms, strict=True):
+                each.copy_(self._ops.normalize(each, norm))
+            return
+        lengths = torch.linalg.vector_norm(qk, dim=2, keepdim=True, dtype=torch.float32)
+        squares = self._ranks.all_reduce(lengths.square_())
+        qk *= (squares / self._spec.width + self._spec.norm_eps).rsqrt_()
+        for each, norm in zip(qk.unbind(1), self._norms, strict=True):
+            each.mul_(norm.weight[self._channels])
+
+
 class VisionLayer:
-    """A pre-norm transformer layer."""
+    """A pre-norm transformer layer. If the spec has shards, it is split by head and by channel."""
 
     def __init__(
         self, weights: Weights, spec: VisionSpec, names: VisionLayerNames, pre_norm: bool = True
     ) -> None:
+        if spec.shards == 1:
+            weights = replace(weights, ranks=ALONE)
+        width, shard = spec.width, spec.shard(weights.ranks.rank)
         self._ops = weights.ops
-        self._heads = spec.heads
-        self._row_flops = 2 * spec.layer_parameters / spec.layers
-        width = spec.width
+        self._head_dim = spec.head_dim
+        # Pieces are sized and priced by rank 0's shard, which is the largest.
+        self._most_heads = len(spec.shard(0).attention) // spec.head_dim
+        self._qkv_flops = 6 * width * len(spec.shard(0).attention)
+        self._finish_flops = 2 * spec.shard_parameters(0) / spec.layers - self._qkv_flops
 
-        def load_norms(norm_names: Sequence[str], kind: Literal["rms", "layer"]) -> list[Norm]:
-            return [load_norm(weights / name, kind, width, spec.norm_eps) for name in norm_names]
-
-        self._norms = load_norms(names.norms, spec.norm)
-        self._qk_norms = load_norms(names.qk_norms, "rms") if spec.qk_norm else None
-        first, second = self._norms if pre_norm else (None, None)
-        qkv = dict.fromkeys(names.qkv, 3 * width // len(names.qkv))
-        self._qkv = Linear.load(weights, width, qkv, "vision", bias=spec.qkv_bias, norm=first)
-        self._output = Linear.load(weights, width, {names.output: width}, "vision", bias=True)
-        self._up = Linear.load(
-            weights,
-            width,
-            dict.fromkeys(names.up, spec.mlp_width),
-            "vision",
-            bias=True,
-            norm=second,
-            activation=spec.activation,
-            gated=spec.gated_mlp,
+        self._norms = [
+            load_residual_norm(weights / name, spec.norm, width, spec.norm_eps)
+            for name in names.norms
+        ]
+        self._qk_norm = (
+            QkNorm(weights, spec, names.qk_norms, shard.attention) if spec.qk_norm else None
         )
-        self._down = Linear.load(weights, spec.mlp_width, {names.down: width}, "vision", bias=True)
+        first, second = self._norms if pre_norm else (None, None)
+        load = partial(Linear.load, weights, role="vision", bias=True)
+        load_branch_output = partial(load, scale=residual_scale(weights))
+        stored = 3 * width // len(names.qkv)
+        qkv = [
+            Part(name, stored, range(at + shard.attention.start, at + shard.attention.stop))
+            for name in names.qkv
+            for at in range(0, stored, width)
+        ]
+        self._qkv = load(width, qkv, bias=spec.qkv_bias, norm=first)
+        self._output = load_branch_output(width, {names.output: width}, input_shard=shard.attention)
+        up = [Part(name, spec.mlp_width, shard.mlp) for name in names.up]
+        self._up = load(width, up, norm=second, activation=spec.activation, gated=spec.gated_mlp)
+        self._down = load_branch_output(spec.mlp_width, {names.down: width}, input_shard=shard.mlp)
 
     def __call__(self, patches: Patches, piece_flops: float = math.inf) -> Pieces[None]:
         """Updates `patches.x` in place. Only a batch of one item may be given `piece_flops`."""
-        x, width = patches.x, patches.x.shape[1]
+        x = patches.x
         qkv = yield from map_rows(
-            partial(self._project, patches), len(x), 6 * width**2, piece_flops
+            partial(self._project, patches), len(x), self._qkv_flops, piece_flops
         )
-        q, k, v = qkv.unflatten(1, (3, self._heads, -1)).unbind(1)
-        attended = yield from self._attend(q, k, v, patches.bounds, piece_flops)
-        del qkv, q, k, v
-        for rows in row_ranges(len(x), row_flops := self._row_flops - 6 * width**2, piece_flops):
+        attended = yield from self._attend(qkv, patches, piece_flops)
+        del qkv
+        for rows in row_ranges(len(x), self._finish_flops, piece_flops):
             self._finish(x[rows], attended[rows])
-            yield (rows.stop - rows.start) * row_flops
+            yield (rows.stop - rows.start) * self._finish_flops
 
     def _project(self, patches: Patches, rows: slice) -> Tensor:
-        """The queries, keys and values of some patches: [rows, 3 * width]."""
-        qkv = self._qkv(patches.x[rows])
-        for index, each in enumerate(qkv.chunk(3, dim=1)[:2]):
-            if self._qk_norms:
-                each.copy_(self._ops.normalize(each, self._qk_norms[index]))
-            if patches.cos_sin:
-                cos, sin = patches.cos_sin
-                self._ops.apply_rope(each.unflatten(1, (self._heads, -1)), cos[rows], sin[rows])
+        """The queries, keys and values of some patches: [rows, 3, heads, head size]."""
+        qkv = self._qkv(patches.x[rows]).unflatten(1, (3, -1, self._head_dim))
+        if self._qk_norm:
+            self._qk_norm(qkv[:, :2].flatten(2))
+        if patches.cos_sin:
+            cos, sin = patches.cos_sin
+            for each in qkv.unbind(1)[:2]:
+                self._ops.apply_rope(each, cos[rows], sin[rows])
         return qkv
 
-    def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, piece_flops: float
-    ) -> Pieces[Tensor]:
-        (count, heads, dim), runs = q.shape, len(bounds) - 1
-        query_flops = 4 * count / runs * heads * dim
+    def _attend(self, qkv: Tensor, patches: Patches, piece_flops: float) -> Pieces[Tensor]:
+        (bounds, runs), q, kv = patches.runs, qkv[:, 0], qkv[:, 1:]
+        k, v = (patches.share.gather(kv) if runs == 1 else kv).unbind(1)
+        count, heads, dim = len(q), self._most_heads, self._head_dim
+        query_flops = 4 * patches.share.total / runs * heads * dim
         if runs > 1 or count * query_flops <= piece_flops:  # several runs are small windows
             attended = self._ops.attention(q, k, v, bounds)
             yield count * query_flops
@@ -110,26 +159,30 @@ class VisionLayer:
         for first in range(0, heads, group):
             some = slice(first, first + group)
             for rows in row_ranges(count, query_flops, piece_flops):
-                attended = self._ops.attention(q[rows, some], k[:, some], v[:, some], bounds)
-                q[rows, some] = attended.unflatten(1, (group, dim))  # they are not needed again
+                if first < q.shape[1]:  # this rank may have one head fewer
+                    attended = self._ops.attention(q[rows, some], k[:, some], v[:, some], bounds)
+                    q[rows, some] = attended.unflatten(1, (-1, dim))  # they are not needed again
                 yield (rows.stop - rows.start) * query_flops
         return q.flatten(1)
 
     def _finish(self, x: Tensor, attended: Tensor) -> None:
-        """Adds the attention's output to x, and then the MLP's."""
-        self._output(attended, residual=x)
-        self._down(self._up(x), residual=x)
+        """Adds the attention's output to x, and then the MLP's. Only rank 0 does so in place."""
+        x.copy_(self._output(attended, residual=x))
+        x.copy_(self._down(self._up(x), residual=x))
 
 
 class VisionEncoder(ABC):
-    def __call__(self, items: list[Tensor]) -> Tensor:
-        return finish(self.encode(items, math.inf))
+    def __call__(self, items: list[Tensor], ranks: Ranks = ALONE) -> Tensor:
+        return finish(self.encode(items, math.inf, ranks))
 
     @abstractmethod
-    def encode(self, items: list[Tensor], piece_flops: float) -> Pieces[Tensor]:
+    def encode(
+        self, items: list[Tensor], piece_flops: float, ranks: Ranks = ALONE
+    ) -> Pieces[Tensor]:
         """From items of uint8 [frames, height, width, 3] to their features, in order.
 
-        Those are [tokens, feature sets * decoder width].
+        Those are [tokens, feature sets * decoder width]. Several `ranks`, which must each hold the
+        whole encoder, divide the patches of a single item, and all get its features.
         """
 
 
@@ -138,16 +191,21 @@ class TileEncoder(VisionEncoder):
 
     layers: Stack[VisionLayer]
 
-    def encode(self, items: list[Tensor], piece_flops: float) -> Pieces[Tensor]:
-        patches = self.embed(items)
+    def encode(
+        self, items: list[Tensor], piece_flops: float, ranks: Ranks = ALONE
+    ) -> Pieces[Tensor]:
+        x = self.embed(items)
+        share = RowShare(ranks, np.arange(len(x) + 1))
+        starts = np.arange(0, len(x) + 1, len(x) // len(items))
+        patches = Patches(x := share.take(x), share, share.runs(starts, x.device))
         for layer in self.layers:
             yield from layer(patches, piece_flops)
-        return self.project(patches)
+        return self.project(share.gather(x))
 
     @abstractmethod
-    def embed(self, items: list[Tensor]) -> Patches:
+    def embed(self, items: list[Tensor]) -> Tensor:
         """The first layer's input."""
 
     @abstractmethod
-    def project(self, patches: Patches) -> Tensor:
+    def project(self, x: Tensor) -> Tensor:
         """The features, from the last layer's output."""

@@ -32,6 +32,7 @@ LINES = [
         "--kv-cache-memory-bytes 2G",
         {
             "model": "q",
+            "mm_encoder_tp_mode": "data",
             "limit_mm_per_prompt": {"video": 0},
             "disable_log_requests": True,
             "num_speculative_tokens": 5,

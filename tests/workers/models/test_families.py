@@ -13,7 +13,7 @@ from support.tiny_families import PUBLISHED
 from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.protocol import BLOCK_SIZE
 from vergence.engine.specs import read_spec
-from vergence.frontend import AsyncEngine, SamplingParams
+from vergence.frontend import AsyncEngine, SamplingParams, VergenceError
 
 FRAME_RATE = 7
 MIN_PATCHES = 128  # in an item of the wide image, in any family
@@ -91,12 +91,42 @@ async def test_chunked_cached_and_preempted(tiny, name):
     assert limits.step_patches < MIN_PATCHES  # so the encoder ran in pieces
 
 
+@pytest.mark.usefixtures("in_process")
+async def test_a_server_that_takes_no_media_answers_text_the_same(tiny):
+    reference = Reference(folder := tiny("qwen3_vl"))
+    image, _, _, text, *_ = cases_for("qwen3_vl", reference)
+    no_media = {"image": 0, "video": 0}
+    async with AsyncEngine(folder, dtype="float32", limit_mm_per_prompt=no_media) as engine:
+        answer = await text.run(engine)
+        with pytest.raises(VergenceError, match="limit-mm-per-prompt"):
+            await image.run(engine)
+    assert_greedy_equal(answer, reference.logprobs(text.inputs, answer.token_ids), TINY_TOLERANCE)
+
+
 @pytest.mark.slow
-async def test_cogvlm2_on_two_ranks(tiny):
-    """Its layers update slices of the hidden states, and only rank 0 does that in place."""
-    reference = CogVLM2Reference(folder := tiny("cogvlm2"))
-    case = cases_for("cogvlm2", reference)[0]
-    options = {"dtype": "float32", "max_num_batched_tokens": 19, "tensor_parallel_size": 2}
-    async with AsyncEngine(folder, **options) as engine:
-        answer = await case.run(engine)
-    assert_greedy_equal(answer, reference.logprobs(case.inputs, answer.token_ids), TINY_TOLERANCE)
+@pytest.mark.parametrize(
+    ("name", "mode", "step_patches"),
+    [
+        ("cogvlm2", "weights", None),  # only rank 0 updates its slices of hidden states in place
+        ("internvl-qwen2-6B", "weights", 20),  # its QK norm spans the ranks' heads
+        ("internvl-qwen2-6B", "data", 20),
+        ("qwen2_5_vl", "weights", 20),  # three heads, so one rank has fewer
+        ("qwen2_5_vl", "data", 20),  # the ranks divide the windows of one image
+        ("qwen3_vl", "data", 20),
+    ],
+)
+async def test_two_ranks_share_the_encoder(tiny, name, mode, step_patches):
+    reference = (CogVLM2Reference if name == "cogvlm2" else Reference)(folder := tiny(name))
+    cases = cases_for(name, reference)[:3]
+    async with AsyncEngine(
+        folder,
+        dtype="float32",
+        tensor_parallel_size=2,
+        mm_encoder_tp_mode=mode,
+        max_num_batched_tokens=19,
+        max_num_batched_patches=step_patches,
+    ) as engine:
+        answers = await asyncio.gather(*(case.run(engine) for case in cases))
+    for case, answer in zip(cases, answers, strict=True):
+        expected = reference.logprobs(case.inputs, answer.token_ids)
+        assert_greedy_equal(answer, expected, TINY_TOLERANCE)

@@ -1,10 +1,13 @@
 """The networks by themselves: other layouts, batches, precisions and dummy weights."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 
 from support.tiny_families import PUBLISHED
 from support.tiny_internvl import save_tiny_internvl_hf
@@ -72,6 +75,36 @@ def test_items_in_a_batch_do_not_affect_each_other(tiny, name):
 def test_half_precision_is_near_float32(tiny, name, dtype):
     exact, half = Model(tiny(name)).logits(), Model(tiny(name), dtype).logits()
     assert (half - exact).norm() / exact.norm() < 16 * torch.finfo(getattr(torch, dtype)).eps
+
+
+def test_an_encoder_whose_activations_exceed_float16_is_still_right_in_it(tiny, tmp_path):
+    """Qwen2.5-VL's last block writes such values to a few channels."""
+    shutil.copytree(tiny("qwen2_5_vl"), tmp_path, dirs_exist_ok=True)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["visual.blocks.2.mlp.down_proj.weight"][[5, 17]] *= 30_000
+    save_file(tensors, tmp_path / "model.safetensors")
+    exact, half, largest = Model(str(tmp_path)), Model(str(tmp_path), "float16"), []
+    merger = exact.network.vision._merger
+    exact.network.vision._merger = lambda x, *rest: (
+        largest.append(x.abs().max()) or merger(x, *rest)
+    )
+    expected, actual = exact.encode(exact.items()), half.encode(half.items())
+    assert largest[0] > 2 * torch.finfo(torch.float16).max
+    assert (actual - expected).norm() / expected.norm() < 16 * torch.finfo(torch.float16).eps
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_language_model_loads_alone(tiny, name):
+    roles = set()
+
+    class Watching(ReferenceOps):
+        def pack_linear(self, spec):
+            roles.add(spec.role)
+            return super().pack_linear(spec)
+
+    checkpoint = Checkpoint.open(tiny(name))
+    network = load_network(checkpoint, replace(read_spec(checkpoint), vision=None), Watching())
+    assert (network.vision, roles) == (None, {"decoder", "head"})
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
