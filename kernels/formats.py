@@ -16,6 +16,7 @@ DTYPE_BYTES: dict[KvDtype, int] = {"float32": 4, "bfloat16": 2, "float16": 2, "i
 BLOCK_SIZE = 16  # tokens in a KV block
 KV_SCALE_BYTES = 4  # an int8 KV cache has a float32 scale for each head of each token
 CODES_GROUP_BYTES = 4  # a group's scale and zero point
+FP8_BLOCK = 128  # inputs that share a scale in an FP8 layer, unless a whole row does
 # Per weight, at usual widths: the groups' scales, and each row's scale, bias and outlier weights.
 ROTATED_OVERHEAD_BYTES = 0.04
 # The C kernels quantize activations by the same groups as the weights, so they split longer ones.
@@ -28,10 +29,11 @@ class WeightFormat:
 
     float: unquantized.
     codes: a quantized checkpoint's own integers, scales and zero points.
+    fp8: e4m3 codes and their scales, from the checkpoint or rounded from floats as they load.
     rotated: float weights that are Hadamard-rotated and rounded to integers as they load.
     """
 
-    kind: Literal["float", "codes", "rotated"]
+    kind: Literal["float", "codes", "fp8", "rotated"]
     bits: int
     group: int = 1  # the most inputs that share a scale
 
@@ -40,7 +42,7 @@ class WeightFormat:
         match self.kind:
             case "float":
                 return self.bits / 8
-            case "codes":
+            case "codes" | "fp8":
                 return self.bits / 8 + CODES_GROUP_BYTES / self.group
             case "rotated":
                 return self.bits / 8 + ROTATED_OVERHEAD_BYTES
@@ -70,6 +72,10 @@ class Numerics:
         """For the layers that the checkpoint has quantized already."""
         longest = MAX_C_CODES_GROUP if self.c_kernels else group
         return WeightFormat("codes", bits, min(group, longest))
+
+    def fp8_format(self, role: Role, group: int) -> WeightFormat:
+        """For a checkpoint's FP8 layers, which the C kernels load as if they were floats."""
+        return self.weights[role] if self.c_kernels else WeightFormat("fp8", 8, group)
 
     @property
     def activation_bytes(self) -> int:

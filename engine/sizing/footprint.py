@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ...kernels.formats import Numerics, WeightFormat
+from ...kernels.formats import Numerics, Role, WeightFormat
 from ..protocol import BLOCK_SIZE, Device, Limits
 from ..specs import ModelSpec, VisionSpec
 
@@ -16,9 +16,9 @@ def weights_bytes(spec: ModelSpec, device: Device, rank: int = 0, ranks: int = 1
     table = decoder.vocab_size * decoder.width // ranks
     stored_bytes = 4 if spec.stored_dtype == "float32" else 2
     return int(
-        layer_weights * _decoder_format(spec, numerics).bytes_per_weight
+        layer_weights * _format(spec, numerics, "decoder").bytes_per_weight
         + table * (stored_bytes + numerics.weights["head"].bytes_per_weight)
-        + (_vision_bytes(spec.vision, numerics, rank) if spec.vision else 0)
+        + (_vision_bytes(spec, spec.vision, numerics, rank) if spec.vision else 0)
     )
 
 
@@ -61,16 +61,17 @@ def paused_bytes(vision: VisionSpec, numerics: Numerics) -> int:
     return whole * 2 // 3
 
 
-def _decoder_format(spec: ModelSpec, numerics: Numerics) -> WeightFormat:
-    """Published checkpoints quantize the decoder's layers, and nothing else."""
-    if spec.quantization is None:
-        return numerics.weights["decoder"]
-    group = spec.quantization.group_size or spec.decoder.width
-    return numerics.codes_format(spec.quantization.bits, group)
+def _format(spec: ModelSpec, numerics: Numerics, role: Role) -> WeightFormat:
+    if (stored := spec.quantization) is None or role not in stored.roles:
+        return numerics.weights[role]
+    group = stored.group_size or spec.decoder.width
+    if stored.fp8:
+        return numerics.fp8_format(role, group)
+    return numerics.codes_format(stored.bits, group)
 
 
-def _vision_bytes(vision: VisionSpec, numerics: Numerics, rank: int) -> float:
+def _vision_bytes(spec: ModelSpec, vision: VisionSpec, numerics: Numerics, rank: int) -> float:
     return (
-        vision.shard_parameters(rank) * numerics.weights["vision"].bytes_per_weight
+        vision.shard_parameters(rank) * _format(spec, numerics, "vision").bytes_per_weight
         + vision.outer_parameters * numerics.weights["connector"].bytes_per_weight
     )

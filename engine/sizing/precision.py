@@ -1,8 +1,9 @@
 """Turns the dtype and quantization options into number formats, for each kind of device."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from ...kernels.formats import CPU_FLOAT32, CPU_INT8, Numerics
+from ...kernels.formats import CPU_FLOAT32, CPU_INT8, Numerics, WeightFormat
 from ..config import EngineConfig
 from ..errors import StartupError
 from ..protocol import Device
@@ -20,13 +21,14 @@ class Precision(NamedTuple):
     @property
     def name(self) -> str:
         weights = self.numerics.weights["decoder"]
-        own = self.numerics.dtype if weights.kind == "float" else f"int{weights.bits}"
+        dtype = self.numerics.dtype
+        own = {"float": dtype, "fp8": f"fp8 with {dtype}"}.get(weights.kind, f"int{weights.bits}")
         return f"{self.checkpoint_format} with {own}" if self.checkpoint_format else own
 
 
 def choose_precision(config: EngineConfig, spec: ModelSpec, has_bfloat16: bool = True) -> Precision:
     on_gpu = config.device == "cuda"
-    numerics = _gpu_numerics(config, spec, has_bfloat16) if on_gpu else _cpu_numerics(config)
+    numerics = _gpu_numerics(config, spec, has_bfloat16) if on_gpu else _cpu_numerics(config, spec)
     numerics = numerics.with_int8_kv(config.kv_cache_dtype == "int8" or config.quant_policy == 8)
     return Precision(numerics, spec.quantization.name if spec.quantization else "")
 
@@ -37,18 +39,30 @@ def _gpu_numerics(config: EngineConfig, spec: ModelSpec, has_bfloat16: bool) -> 
     if config.dtype == "bfloat16" and not has_bfloat16:
         raise StartupError("This GPU has no bfloat16. Use --dtype float16.")
     default = "bfloat16" if has_bfloat16 and spec.stored_dtype != "float16" else "float16"
-    return Numerics.unquantized(default if config.dtype == "auto" else config.dtype)
+    numerics = Numerics.unquantized(default if config.dtype == "auto" else config.dtype)
+    if not _quantizes_to_fp8(config, spec):
+        return numerics
+    fp8 = WeightFormat("fp8", 8, spec.decoder.width)
+    return replace(numerics, weights=numerics.weights | {"decoder": fp8})
 
 
-def _cpu_numerics(config: EngineConfig) -> Numerics:
+def _cpu_numerics(config: EngineConfig, spec: ModelSpec) -> Numerics:
     dtype, quantization = config.dtype, config.quantization
+    eight_bits = quantization == "int8" or _quantizes_to_fp8(config, spec)  # a CPU has no FP8
     if dtype == "auto":
         return CPU_FLOAT32 if quantization == "none" else CPU_INT8
     if dtype == "float32":
-        return CPU_INT8 if quantization == "int8" else CPU_FLOAT32
-    if quantization == "int8":
-        raise StartupError(f"--quantization int8 computes in float32. Leave out --dtype {dtype}.")
+        return CPU_INT8 if eight_bits else CPU_FLOAT32
+    if eight_bits:
+        raise StartupError(
+            f"--quantization {quantization} computes in float32. Leave out --dtype {dtype}."
+        )
     return Numerics.unquantized(dtype)
+
+
+def _quantizes_to_fp8(config: EngineConfig, spec: ModelSpec) -> bool:
+    """For an FP8 checkpoint, the flag only names its format."""
+    return config.quantization == "fp8" and spec.quantization is None
 
 
 def describe_cpu(precision: Precision, cores: int, free_bytes: int, kernels: str = "") -> Device:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..formats import BLOCK_SIZE
 from ..ops import Norm, Ops, PagedBatch
-from ..quantized import QuantizedWeight
+from ..quantized import Fp8Weight, QuantizedWeight
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,9 +21,15 @@ class Scheme:
     zeros: bool = False
     order: bool = False
     int8_activations: bool = False
+    fp8: bool = False
+    fp8_activations: bool = False
+    offset: int = 0  # see Fp8Weight
 
     @classmethod
     def of(cls, weight: QuantizedWeight) -> Self:
+        if isinstance(weight, Fp8Weight):
+            a8 = weight.fp8_activations
+            return cls(8, weight.group, fp8=True, fp8_activations=a8, offset=weight.offset)
         zeros, order = weight.zeros is not None, weight.order is not None
         return cls(weight.bits, weight.group, zeros, order, weight.int8_activations)
 
@@ -56,6 +62,14 @@ class RandomInputs:
         """Scaled so that its outputs have magnitudes near 1."""
         if scheme is None:
             return self.normal(outputs, inputs).mul_(inputs**-0.5)
+        if scheme.fp8:
+            blocks = -(-(scheme.offset + inputs) // scheme.group)
+            return Fp8Weight(
+                codes=self.normal(outputs, inputs).mul_(64).to(torch.float8_e4m3fn),
+                scales=(0.5 + torch.rand(outputs, blocks, **self._source)) / (64 * inputs**0.5),
+                offset=scheme.offset,
+                fp8_activations=scheme.fp8_activations,
+            )
         middle, groups = 1 << (scheme.bits - 1), (outputs, inputs // scheme.group)
         source: dict[str, Any] = self._source | {"dtype": torch.int8}
         codes = torch.randint(-middle, middle, (outputs, inputs), **source)

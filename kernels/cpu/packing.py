@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..formats import CODES_GROUP_BYTES, MAX_C_CODES_GROUP, Numerics, WeightFormat
 from ..ops import LinearSpec
-from ..quantized import QuantizedWeight
+from ..quantized import Fp8Weight, QuantizedWeight
 from . import native, operands
 from .allocators import Bytes, WeightSlabs
 from .native import CData, Launcher, Program, api, call, ffi, pointer
@@ -48,6 +48,8 @@ class Packer:
             raise ValueError("A layer needs weights; a gated one, two halves and an activation.")
         bias = None if spec.bias is None else spec.bias.float().contiguous()
         bias_source = ffi.NULL if bias is None else operands.floats("bias", bias, rows)
+        if isinstance(spec.weight, Fp8Weight):  # no CPU multiplies in FP8
+            return self._pack_floats(spec, spec.weight.dequantize(), bias_source)
         if isinstance(spec.weight, QuantizedWeight):
             return self._pack_codes(spec, spec.weight, bias_source)
         return self._pack_floats(spec, spec.weight, bias_source)

@@ -1,8 +1,10 @@
 """A matmul's epilogue: the activation, the gate and the residual."""
 
+import torch
 from torch import Tensor
 
 from ..formats import Activation
+from .packing import Layer
 from .tiling import Tiles, ceil_div
 from .untyped_triton import tl, triton
 
@@ -13,25 +15,60 @@ def activate(
     y: Tensor, activation: Activation, gated: bool, residual: Tensor | None = None
 ) -> Tensor:
     """For the output of a cuBLAS matmul. Gated columns alternate: gate, up, gate, up."""
+    out = y.new_empty(len(y), y.shape[1] // (1 + gated)) if residual is None else residual
+    _launch(y, None, None, None, out, activation, gated, residual is not None)
+    return out
+
+
+def rescale(
+    sums: Tensor,
+    row_scales: Tensor,
+    column_scales: Tensor,
+    layer: Layer,
+    dtype: torch.dtype,
+    residual: Tensor | None,
+) -> Tensor:
+    """Like `activate`, for a product of codes that has yet to get its scales and bias."""
+    shape = len(sums), layer.outputs // (1 + layer.gated)
+    out = sums.new_empty(shape, dtype=dtype) if residual is None else residual
+    activation, gated, accumulates = layer.activation, layer.gated, residual is not None
+    _launch(sums, row_scales, column_scales, layer.bias, out, activation, gated, accumulates)
+    return out
+
+
+def _launch(
+    y: Tensor,
+    row_scales: Tensor | None,
+    column_scales: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor,
+    activation: Activation | None,
+    gated: bool,
+    accumulates: bool,
+) -> None:
     count, width = y.shape
-    out = y.new_empty(count, width // (1 + gated)) if residual is None else residual
     _activate[ceil_div(count, TILES.rows), ceil_div(width, TILES.columns)](
         y,
+        row_scales,
+        column_scales,
+        bias,
         out,
         count,
         out.stride(0),
-        int(residual is not None),
+        int(accumulates),
         WIDTH=width,
         ACTIVATION=activation,
         GATED=gated,
         **TILES.options,
     )
-    return out
 
 
 @triton.jit(do_not_specialize=["count", "accumulates"])
 def _activate(
     source: tl.tensor,
+    row_scales: tl.tensor,
+    column_scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     out_stride: tl.tensor,
@@ -45,8 +82,13 @@ def _activate(
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     y = tl.load(source + rows * WIDTH + columns, (rows < count) & (columns < WIDTH), 0)
-    out_rows = out + rows * out_stride
-    epilogue(y.to(tl.float32), out_rows, rows < count, accumulates, WIDTH, ACTIVATION, GATED)
+    y = y.to(tl.float32)
+    if row_scales is not None:
+        y *= tl.load(row_scales + rows, rows < count, 0)
+        y *= tl.load(column_scales + columns, columns < WIDTH, 0)
+    if bias is not None:
+        y += tl.load(bias + columns, columns < WIDTH, 0)
+    epilogue(y, out + rows * out_stride, rows < count, accumulates, WIDTH, ACTIVATION, GATED)
 
 
 @triton.jit
@@ -75,13 +117,18 @@ def epilogue(
 @triton.jit
 def _apply(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
-        x *= tl.sigmoid(x)
+        x *= _sigmoid(x)
     elif ACTIVATION == "quick_gelu":
-        x *= tl.sigmoid(1.702 * x)
+        x *= _sigmoid(1.702 * x)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        x *= _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     else:
         tl.static_assert(ACTIVATION is None, "unknown activation")
     return x
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.sigmoid(tl.maximum(x, -80))  # below that, its exponential overflows

@@ -1,4 +1,4 @@
-"""Quantized matmuls: W4A16, W8A16 and W8A8, each with a fused epilogue.
+"""Quantized matmuls: W4A16, W8A16 and W8A8, in integers or FP8, each with a fused epilogue.
 
 They compute weights @ x.T. The left operand is the one that tensor cores take from registers, where
 it is dequantized, and the right is the one that may be as narrow as a small batch.
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .activation import epilogue
-from .packing import DEPTH, GroupedMatrix, Int8Matrix, Layer
+from .packing import DEPTH, Fp8Matrix, GroupedMatrix, Int8Matrix, Layer
 from .tiling import Arch, GpuInfo, Tiles, ceil_div
 from .unpacking import load_slab, unpack_plane
 from .untyped_triton import tl, triton
@@ -30,6 +30,7 @@ TILES: dict[Arch, list[Tiles]] = {
 }
 # With more rows, it is faster to dequantize the whole matrix and call cuBLAS.
 MAX_FUSED_DEQUANT_ROWS: dict[Arch, int] = {"scalar": 16, "ampere": 256, "hopper": 512}
+MAX_FUSED_FP8_ROWS = 128  # with more, cuBLAS multiplies FP8 codes that have no block scales
 MAX_SPLITS = 8
 MIN_SLABS_PER_SPLIT = 4
 # Small tiles need several programs on each SM, to keep enough loads in flight.
@@ -37,7 +38,7 @@ SMALL_PROGRAMS_PER_SM = 4
 
 
 def batch_sizes_for(arch: Arch) -> tuple[int, ...]:
-    """A row count for each tile shape, and one that is dequantized for cuBLAS."""
+    """A row count for each tile shape, and one that goes to cuBLAS."""
     return (*(tiles.rows - 1 for tiles in TILES[arch]), MAX_FUSED_DEQUANT_ROWS[arch] + 1)
 
 
@@ -61,14 +62,16 @@ class QuantizedMatmul:
         tiles = next((tiles for tiles in self._tiles if count <= tiles.rows), self._tiles[-1])
         if isinstance(matrix, GroupedMatrix):
             codes, scales = matrix.words, matrix.zeros_and_scales
-            bits, group = matrix.bits, matrix.group
+            bits, fp8, group = matrix.bits, matrix.fp8, matrix.group
             if group % codes.shape[2]:  # then each weight loads its own scale, so tiles shrink
                 tiles = self._tiles[0]._replace(stages=1)
+        elif isinstance(matrix, Fp8Matrix):
+            codes, scales, bits, fp8, group = matrix.codes, matrix.scales, 8, True, matrix.group
         else:
             assert isinstance(matrix, Int8Matrix)
-            codes, scales, bits, group = matrix.codes, matrix.scales, 8, inputs
+            codes, scales, bits, fp8, group = matrix.codes, matrix.scales, 8, False, inputs
         grid = ceil_div(count, tiles.rows), ceil_div(layer.outputs, tiles.columns)
-        splits = self._splits(tiles, grid[0] * grid[1], len(codes))
+        splits = self._splits(tiles, grid[0] * grid[1], ceil_div(inputs, DEPTH))
         partial_values = splits * count * layer.outputs if splits > 1 else 1
         _matmul[*grid, splits](
             x,
@@ -86,6 +89,7 @@ class QuantizedMatmul:
             INPUTS=inputs,
             OUTPUTS=layer.outputs,
             BITS=bits,
+            FP8=fp8,
             GROUP=group,
             DEPTH=DEPTH,
             ACTIVATION=layer.activation,
@@ -117,6 +121,7 @@ def _matmul(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BITS: tl.constexpr,
+    FP8: tl.constexpr,
     GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -140,10 +145,35 @@ def _matmul(
             words = load_slab(matrix, slab, outputs, OUTPUTS, WIDTH)
             for plane in tl.static_range(16 // BITS):
                 weights = unpack_plane(
-                    words, scales, slab, outputs, plane, DTYPE, INPUTS, OUTPUTS, BITS, GROUP, DEPTH
+                    words,
+                    scales,
+                    slab,
+                    outputs,
+                    plane,
+                    DTYPE,
+                    INPUTS,
+                    OUTPUTS,
+                    BITS,
+                    FP8,
+                    GROUP,
+                    DEPTH,
                 )
                 inputs = _load_inputs(x, rows < count, slab * DEPTH + plane * WIDTH, WIDTH, INPUTS)
                 sums = tl.dot(weights, inputs.T, sums, input_precision="ieee")
+        y = sums.T
+    elif FP8:
+        GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+        in_matrix = outputs[:, None] < OUTPUTS
+        matrix += outputs[:, None].to(tl.int64) * INPUTS
+        sums = tl.zeros((COLUMNS, ROWS), tl.float32)
+        for slab in tl.range(first, stop):
+            group = slab if GROUPS > 1 else 0
+            weights = _load_inputs(matrix, in_matrix, slab * DEPTH, DEPTH, INPUTS)
+            inputs = _load_inputs(x, rows < count, slab * DEPTH, DEPTH, INPUTS)
+            weight_scales = tl.load(scales + group * OUTPUTS + outputs[:, None], in_matrix, 0)
+            input_scales = tl.load(x_scales + rows.T * GROUPS + group, count > rows.T, 0)
+            # FP8 tensor cores add with only 14 bits, so each slab's sum is taken out of them.
+            sums += tl.dot(weights, inputs.T) * weight_scales * input_scales
         y = sums.T
     else:
         sums = tl.zeros((COLUMNS, ROWS), tl.int32)
@@ -177,4 +207,4 @@ def _load_inputs(
     rows: tl.tensor, valid: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, INPUTS: tl.constexpr
 ) -> tl.tensor:
     inputs = first + tl.arange(0, WIDTH)[None, :]
-    return tl.load(rows + inputs, valid & (inputs < INPUTS), 0)
+    return tl.load(rows + inputs, valid & (inputs < INPUTS), 0.0)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..ops import Norm
-from .rounding import quantize_rows, row_amax
+from .rounding import quantize_rows, quantize_rows_to_fp8, row_amax
 from .tiling import ceil_div, next_power_of_two
 from .untyped_triton import tl, triton
 
@@ -28,8 +28,21 @@ def prepare_int8(x: Tensor, norm: Norm | None, order: Tensor | None) -> tuple[Te
     return codes, scales
 
 
+def prepare_fp8(x: Tensor, norm: Norm | None, group: int) -> tuple[Tensor, Tensor]:
+    """norm(x) in e4m3, and scales [rows, groups]. A group is a power of two, or the whole row."""
+    codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(len(x), ceil_div(x.shape[1], group), dtype=torch.float32)
+    _launch(x, norm, None, codes, scales, next_power_of_two(group))
+    return codes, scales
+
+
 def _launch(
-    x: Tensor, norm: Norm | None, order: Tensor | None, out: Tensor, scales: Tensor | None
+    x: Tensor,
+    norm: Norm | None,
+    order: Tensor | None,
+    out: Tensor,
+    scales: Tensor | None,
+    fp8_group: int | None = None,
 ) -> None:
     heads, head_stride = (x.shape[1], x.stride(1)) if x.ndim == 3 else (1, 0)
     count, columns = len(x) * heads, next_power_of_two(x.shape[-1])
@@ -46,6 +59,7 @@ def _launch(
         x.stride(0),
         eps,
         CENTERS=norm is not None and norm.kind == "layer",
+        FP8_GROUP=fp8_group,
         HEADS=heads,
         HEAD_STRIDE=head_stride,
         WIDTH=x.shape[-1],
@@ -67,6 +81,7 @@ def _prepare(
     token_stride: tl.tensor,
     eps: tl.tensor,
     CENTERS: tl.constexpr,
+    FP8_GROUP: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -87,7 +102,15 @@ def _prepare(
         x *= tl.load(weight + inputs, in_row, 0)
     if bias is not None:
         x += tl.load(bias + inputs, in_row, 0)
-    if out_scales is not None:
+    if FP8_GROUP is not None:
+        GROUPS: tl.constexpr = (WIDTH + FP8_GROUP - 1) // FP8_GROUP
+        SPAN: tl.constexpr = COLUMNS // FP8_GROUP
+        codes, scales = quantize_rows_to_fp8(tl.reshape(x, (ROWS * SPAN, FP8_GROUP)))
+        x, scales = tl.reshape(codes, (ROWS, COLUMNS)), tl.reshape(scales, (ROWS, SPAN))
+        groups = tl.arange(0, SPAN)[None, :]
+        stored = (rows < count)[:, None] & (groups < GROUPS)
+        tl.store(out_scales + rows[:, None] * GROUPS + groups, scales, stored)
+    elif out_scales is not None:
         x, scales = quantize_rows(x, row_amax(x))
         tl.store(out_scales + rows, scales, rows < count)
     tl.store(out + rows[:, None] * WIDTH + columns, x, mask)

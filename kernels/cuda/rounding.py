@@ -1,13 +1,17 @@
-"""Conversions between floats and small integers, for use inside kernels.
+"""Conversions between floats and 4-bit or 8-bit codes, for use inside kernels.
 
 The GPU's conversion instructions are slower than its memory. So an integer is put in, or read from,
 the low mantissa bits of a magic number whose last bit is worth 1: 1024 in float16, 128 in bfloat16,
 2**23 in float32.
 """
 
+import torch
+
+from ..quantized import FP8_MAX
 from .untyped_triton import tl, triton
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+FP8_LIMIT = tl.constexpr(FP8_MAX)
 
 
 @triton.jit
@@ -17,6 +21,18 @@ def quantize_rows(x: tl.tensor, amax: tl.tensor) -> tl.tuple:
     scaled = x / tl.maximum(scales, 1e-30)[:, None]
     codes = (scaled + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)  # rounds to even
     return codes, scales
+
+
+@triton.jit
+def quantize_rows_to_fp8(x: tl.tensor) -> tl.tuple:
+    """The e4m3 codes of float32 rows, and their scales."""
+    scales = row_amax(x) / FP8_LIMIT
+    x *= (1 / tl.maximum(scales, 1e-30))[:, None]
+    if INTERPRETED:  # whose conversion is right only if it has nothing to round
+        binade = tl.maximum(tl.abs(x), 2**-6).to(tl.int32, bitcast=True) & 0x7F800000
+        magic = binade.to(tl.float32, bitcast=True) * (1.5 * 2**20)
+        x = x + magic - magic
+    return x.to(tl.float8e4nv), scales
 
 
 @triton.jit
@@ -42,6 +58,35 @@ def subtract_zero_point(
         high = _into_magic_number(words, SHIFT + 4, 15, 0x4500, tl.bfloat16) - (2048 + 128)
         values = high + _into_magic_number(words, SHIFT, 15, 0x4300, tl.bfloat16) - zero
     return values
+
+
+def fp8_decoding_factor(dtype: torch.dtype) -> float:
+    """By how much `decode_fp8` is too small: the difference between the exponents' biases."""
+    return torch.finfo(torch.float8_e4m3fn).smallest_normal / torch.finfo(dtype).smallest_normal
+
+
+@triton.jit
+def decode_fp8(words: tl.tensor, SHIFT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Moves the fields of the e4m3 code at SHIFT in int16 words to their places in DTYPE."""
+    GAP: tl.constexpr = 1 if tl.float16 == DTYPE else 4  # how many more exponent bits it has
+    if INTERPRETED:
+        top = words << (8 - SHIFT)
+        bits = (top & -0x8000) | ((top & 0x7F00) >> GAP)
+    else:
+        PTX: tl.constexpr = fp8_fields_ptx(SHIFT, GAP)
+        bits = tl.inline_asm_elementwise(PTX, "=r,r", [words], tl.int16, is_pure=True, pack=2)
+    if tl.float32 == DTYPE:
+        bits = bits.to(tl.int32) << 16
+    return bits.to(DTYPE, bitcast=True)
+
+
+@triton.constexpr_function
+def fp8_fields_ptx(shift: int, gap: int) -> str:
+    signs, fields = 0x8000 * 0x10001, (0x7F00 >> gap) * 0x10001
+    return (
+        f"{{ .reg .b32 t, s; shl.b32 t, $1, {8 - shift}; and.b32 s, t, {signs}; "
+        f"shr.b32 t, t, {gap}; lop3.b32 $0, t, {fields}, s, 0xea; }}"
+    )
 
 
 @triton.jit

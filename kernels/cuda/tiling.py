@@ -23,6 +23,11 @@ class GpuInfo:
         capability = 10 * card.major + card.minor
         return cls(capability, card.multi_processor_count, card.shared_memory_per_block_optin)
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it has FP8 tensor cores. Without them, Triton has no e4m3 type at all."""
+        return self.capability >= 89
+
     def arch(self, dtype: torch.dtype) -> Arch:
         """Scalar tiles fit in 64 KiB of shared memory, and Ampere's in a consumer card's 99."""
         if self.capability < 80 or dtype == torch.float32:

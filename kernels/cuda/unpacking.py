@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .packing import DEPTH, GroupedMatrix
-from .rounding import subtract_zero_point
+from .rounding import decode_fp8, subtract_zero_point
 from .tiling import ceil_div
 from .untyped_triton import tl, triton
 
@@ -21,6 +21,7 @@ def dequantize(matrix: GroupedMatrix, inputs: int, dtype: torch.dtype) -> Tensor
         INPUTS=inputs,
         OUTPUTS=outputs,
         BITS=matrix.bits,
+        FP8=matrix.fp8,
         GROUP=matrix.group,
         DEPTH=DEPTH,
         COLUMNS=OUTPUTS_PER_PROGRAM,
@@ -53,6 +54,7 @@ def unpack_plane(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BITS: tl.constexpr,
+    FP8: tl.constexpr,
     GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
@@ -69,7 +71,11 @@ def unpack_plane(
     HALF: tl.constexpr = tl.int32 if tl.float32 == DTYPE else tl.int16
     zero = pairs.to(HALF).to(DTYPE, bitcast=True)
     scale = (pairs >> HALF.primitive_bitwidth).to(HALF).to(DTYPE, bitcast=True)
-    return subtract_zero_point(words, zero, PLANE * BITS, BITS) * scale
+    if FP8:
+        values = decode_fp8(words, PLANE * BITS, DTYPE)
+    else:
+        values = subtract_zero_point(words, zero, PLANE * BITS, BITS)
+    return values * scale
 
 
 @triton.jit
@@ -80,6 +86,7 @@ def _dequantize(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BITS: tl.constexpr,
+    FP8: tl.constexpr,
     GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -91,7 +98,7 @@ def _dequantize(
     out += outputs[:, None].to(tl.int64) * INPUTS
     for plane in tl.static_range(16 // BITS):
         weights = unpack_plane(
-            words, table, slab, outputs, plane, DTYPE, INPUTS, OUTPUTS, BITS, GROUP, DEPTH
+            words, table, slab, outputs, plane, DTYPE, INPUTS, OUTPUTS, BITS, FP8, GROUP, DEPTH
         )
         inputs = slab * DEPTH + plane * WIDTH + tl.arange(0, WIDTH)[None, :]
         tl.store(out + inputs, weights, (outputs[:, None] < OUTPUTS) & (inputs < INPUTS))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import max_pool2d
 
 
 def pack_words(values, bits, order=None):
@@ -101,6 +102,48 @@ class Scheme:
         return tensors if self.symmetric else tensors | {"weight_zero_point": zeros}
 
 
+@dataclass(frozen=True)
+class Fp8Scheme:
+    method: str
+    strategy: str  # what has a scale: the tensor, each channel, or each block of 128 x 128
+    activations: str | None = "dynamic"
+    act_order = False
+
+    def settings(self):
+        block = [128, 128] if self.strategy == "block" else None
+        if self.method == "fp8":
+            options = {"activation_scheme": self.activations, "weight_block_size": block}
+            return {"quant_method": "fp8", "fmt": "e4m3"} | options
+        fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
+        dynamic = self.activations == "dynamic"
+        inputs = fp8 | {"strategy": "token" if dynamic else "tensor", "dynamic": dynamic}
+        group = {
+            "targets": ["Linear"],
+            "weights": fp8 | {"strategy": self.strategy, "block_structure": block},
+            "input_activations": self.activations and inputs,
+        }
+        return {
+            "quant_method": self.method,
+            "format": "float-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": group},
+            "ignore": ["lm_head"],
+        }
+
+    def quantize(self, weight):
+        outputs, inputs = weight.shape
+        shapes = {"tensor": weight.shape, "channel": (1, inputs), "block": (128, 128)}
+        rows, columns = shapes[self.strategy]
+        scales = max_pool2d(weight.float().abs()[None], (rows, columns), ceil_mode=True)[0] / 448
+        steps = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[:outputs, :inputs]
+        codes = (weight / steps).to(torch.float8_e4m3fn)
+        name = "weight_scale_inv" if self.method == "fp8" and rows == 128 else "weight_scale"
+        tensors = {"weight": codes, name: scales[0] if self.strategy == "tensor" else scales}
+        if self.activations == "static":
+            tensors["input_scale"] = torch.ones(1)
+        return tensors, codes.float() * steps
+
+
 SCHEMES = {
     "awq": Scheme("awq"),
     "gptq": Scheme("gptq", symmetric=True),
@@ -114,6 +157,10 @@ SCHEMES = {
     "w4a16": Scheme("compressed-tensors", symmetric=True),
     "w4a16 asymmetric": Scheme("compressed-tensors"),
     "w4a16 actorder": Scheme("compressed-tensors", act_order=True),
+    "fp8 block": Fp8Scheme("fp8", "block"),
+    "fp8 static": Fp8Scheme("fp8", "tensor", "static"),
+    "fp8 dynamic": Fp8Scheme("compressed-tensors", "channel"),
+    "fp8 w8a16": Fp8Scheme("compressed-tensors", "block", None),
 }
 
 

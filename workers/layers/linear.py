@@ -8,6 +8,7 @@ from torch import Tensor
 from ...engine.errors import StartupError
 from ...kernels.formats import Activation, Role
 from ...kernels.ops import LinearSpec, Norm
+from ...kernels.quantized import Fp8Weight
 from ..loading.linear_weights import (
     dummy_quantized_matrix,
     read_matrix,
@@ -68,7 +69,7 @@ class Linear:
         matrices, biases, columns = [], [], input_shard or range(inputs)
         for name, width, rows in outputs:
             stored, quantization = weights / name, weights.spec.quantization
-            if quantization and role == "decoder" and isinstance(weights, DummyWeights):
+            if quantization and role in quantization.roles and isinstance(weights, DummyWeights):
                 matrices.append(dummy_quantized_matrix(quantization, rows, columns))
             else:
                 matrices.append(read_matrix(stored, (width, inputs), rows, columns))
@@ -80,7 +81,9 @@ class Linear:
         # Before an all-reduce, only rank 0 adds the bias.
         adds_bias = bias and not (input_shard and weights.ranks.rank)
         fused_bias = torch.cat(biases) * scale if adds_bias else None
-        matrix = scale_matrix(stack_matrices(weights, matrices), scale)
+        matrix, ops = scale_matrix(stack_matrices(weights, matrices), scale), weights.ops
+        if isinstance(matrix, Tensor) and ops.numerics.weights[role].kind == "fp8":
+            matrix = Fp8Weight.quantize(matrix.to(ops.device))
         spec = LinearSpec(matrix, fused_bias, role, activation, gated)
         return cls(weights, spec, norm, row_parallel=input_shard is not None)
 

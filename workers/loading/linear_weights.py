@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...engine.errors import StartupError
 from ...engine.specs.quantization import SUPPORTED, QuantizationSpec
-from ...kernels.quantized import QuantizedWeight
+from ...kernels.quantized import Fp8Weight, QuantizedWeight
+from .fp8 import dummy_fp8, read_fp8
 from .unpack import READERS, Unpacked, is_quantized
 from .weights import Weights
 
@@ -27,12 +28,16 @@ def read_matrix(weights: Weights, shape: tuple[int, int], rows: range, columns: 
             f"{weights.describe()} is quantized, but no quantization_config says how. "
             f"Add it to config.json. Supported: {SUPPORTED}."
         )
+    if spec.fp8:
+        return read_fp8(weights, spec, shape, rows, columns)
     unpacked = READERS[spec.method](weights, spec, shape, rows, columns)
     return _with_equal_groups(weights, spec, unpacked, columns)
 
 
 def dummy_quantized_matrix(spec: QuantizationSpec, rows: range, columns: range) -> QuantizedWeight:
     """Random codes, to measure a format's speed and size with no checkpoint."""
+    if spec.fp8:
+        return dummy_fp8(spec, rows, columns)
     generator, bound = torch.Generator().manual_seed(0), 1 << spec.bits - 1
     shape = (len(rows), len(columns))
     codes = torch.randint(1 - bound, bound, shape, generator=generator, dtype=torch.int8)
@@ -49,6 +54,8 @@ def stack_matrices(weights: Weights, parts: list[Matrix]) -> Matrix:
     if not quantized:
         return torch.cat(floats)
     first = quantized[0]
+    if floats and isinstance(first, Fp8Weight):  # the quantizer was told to ignore some of them
+        return torch.cat([x.float() if isinstance(x, Tensor) else x.dequantize() for x in parts])
     if floats or not all(_same_groups(first, part) for part in quantized):
         raise StartupError(
             f"{weights.describe()} holds layers that share an input but are not quantized alike, "

@@ -25,7 +25,7 @@ class Unpacked(NamedTuple):
 
 
 def is_quantized(layer: Weights) -> bool:
-    return "qweight" in layer or "weight_scale" in layer
+    return any(name in layer for name in ("qweight", "weight_scale", "weight_scale_inv"))
 
 
 def read_awq(

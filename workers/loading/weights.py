@@ -81,6 +81,9 @@ class Weights:
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         return tuple(self._readers[self._prefix + name]().shape) if name in self else None
 
+    def dtype_of(self, name: str) -> torch.dtype | None:
+        return self._readers[self._prefix + name]().dtype if name in self else None
+
     def skip(self, name: str) -> None:
         """Marks a redundant tensor as read, if the checkpoint has it."""
         self._unread.discard(self._prefix + name)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...formats import Activation
 from ...ops import LinearSpec, Norm, Ops
 from ..random_inputs import RandomInputs, Scheme
-from .trial import INT8_TOLERANCE, TOLERANCES, LayerTrial, Op, Trial
+from .trial import FP8_TOLERANCE, INT8_TOLERANCE, TOLERANCES, LayerTrial, Op, Trial
 
 # A layer with more inputs is a down projection, which has no norm, so its trial compiles none.
 MAX_FUSED_NORM_WIDTH = 16384
@@ -47,10 +47,12 @@ class LinearTrial(LayerTrial):
         return cls(outputs, inputs, scheme, biased, spec.activation, spec.gated, batches)
 
     def tolerance(self, ops: Ops[Any, Any]) -> float:
+        if self.scheme and self.scheme.fp8_activations:
+            return FP8_TOLERANCE * (1 + self.gated)
         if self.scheme:
             quantizes = self.scheme.int8_activations or ops.numerics.integer_matmul
         else:
-            quantizes = ops.numerics.weights["decoder"].kind != "float"
+            quantizes = ops.numerics.weights["decoder"].kind == "rotated"
         return INT8_TOLERANCE * (1 + self.gated) if quantizes else TOLERANCES[ops.dtype]
 
     def restrict_to_tested(self, op: Op, checked: Ops[Any, Any]) -> Op:

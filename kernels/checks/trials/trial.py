@@ -14,6 +14,7 @@ Op = Callable[..., Any]
 # Relative to a row's largest value. They allow for the reference's own rounding.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 INT8_TOLERANCE = 5e-2
+FP8_TOLERANCE = 1e-1  # an activation keeps only three bits of its mantissa
 
 
 class Trial(ABC):

@@ -142,7 +142,10 @@ def with_scheme(**changes):
 @pytest.mark.parametrize(
     ("settings", "requested", "message"),
     [
-        ({"quant_method": "fp8"}, "auto", "quant_method is fp8"),
+        ({"quant_method": "bitsandbytes"}, "auto", "quant_method is bitsandbytes"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "auto", "fmt is e5m2"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "auto", "weight_block_size"),
+        (AWQ, "fp8", "--quantization is fp8, but .* is awq"),
         (AWQ | {"version": "gemv"}, "auto", "version is gemv"),
         (AWQ | {"group_size": 0}, "auto", "group_size"),
         (GPTQ | {"bits": 3}, "auto", "bits is 3"),

@@ -27,7 +27,7 @@ def assert_as_on_one_rank(answer, folder, ops):
     assert_greedy_equal(answer, expected[len(prompt) - 1 :], 1e-4)
 
 
-@pytest.mark.parametrize("name", ["awq", "w8a8"])
+@pytest.mark.parametrize("name", ["awq", "w8a8", "fp8 block"])
 @pytest.mark.slow
 async def test_two_ranks_give_the_tokens_of_one(tmp_path, name):
     # The MLP has 231 groups of 32, and each rank's 48 attention outputs end inside one.

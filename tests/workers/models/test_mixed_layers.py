@@ -162,4 +162,4 @@ def test_state_for_each_row_is_planned_and_lowers_the_batch_size(spec):
         return plan_memory(EngineConfig(max_num_seqs=64), model, DEVICE)
 
     assert plan(1000).activation_bytes - plan(0).activation_bytes == 64 * len(SHAPES) * 1000
-    assert plan(1 << 20).limits.step_sequences == 32  # 64 rows of 4 MiB exceed a quarter of 1 GiB
+    assert plan(4 << 20).limits.step_sequences == 32  # 64 rows of 16 MiB would take all of 1 GiB

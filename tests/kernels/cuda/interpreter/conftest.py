@@ -8,6 +8,7 @@ from vergence.kernels.reference import ReferenceOps
 GPUS = {
     "turing": GpuInfo(75, 8, 64 * 1024),
     "ampere": GpuInfo(80, 8, 163 * 1024),
+    "ada": GpuInfo(89, 8, 99 * 1024),
     "hopper": GpuInfo(90, 8, 227 * 1024),
 }
 
