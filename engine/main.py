@@ -67,7 +67,8 @@ async def _load(start: Start, executor: Executor) -> Ready:
         measured = max(each.peak_bytes or 0 for each in loaded)
         if measured:  # the plan counts the tables itself, for the context that it finally chooses
             measured -= table_bytes(limits, limits.max_model_len)
-        memory = plan_memory(start.config, start.spec, device, measured)
+        extra_kv_bytes = max(each.extra_kv_bytes for each in loaded)
+        memory = plan_memory(start.config, start.spec, device, measured, extra_kv_bytes)
         limits, notes = memory.limits, memory.describe()
     await executor.call(Allocate(limits), Loaded)
     return Ready(limits, notes)

@@ -18,7 +18,7 @@ KV_SCALE_BYTES = 4  # an int8 KV cache has a float32 scale for each head of each
 CODES_GROUP_BYTES = 4  # a group's scale and zero point
 FP8_BLOCK = 128  # inputs that share a scale in an FP8 layer, unless a whole row does
 # Per weight, at usual widths: the groups' scales, and each row's scale, bias and outlier weights.
-ROTATED_OVERHEAD_BYTES = 0.04
+ROTATED_OVERHEAD_BYTES = 0.05
 # The C kernels quantize activations by the same groups as the weights, so they split longer ones.
 MAX_C_CODES_GROUP = 128
 
@@ -67,6 +67,12 @@ class Numerics:
 
     def with_int8_kv(self, enabled: bool = True) -> Self:
         return replace(self, kv_dtype="int8") if enabled else self
+
+    def for_cache(self, allow_int8: bool) -> Self:
+        """The formats of one layer's KV cache, which may stay in 16 bits among int8 ones."""
+        if allow_int8 or self.kv_dtype != "int8":
+            return self
+        return replace(self, kv_dtype="float16" if self.c_kernels else self.dtype)
 
     def codes_format(self, bits: int, group: int) -> WeightFormat:
         """For the layers that the checkpoint has quantized already."""

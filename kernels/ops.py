@@ -5,15 +5,16 @@ may be strided, since q, k and v are views of one projection.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .formats import Activation, Numerics, Role
 from .quantized import QuantizedWeight
+from .sampling import Draw
 
 Packed = TypeVar("Packed")
 Cache = TypeVar("Cache")
@@ -40,6 +41,14 @@ class LinearSpec:
     gated: bool = False  # the outputs are [gate, up], and the result is activation(gate) * up
 
 
+class Prefill(NamedTuple):
+    """A sequence with several tokens in a step, as the host knows it."""
+
+    tokens: slice  # of the step's
+    context_length: int
+    table_row: int
+
+
 @dataclass(frozen=True, slots=True)
 class PagedBatch:
     """Where the tokens of one step sit in their sequences and in the KV cache. All int32."""
@@ -49,6 +58,7 @@ class PagedBatch:
     table_rows: Tensor  # [sequences]: each sequence's row of block_tables
     block_tables: Tensor  # [rows, max blocks]
     slots: Tensor  # [tokens]: block * block size + offset
+    prefills: Sequence[Prefill] = ()  # all of them, or none: a recorded step does not know them
 
 
 class Ops(ABC, Generic[Packed, Cache]):
@@ -60,6 +70,7 @@ class Ops(ABC, Generic[Packed, Cache]):
 
     # Row counts that between them reach every kernel that a quantized linear layer may run.
     quantized_batch_sizes: tuple[int, ...] = (19,)
+    records_prefill = True  # False if prefill is much slower without `PagedBatch.prefills`
 
     def __init__(self, description: str, device: torch.device, numerics: Numerics) -> None:
         self.description = description  # for the start-up log
@@ -77,6 +88,13 @@ class Ops(ABC, Generic[Packed, Cache]):
         self, x: Tensor, layer: Packed, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         """activation(norm(x) @ weight.T + bias); added in place to `residual`, if given."""
+
+    @abstractmethod
+    def weight_rows(self, ids: Tensor, layer: Packed) -> Tensor:
+        """weight[ids], for a layer that was packed from floats and has no activation.
+
+        A tied LM head is thus the embedding table too.
+        """
 
     @abstractmethod
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
@@ -99,7 +117,9 @@ class Ops(ABC, Generic[Packed, Cache]):
         """
 
     @abstractmethod
-    def allocate_cache(self, blocks: int, block_size: int, kv_heads: int, dim: int) -> Cache:
+    def allocate_cache(
+        self, blocks: int, block_size: int, kv_heads: int, dim: int, allow_int8: bool = True
+    ) -> Cache:
         """One layer's KV cache. Host memory is not touched until its block is written."""
 
     @abstractmethod
@@ -111,6 +131,14 @@ class Ops(ABC, Generic[Packed, Cache]):
     @abstractmethod
     def paged_attention(self, q: Tensor, cache: Cache, batch: PagedBatch) -> Tensor:
         """Causal attention of q [tokens, heads, dim] over the cache: [tokens, heads * dim]."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Sequence[Draw], bitmask: Tensor | None) -> Tensor:
+        """Each draw's token, in int64. It overwrites their rows of the finite float32 logits.
+
+        `bitmask` is int32 [masks, words]: bit t % 32 of word t // 32 allows token t, and tokens
+        past the last word are forbidden. A draw's token does not depend on the other draws.
+        """
 
     def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Returns a function that replays `forward` faster: a CUDA graph, or its like on a CPU.

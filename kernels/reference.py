@@ -1,6 +1,6 @@
 """Every op in plain PyTorch: the fallback, and what the other back ends are tested against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -12,6 +12,8 @@ from torch import Tensor
 from .formats import FLOAT32, KV_SCALE_BYTES, Activation, Numerics
 from .ops import LinearSpec, Norm, Ops, PagedBatch
 from .quantized import QuantizedWeight
+from .reference_sampler import sample_row
+from .sampling import Draw
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -62,6 +64,10 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
             y = activate(gate) * up if layer.gated else activate(y)
         return y if residual is None else residual.add_(y)
 
+    def weight_rows(self, ids: Tensor, layer: StoredLayer) -> Tensor:
+        assert isinstance(layer.weight, Tensor)
+        return layer.weight.index_select(0, ids)
+
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.kind == "layer":
             return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
@@ -75,10 +81,11 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         return torch.cat([_attend(q[a:b], k[a:b], v[a:b]) for a, b in pairwise(bounds.tolist())])
 
-    def allocate_cache(self, blocks: int, block_size: int, kv_heads: int, dim: int) -> Tensor:
-        width = self.numerics.kv_head_bytes(dim) // self.kv_dtype.itemsize
-        shape = (2, blocks, block_size, kv_heads, width)
-        return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
+    def allocate_cache(
+        self, blocks: int, block_size: int, kv_heads: int, dim: int, allow_int8: bool = True
+    ) -> Tensor:
+        numerics = self.numerics.for_cache(allow_int8)
+        return empty_cache(numerics, self.device, blocks, block_size, kv_heads, dim)
 
     def rope_and_cache(
         self,
@@ -111,6 +118,18 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
             visible = positions <= positions[length - (stop - start) :, None]
             outputs.append(_attend(q[start:stop], k, v, visible))
         return torch.cat(outputs)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw], bitmask: Tensor | None) -> Tensor:
+        return torch.stack([sample_row(logits[each.logits_row], each, bitmask) for each in draws])
+
+
+def empty_cache(
+    numerics: Numerics, device: torch.device, blocks: int, block_size: int, kv_heads: int, dim: int
+) -> Tensor:
+    """[keys and values, blocks, block size, heads, width]. An int8 head ends with its scale."""
+    dtype: torch.dtype = getattr(torch, numerics.kv_dtype)
+    width = numerics.kv_head_bytes(dim) // dtype.itemsize
+    return torch.empty(2, blocks, block_size, kv_heads, width, dtype=dtype, device=device)
 
 
 def _pack_codes(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:

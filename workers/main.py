@@ -82,8 +82,8 @@ async def _start(core: CoreLink) -> tuple[Runner, Hardware]:
     grammars.load_tokenizer()
 
     def make_runner(limits: Limits) -> Runner:
-        sizes = hardware.recorded_sizes(limits.step_sequences)
-        return Runner(network, spec, ops, ranks, limits, grammars, sizes, hardware.report_progress)
+        shapes = hardware.recorded_shapes(limits)
+        return Runner(network, spec, ops, ranks, limits, grammars, shapes, hardware.report_progress)
 
     def worst_step() -> Runner | None:
         # A restart keeps the first start's limits, so it needs no profile. It still runs the
@@ -101,7 +101,7 @@ async def _start(core: CoreLink) -> tuple[Runner, Hardware]:
                 raise _not_finite(checkpoint.name, "image features")
         return runner
 
-    core.send(Loaded(hardware.measure(worst_step)))
+    core.send(Loaded(hardware.measure(worst_step), network.decoder.extra_kv_bytes))
 
     runner = make_runner((await core.expect(Allocate)).limits)
     if not runner.warm_up(hardware.records_at_start):

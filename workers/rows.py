@@ -1,7 +1,10 @@
 """The persistent batch: a fixed row for each running request, which each plan updates."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,42 +23,51 @@ from ..engine.protocol import (
     TokenRules,
 )
 from ..engine.scheduler.blocks import blocks_for
-from ..kernels.ops import PagedBatch
+from ..kernels.ops import PagedBatch, Prefill
+from ..kernels.sampling import DrawSettings
 from .hardware.transfer import upload
 from .models.positions import Positions
 from .sampling.grammar import Grammar
+from .sampling.sampler import draw_settings
 from .sampling.token_rules import DeviceRules
 
 POSITION_AXES = 3
 
 
+class StepShape(NamedTuple):
+    tokens: int
+    sequences: int
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it has room for sequences of several tokens."""
+        return self.tokens > self.sequences
+
+
 @dataclass(slots=True)
 class Row:
-    tokens: Tensor  # on the device, so the next step reads a sampled token with no host sync
+    settings: DrawSettings
     length: int
     prompt_length: int
     spans: list[MediaSpan]
     sampling: Sampling
     positions: Positions
     grammar: Grammar | None = None
-    rules: DeviceRules | None = None
-    bans_s: float = 0.0  # the time that its token rules last took
     sampling_s: float = 0.0  # of a recent slow token, with its mask; it fades as quick ones follow
     blocks: int = 0  # in its block table
 
-    @property
-    def output_length(self) -> int:
-        return self.length - self.prompt_length
-
     def ends_with(self, chunk: Chunk) -> bool:
         return chunk.stop == self.length
+
+    def has_media_from(self, position: int) -> bool:
+        return bool(self.spans) and position < self.spans[-1].stop
 
 
 class StepBuffer:
     """A step's indices, as int32 views of one buffer, so that one copy takes them to a device."""
 
     def __init__(self, limits: Limits, device: torch.device, pinned: bool = False) -> None:
-        sequences, tokens = limits.step_sequences, limits.step_tokens
+        sequences, tokens = limits.step_sequences + 1, limits.step_tokens  # and one of padding
         sizes = [sequences + 1, sequences, sequences, *[tokens] * 3, POSITION_AXES * tokens]
         self.whole = torch.zeros(sum(sizes), dtype=torch.int32, device=device, pin_memory=pinned)
         self.fields = self.whole.split(sizes)
@@ -73,10 +85,13 @@ class RowTable:
         self._device = device
         self._spare_row = limits.step_sequences
         height, self._width = limits.step_sequences + 1, limits.max_model_len
+        # On the device, so the next step reads a sampled token with no host sync.
         self._tokens = torch.empty(height, self._width, dtype=torch.int32, device=device)
         self._tokens[self._spare_row, 0] = 0
-        self._host_tables = np.zeros((height, blocks_for(self._width)), np.int32)
-        self._host_tables[self._spare_row, 0] = limits.kv_blocks
+        self._host_tables = np.zeros(
+            (height, blocks_for(max(self._width, limits.step_tokens))), np.int32
+        )
+        self._host_tables[self._spare_row] = limits.kv_blocks
         self._tables = torch.tensor(self._host_tables, device=device)
         self._inputs = StepBuffer(limits, device)
         # The host fills one of these while the device may still be reading the other.
@@ -90,8 +105,9 @@ class RowTable:
         tokens, length = self._tokens[new.row], len(new.tokens)
         tokens[:length] = upload(new.tokens, self._device, torch.int32)
         rules = self._rules_on_device(new.sampling.token_rules)
+        settings = draw_settings(new.sampling, tokens, new.prompt_length, rules)
         self._rows[new.row] = Row(
-            tokens, length, new.prompt_length, new.spans, new.sampling, positions, grammar, rules
+            settings, length, new.prompt_length, new.spans, new.sampling, positions, grammar
         )
 
     def free(self, rows: list[int]) -> None:
@@ -104,14 +120,16 @@ class RowTable:
         A layer writes all of a step's keys to the cache before it attends. So these chunks can run
         as independent sequences of a decode step, even a recorded one, and each gets its logits.
         """
-        expanded = []
+        expanded, offsets, tokens = [], [], []
         for chunk in chunks:
             expanded.append(chunk)
             if chunk.draft:
-                offsets = range(chunk.stop, chunk.stop + len(chunk.draft))
-                draft = upload(chunk.draft, self._device, torch.int32)
-                self._tokens[chunk.row, offsets.start : offsets.stop] = draft
-                expanded += [Chunk(chunk.row, at, at + 1) for at in offsets]
+                places = range(chunk.stop, chunk.stop + len(chunk.draft))
+                expanded += [Chunk(chunk.row, at, at + 1) for at in places]
+                offsets += [chunk.row * self._width + at for at in places]
+                tokens += chunk.draft
+        if tokens:
+            self._write(self._tokens, offsets, upload(tokens, self._device, torch.int32))
         return expanded
 
     def append(self, chunks: list[Chunk], tokens: Tensor) -> None:
@@ -121,53 +139,79 @@ class RowTable:
             first = chunk.row * self._width + chunk.stop
             offsets += range(first, first + 1 + len(chunk.draft))
             self._rows[chunk.row].length += 1
-        self._tokens.view(-1).index_copy_(0, upload(offsets, self._device), tokens.int())
+        self._write(self._tokens, offsets, tokens.int())
 
-    def fill_inputs(self, chunks: list[Chunk], padding: int) -> tuple[Tensor, Tensor, Tensor]:
+    def fill_inputs(self, chunks: list[Chunk], shape: StepShape) -> tuple[Tensor, Tensor, Tensor]:
         """Fills the buffers behind `batch`. Returns each token's id, position and prompt length."""
         self._extend_tables(chunks)
         self._staging.rotate()
         fields = [field.numpy() for field in self._staging[0].fields]
         starts, lengths, table_rows, slots, offsets, prompt_lengths, positions = fields
-        positions = positions.reshape(POSITION_AXES, -1)
-        token_rows, indices = [], []
-        for sequence, chunk in enumerate(chunks):
-            row, first = self._rows[chunk.row], len(indices)
-            indices += range(chunk.start, chunk.stop)
-            token_rows += [chunk.row] * (chunk.stop - chunk.start)
-            positions[:, first : len(indices)] = row.positions.between(chunk.start, chunk.stop)
-            prompt_lengths[first : len(indices)] = row.prompt_length
-            starts[sequence + 1], lengths[sequence] = len(indices), chunk.stop
-            table_rows[sequence] = chunk.row
-        for sequence in range(len(chunks), len(chunks) + padding):
-            indices.append(0)
-            token_rows.append(self._spare_row)
-            starts[sequence + 1], lengths[sequence] = len(indices), 1
-            table_rows[sequence] = self._spare_row
-        count, rows, at = len(indices), np.array(token_rows), np.array(indices)
+        count, positions = shape.tokens, positions.reshape(POSITION_AXES, -1)
+
+        sequences = self._describe(chunks, shape)
+        table_rows[: shape.sequences], firsts, lengths[: shape.sequences], *_ = sequences
+        counts = lengths[: shape.sequences] - firsts
+        starts[1 : shape.sequences + 1] = counts.cumsum()
+        rows, _, _, prompt_lengths[:count], shifts = sequences.repeat(counts, axis=1)
+        at = np.arange(count) + (firsts - starts[: shape.sequences]).repeat(counts)
         slots[:count] = self._host_tables[rows, at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
-        offsets[:count] = rows * self._width + at
+        offsets[:count] = rows * self._width + at * (rows != self._spare_row)
+        positions[:, :count] = at + shifts
+        for sequence, chunk in enumerate(chunks):
+            if (row := self._rows[chunk.row]).has_media_from(chunk.start):
+                own = slice(*starts[sequence : sequence + 2])
+                positions[:, own] = row.positions.between(chunk.start, chunk.stop)
 
         self._inputs.whole.copy_(self._staging[0].whole, non_blocking=True)
         *_, offsets, prompt_lengths, positions = self._inputs.fields
         ids = self._tokens.view(-1).index_select(0, offsets[:count])
         return ids, positions.view(POSITION_AXES, -1)[:, :count], prompt_lengths[:count]
 
-    def batch(self, sequences: int, tokens: int) -> PagedBatch:
+    def batch(self, shape: StepShape, chunks: Sequence[Chunk] = ()) -> PagedBatch:
+        """Without `chunks` it is valid for any step of this shape."""
         starts, lengths, table_rows, slots, *_ = self._inputs.fields
+        stops = accumulate(chunk.stop - chunk.start for chunk in chunks)
+        prefills = [
+            Prefill(slice(stop - (chunk.stop - chunk.start), stop), chunk.stop, chunk.row)
+            for chunk, stop in zip(chunks, stops, strict=True)
+            if chunk.stop - chunk.start > 1
+        ]
         return PagedBatch(
-            query_starts=starts[: sequences + 1],
-            context_lengths=lengths[:sequences],
-            table_rows=table_rows[:sequences],
+            query_starts=starts[: shape.sequences + 1],
+            context_lengths=lengths[: shape.sequences],
+            table_rows=table_rows[: shape.sequences],
             block_tables=self._tables,
-            slots=slots[:tokens],
+            slots=slots[: shape.tokens],
+            prefills=prefills,
         )
 
-    def _rules_on_device(self, rules: Shared[TokenRules] | None) -> DeviceRules | None:
+    def _describe(self, chunks: list[Chunk], shape: StepShape) -> np.ndarray:
+        """[5, sequences]: each one's row, start, stop, prompt length and shift of positions.
+
+        A decode step is padded with sequences of one token. In a mixed step one sequence takes all
+        the padding, and the rest are empty.
+        """
+        table = np.zeros((shape.sequences, 5), np.int64)
+        rows = (self._rows[chunk.row] for chunk in chunks)
+        if chunks:
+            table[: len(chunks)] = [
+                (chunk.row, chunk.start, chunk.stop, row.prompt_length, row.positions.final_shift)
+                for chunk, row in zip(chunks, rows, strict=True)
+            ]
+        spare = table[len(chunks) :]
+        spare[:, 0] = self._spare_row
+        if shape.is_mixed:
+            spare[:1, 2] = shape.tokens - (table[:, 2] - table[:, 1]).sum()
+        else:
+            spare[:, 2] = 1
+        return table.T
+
+    def _rules_on_device(self, rules: Shared[TokenRules] | None) -> DeviceRules:
         """One copy serves all of a request's rows."""
         if rules and rules not in self._rules:
-            self._rules[rules] = DeviceRules(rules.value, self._device)
-        return rules and self._rules[rules]
+            self._rules[rules] = DeviceRules.of(rules.value, self._device)
+        return self._rules[rules] if rules else DeviceRules()
 
     def _extend_tables(self, chunks: list[Chunk]) -> None:
         offsets, blocks = [], []
@@ -180,5 +224,7 @@ class RowTable:
                 row.blocks += len(chunk.new_blocks)
         if blocks:
             self._host_tables.flat[offsets] = blocks
-            values = upload(blocks, self._device, torch.int32)
-            self._tables.view(-1).index_copy_(0, upload(offsets, self._device), values)
+            self._write(self._tables, offsets, upload(blocks, self._device, torch.int32))
+
+    def _write(self, table: Tensor, offsets: list[int], values: Tensor) -> None:
+        table.view(-1).index_copy_(0, upload(offsets, self._device), values)

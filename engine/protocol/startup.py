@@ -96,3 +96,4 @@ class Loaded(Message, frozen=True):
     """A worker's answer to Load and to Allocate."""
 
     peak_bytes: int | None = None  # weights plus the largest step, if they were measured
+    extra_kv_bytes: int = 0  # for each token: layers with large keys stay out of an int8 cache

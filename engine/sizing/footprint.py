@@ -6,18 +6,18 @@ from ...kernels.formats import Numerics, Role, WeightFormat
 from ..protocol import BLOCK_SIZE, Device, Limits
 from ..specs import ModelSpec, VisionSpec
 
-SAMPLER_BYTES_PER_LOGIT = 32  # the logits, and the sampler's float32 and float64 copies of them
+# The logits, in a graph's buffer too; in float32; and two more copies for logprobs and the sampler.
+SAMPLER_BYTES_PER_LOGIT = 16
 
 
 def weights_bytes(spec: ModelSpec, device: Device, rank: int = 0, ranks: int = 1) -> int:
-    """A tied LM head counts too, because the kernels pack their own copy of the embedding table."""
     decoder, numerics = spec.decoder, device.numerics
     layer_weights = sum(half.weight_count(rank, ranks) for half in decoder.halves)
     table = decoder.vocab_size * decoder.width // ranks
-    stored_bytes = 4 if spec.stored_dtype == "float32" else 2
+    embedding_bytes = 0 if decoder.tied_head else 4 if spec.stored_dtype == "float32" else 2
     return int(
         layer_weights * _format(spec, numerics, "decoder").bytes_per_weight
-        + table * (stored_bytes + numerics.weights["head"].bytes_per_weight)
+        + table * (embedding_bytes + numerics.weights["head"].bytes_per_weight)
         + (_vision_bytes(spec, spec.vision, numerics, rank) if spec.vision else 0)
     )
 

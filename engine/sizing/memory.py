@@ -74,11 +74,16 @@ def fit_media_budgets(config: EngineConfig, free_bytes: int) -> tuple[EngineConf
 
 
 def plan_memory(
-    config: EngineConfig, spec: ModelSpec, device: Device, measured_bytes: int | None = None
+    config: EngineConfig,
+    spec: ModelSpec,
+    device: Device,
+    measured_bytes: int | None = None,
+    extra_kv_bytes: int = 0,
 ) -> MemoryPlan:
     """`measured_bytes`, from a profiling run, replaces the estimate of weights plus activations.
 
-    It changes only the KV cache and the context, since the step that was measured must be kept.
+    It and `extra_kv_bytes`, for each token, are known only once the weights are loaded. They change
+    only the KV cache and the context, since the step that was measured must be kept.
     """
     max_positions = spec.decoder.max_positions
     if (config.max_model_len or 0) > max_positions:
@@ -89,6 +94,11 @@ def plan_memory(
     memory, requested = _Memory(config, spec, device), requested_limits(config, spec, device)
     limits = lower_limits(config, spec, device, requested, memory.goals(), memory.step_bytes)
     adjustments = describe_lowered(spec, requested, limits)
+    if extra_kv_bytes:
+        memory.per_token += extra_kv_bytes
+        adjustments.append(
+            f"Layers with large keys keep a 16-bit KV cache: {extra_kv_bytes} more bytes a token"
+        )
     weights, per_token, media = memory.weights, memory.per_token, memory.media_bytes(limits)
     activations = measured_bytes - weights if measured_bytes else memory.activation_bytes(limits)
     room = memory.room - activations - media

@@ -9,6 +9,7 @@ import copy
 import logging
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -32,10 +33,11 @@ class GraphCapture(Protocol):
 
 
 class BoundLayer(NamedTuple):
-    """A packed layer, with the op of the back end that packed it."""
+    """A packed layer, with the back end that packed it, and that one's op."""
 
     run: Op
     packed: Any
+    backend: Ops[Any, Any]
 
 
 def with_fallback(
@@ -52,12 +54,18 @@ def with_fallback(
     for name, trial in LAYER_TRIALS.items():
         setattr(checked, f"pack_{name}", checker.packer(name, trial, checked))
         setattr(checked, name, _run_layer)
+        for reader in trial.readers:
+            setattr(checked, reader, partial(_read_layer, reader))
     checked.record = checker.record
     return checked
 
 
 def _run_layer(x: Tensor, layer: BoundLayer, *args: Any, **kwargs: Any) -> Tensor:
     return layer.run(x, layer.packed, *args, **kwargs)
+
+
+def _read_layer(name: str, x: Tensor, layer: BoundLayer) -> Tensor:
+    return getattr(layer.backend, name)(x, layer.packed)
 
 
 class _Checker:
@@ -96,7 +104,7 @@ class _Checker:
             trial = kind.of(spec, self._kernels)
             backend = self._backend(trial)
             run = trial.restrict_to_tested(getattr(backend, name), checked)
-            return BoundLayer(run, getattr(backend, f"pack_{name}")(spec))
+            return BoundLayer(run, getattr(backend, f"pack_{name}")(spec), backend)
 
         return pack
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from ..formats import BLOCK_SIZE
-from ..ops import Norm, Ops, PagedBatch
+from ..ops import Norm, Ops, PagedBatch, Prefill
 from ..quantized import Fp8Weight, QuantizedWeight
+
+SINK_KEY, SINK_SCORE = 8, 10  # the other scores have a deviation of 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +60,16 @@ class RandomInputs:
         counts = [heads, kv_heads, kv_heads]
         return self.normal(tokens, sum(counts), dim).split_with_sizes(counts, dim=1)
 
+    def add_sink(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> None:
+        """Gives these tokens nearly all the attention, through one outlier channel, as models do.
+
+        A sink's value is almost nothing, so the output rests on the small weights of the rest.
+        """
+        q[..., -1], k[..., -1] = SINK_SCORE * q.shape[-1] ** 0.5 / SINK_KEY, 0
+        k[..., -1].index_fill_(0, sinks.long(), SINK_KEY)
+        v *= 2**-4
+        v[sinks] *= 2**-10
+
     def matrix(self, outputs: int, inputs: int, scheme: Scheme | None) -> Tensor | QuantizedWeight:
         """Scaled so that its outputs have magnitudes near 1."""
         if scheme is None:
@@ -86,27 +98,32 @@ class RandomInputs:
         )
 
     def bounds(self, lengths: list[int]) -> Tensor:
-        return self._indices([0, *accumulate(lengths)])
+        return self.indices([0, *accumulate(lengths)])
 
     def block_tables(self, sequences: int, longest: int) -> Tensor:
         """Assigns sequences * ceil(longest / BLOCK_SIZE) blocks, shuffled."""
         count = sequences * -(-longest // BLOCK_SIZE)
         return torch.randperm(count, dtype=torch.int32, **self._source).view(sequences, -1)
 
-    def batch(self, tables: Tensor, chunks: list[range]) -> PagedBatch:
+    def batch(self, tables: Tensor, chunks: list[range], with_prefills: bool = False) -> PagedBatch:
         """A step that computes these positions. Sequences use the table rows in reverse."""
         rows = range(len(chunks))[::-1]
-        owners = self._indices(
-            [row for row, chunk in zip(rows, chunks, strict=True) for _ in chunk]
-        )
-        positions = self._indices([position for chunk in chunks for position in chunk])
+        owners = self.indices([row for row, chunk in zip(rows, chunks, strict=True) for _ in chunk])
+        positions = self.indices([position for chunk in chunks for position in chunk])
+        stops = accumulate(map(len, chunks))
+        prefills = [
+            Prefill(slice(stop - len(chunk), stop), chunk.stop, row)
+            for chunk, stop, row in zip(chunks, stops, rows, strict=True)
+            if with_prefills and len(chunk) > 1
+        ]
         return PagedBatch(
             query_starts=self.bounds([len(chunk) for chunk in chunks]),
-            context_lengths=self._indices([chunk.stop for chunk in chunks]),
-            table_rows=self._indices([*rows]),
+            context_lengths=self.indices([chunk.stop for chunk in chunks]),
+            table_rows=self.indices([*rows]),
             block_tables=tables,
             slots=tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
+            prefills=prefills,
         )
 
-    def _indices(self, values: list[int]) -> Tensor:
+    def indices(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self._ops.device)

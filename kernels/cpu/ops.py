@@ -1,6 +1,6 @@
 """The op interface on the C kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..formats import Numerics
 from ..ops import LinearSpec, Norm, Ops, PagedBatch
+from ..sampling import Draw, draw_table
 from . import native, operands
 from .allocators import LINE_BYTES, BufferPool, Bytes, map_pages
 from .native import Call, CData, Isa, Launcher, Program, api, call, pointer
@@ -66,6 +67,16 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
         self._launch(kernel, x, y, layer, norm)
         return y
 
+    def weight_rows(self, ids: Tensor, layer: PackedLayer) -> Tensor:
+        layout, ids = layer.layout, ids.int()
+        if layout.format not in (api.FLOATS, api.ROTATED) or layout.gated:
+            raise ValueError("Only a layer that was packed from floats, ungated, gives its rows.")
+        y = self._empty(len(ids), layout.inputs)
+        source, target = operands.indices("ids", ids, None), pointer(y.data_ptr())
+        kernel = call(api.WEIGHT_ROWS, layer=layout, ids=source, y=target, count=len(ids))
+        self._launch(kernel, ids, layer)
+        return y
+
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         by_head = x[:, None] if x.ndim == 2 else x
         source = operands.heads("x", by_head, None, None, None)
@@ -112,16 +123,19 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
         self._launch(kernel, q, k, v, bounds)
         return y
 
-    def allocate_cache(self, blocks: int, block_size: int, kv_heads: int, dim: int) -> PagedCache:
+    def allocate_cache(
+        self, blocks: int, block_size: int, kv_heads: int, dim: int, allow_int8: bool = True
+    ) -> PagedCache:
         operands.require_head_shape(kv_heads, kv_heads, dim)
         if block_size != api.BLOCK_SIZE or blocks < 0:
             raise ValueError(f"A cache is made of blocks of {api.BLOCK_SIZE} tokens.")
-        size = blocks * kv_heads * 2 * block_size * self.numerics.kv_head_bytes(dim)
+        numerics = self.numerics.for_cache(allow_int8)
+        size = blocks * kv_heads * 2 * block_size * numerics.kv_head_bytes(dim)
         memory = map_pages(size + LINE_BYTES, huge=False)  # vector loads may read past the end
         layout = native.struct(
             "Cache",
             data=pointer(memory.ctypes.data),
-            type=native.DATA_TYPES[self.kv_dtype],
+            type=native.DATA_TYPES[getattr(torch, numerics.kv_dtype)],
             blocks=blocks,
             heads=kv_heads,
             dim=dim,
@@ -175,6 +189,22 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
         )
         self._launch(kernel, q, cache, batch)
         return y
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw], bitmask: Tensor | None) -> Tensor:
+        operands.require_writable("logits", logits)
+        table, tokens = draw_table(draws, bitmask), torch.empty(len(draws), dtype=torch.int64)
+        kernel = call(
+            api.SAMPLE,
+            logits=operands.floats("logits", logits, None, None),
+            draws=pointer(table.ctypes.data),
+            tokens=pointer(tokens.data_ptr()),
+            count=len(draws),
+            rows=logits.shape[0],
+            vocabulary=logits.shape[1],
+            stride=logits.stride(0),
+        )
+        self._launch(kernel, logits, table, draws, bitmask)
+        return tokens
 
     def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Notes the kernel calls that `forward` makes, and runs none of them.

@@ -24,8 +24,9 @@ WINDOW_TILES = Tiles(64, 64, warps=4, stages=1)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, arch: Arch) -> Tensor:
+    """Not compiled for the count of heads, since a piece of a large image may have only one."""
     (tokens, heads, dim), runs = q.shape, len(bounds) - 1
-    windowed = arch != "scalar" and tokens <= runs * WINDOW_TILES.rows
+    windowed = arch != "scalar" and len(k) <= runs * WINDOW_TILES.rows
     tiles = WINDOW_TILES if windowed else LONG_RUN_TILES[arch]
     body, tail = _split_dim(dim)
     out = q.new_empty(tokens, heads * dim)
@@ -36,13 +37,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, arch: Arch) -> Te
         out,
         bounds,
         runs,
+        tokens,
         q.stride(0),
         k.stride(0),
         v.stride(0),
         Q_HEAD_STRIDE=q.stride(1),
         K_HEAD_STRIDE=k.stride(1),
         V_HEAD_STRIDE=v.stride(1),
-        HEADS=heads,
         GROUP=heads // k.shape[1],
         SCALE=score_scale(dim),
         DIM=dim,
@@ -61,7 +62,7 @@ def _split_dim(dim: int) -> tuple[int, int]:
     return (body, tail) if tail < body else (whole, 0)
 
 
-@triton.jit(do_not_specialize=["runs"], do_not_specialize_on_alignment=["bounds"])
+@triton.jit(do_not_specialize=["runs", "query_count"], do_not_specialize_on_alignment=["bounds"])
 def _attention(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -69,13 +70,13 @@ def _attention(
     out: tl.tensor,
     bounds: tl.tensor,
     runs: tl.tensor,
+    query_count: tl.tensor,
     q_stride: tl.tensor,
     k_stride: tl.tensor,
     v_stride: tl.tensor,
     Q_HEAD_STRIDE: tl.constexpr,
     K_HEAD_STRIDE: tl.constexpr,
     V_HEAD_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SCALE: tl.constexpr,
     DIM: tl.constexpr,
@@ -87,7 +88,8 @@ def _attention(
     run, first_row = find_tile(bounds, runs, tl.program_id(0), 1, ROWS)
     start = tl.load(bounds + run)
     length = tl.load(bounds + run + 1) - start
-    if first_row >= length:
+    height = tl.minimum(length, query_count - start)  # a lone run may have fewer queries than keys
+    if first_row >= height:
         return
     head, start = tl.program_id(1), start.to(tl.int64)
     rows, columns = first_row + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
@@ -96,8 +98,8 @@ def _attention(
     values += start * v_stride + head // GROUP * V_HEAD_STRIDE
 
     row_max, row_sum = start_softmax(ROWS)
-    q, sums = load_heads(queries, rows < length, 0, BODY, DIM), tl.zeros((ROWS, BODY), tl.float32)
-    q_tail = load_heads(queries, rows < length, BODY, TAIL, DIM) if TAIL else q
+    q, sums = load_heads(queries, rows < height, 0, BODY, DIM), tl.zeros((ROWS, BODY), tl.float32)
+    q_tail = load_heads(queries, rows < height, BODY, TAIL, DIM) if TAIL else q
     tail_sums = tl.zeros((ROWS, TAIL), tl.float32) if TAIL else sums
     tl.assume(length > 0)  # or ptxas serializes Hopper's wgmma instructions
     for at in tl.range(0, length, COLUMNS):
@@ -117,7 +119,7 @@ def _attention(
             v_tail = load_heads(v_heads, valid, BODY, TAIL, DIM)
             tail_sums = tl.dot(weights, v_tail, tail_sums * rescale, input_precision="ieee")
 
-    out += ((start + rows) * HEADS + head) * DIM
-    store_heads(out, sums / row_sum[:, None], rows < length, 0, DIM)
+    out += ((start + rows) * tl.num_programs(1) + head) * DIM
+    store_heads(out, sums / row_sum[:, None], rows < height, 0, DIM)
     if TAIL:
-        store_heads(out, tail_sums / row_sum[:, None], rows < length, BODY, DIM)
+        store_heads(out, tail_sums / row_sum[:, None], rows < height, BODY, DIM)

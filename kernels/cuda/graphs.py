@@ -2,18 +2,44 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 
+@dataclass(eq=False)
+class _Family:
+    """The graphs of one capture stream, which must live and die together.
+
+    Destroying one frees the stream's cuBLAS workspace, whose address the others hold.
+    """
+
+    graphs: list[torch.cuda.CUDAGraph] = field(default_factory=list)
+    buffers: list[Tensor] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Replay:
+    graph: torch.cuda.CUDAGraph
+    result: Tensor
+    keep_alive: object  # its family, and the tensors whose addresses it holds
+
+    def __call__(self) -> Tensor:
+        self.graph.replay()
+        return self.result
+
+
 class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._live: weakref.WeakSet[Replay] = weakref.WeakSet()
+        self._family: weakref.ref[_Family] | None = None
 
     def warm_up(self, forward: Callable[[], Tensor]) -> Tensor:
         """Compiles, connects NCCL and gives cuBLAS its workspace, none of which can be captured."""
+        if self._family and not self._family():
+            self._stream, self._family = torch.cuda.Stream(self._device), None
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             result = forward()
@@ -22,13 +48,13 @@ class CudaGraphs:
 
     def capture(self, forward: Callable[[], Tensor], like: Tensor) -> Callable[[], Tensor]:
         """`like` is what `warm_up` returned for the same `forward`."""
-        # A pool is freed with its last graph, so this list keeps one alive during the capture.
-        siblings = list(self._live)
-        pool = siblings[0].graph.pool() if siblings else None
-        # Smaller batch sizes write their logits into a larger one's buffer, to save memory.
-        buffers = (each.result for each in siblings if _can_hold(each.result, like))
-        result = next(buffers, like.new_empty(like.shape))[: len(like)]
-        graph = torch.cuda.CUDAGraph()
+        family = (self._family and self._family()) or _Family()
+        self._family = weakref.ref(family)
+        pool = family.graphs[0].pool() if family.graphs else None
+        # Smaller steps write their results into a larger one's buffer, to save memory.
+        if (buffer := next((x for x in family.buffers if _can_hold(x, like)), None)) is None:
+            family.buffers.append(buffer := like.new_empty(like.shape))
+        graph, result = torch.cuda.CUDAGraph(), buffer[: len(like)]
         try:
             # NCCL's watchdog thread makes calls that the default mode counts as errors.
             with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
@@ -36,21 +62,8 @@ class CudaGraphs:
         except RuntimeError as error:
             error.add_note("A CUDA graph could not be captured. --enforce-eager does without them.")
             raise
-        self._live.add(replay := Replay(graph, result, forward))
-        return replay
-
-
-class Replay:
-    def __init__(
-        self, graph: torch.cuda.CUDAGraph, result: Tensor, forward: Callable[[], Tensor]
-    ) -> None:
-        self.graph = graph
-        self.result = result
-        self._forward = forward  # keeps alive the tensors whose addresses the graph holds
-
-    def __call__(self) -> Tensor:
-        self.graph.replay()
-        return self.result
+        family.graphs.append(graph)
+        return Replay(graph, result, (family, forward))
 
 
 def _can_hold(buffer: Tensor, x: Tensor) -> bool:

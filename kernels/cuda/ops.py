@@ -4,21 +4,22 @@ No op reads a tensor's values on the host, and grids depend only on shapes, so a
 captured as a CUDA graph.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import Numerics
 from ..ops import LinearSpec, Norm, Ops, PagedBatch
-from .attention import attention
+from ..reference import empty_cache
+from ..sampling import Draw
+from .attention_choice import AttentionKernels, time_on_gpu
 from .graphs import CudaGraphs
 from .kv_cache import apply_rope, rope_and_cache
 from .linear import LinearKernels
 from .norm import prepare
 from .packing import Layer
-from .paged import paged_attention
+from .sampler import sample
 from .tiling import Arch, GpuInfo
 
 
@@ -28,7 +29,9 @@ class CudaOps(Ops[Layer, Tensor]):
         super().__init__(f"Triton for sm_{gpu.capability}, and cuBLAS", device, numerics)
         self.arch: Arch = gpu.arch(self.dtype)
         self.graphs = CudaGraphs(device) if device.type == "cuda" else None
-        self._gpu = gpu
+        timer = time_on_gpu if device.type == "cuda" else None
+        self._attention = AttentionKernels(gpu, self.dtype, device, timer)
+        self.records_prefill = not self._attention.may_gather
         self._linear = LinearKernels(numerics, device, gpu)
         self.quantized_batch_sizes = self._linear.batch_sizes
 
@@ -40,6 +43,11 @@ class CudaOps(Ops[Layer, Tensor]):
     ) -> Tensor:
         return self._linear(x, layer, norm, residual)
 
+    def weight_rows(self, ids: Tensor, layer: Layer) -> Tensor:
+        matrix = layer.matrix
+        assert isinstance(matrix, Tensor)
+        return matrix[:, : matrix.shape[1] - layer.padding[1]].index_select(0, ids)
+
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return prepare(x, norm)
 
@@ -47,17 +55,13 @@ class CudaOps(Ops[Layer, Tensor]):
         apply_rope(x, cos, sin)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
-        one_turing_run = self.arch == "scalar" and len(bounds) == 2 and q.shape == k.shape
-        if one_turing_run or len(q) < len(k):
-            # SDPA uses Turing's tensor cores, unlike Triton, but cannot take runs of mixed lengths.
-            q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-            return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1)
-        return attention(q, k, v, bounds, self.arch)
+        return self._attention.vision(q, k, v, bounds)
 
-    def allocate_cache(self, blocks: int, block_size: int, kv_heads: int, dim: int) -> Tensor:
-        width = self.numerics.kv_head_bytes(dim) // self.kv_dtype.itemsize
-        size = (2, blocks, block_size, kv_heads, width)
-        return torch.empty(size, dtype=self.kv_dtype, device=self.device)
+    def allocate_cache(
+        self, blocks: int, block_size: int, kv_heads: int, dim: int, allow_int8: bool = True
+    ) -> Tensor:
+        numerics = self.numerics.for_cache(allow_int8)
+        return empty_cache(numerics, self.device, blocks, block_size, kv_heads, dim)
 
     def rope_and_cache(
         self,
@@ -72,7 +76,10 @@ class CudaOps(Ops[Layer, Tensor]):
         rope_and_cache(q, k, v, cos, sin, cache, slots)
 
     def paged_attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
-        return paged_attention(q, cache, batch, self._gpu)
+        return self._attention.paged(q, cache, batch)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw], bitmask: Tensor | None) -> Tensor:
+        return sample(logits, draws, bitmask)
 
     def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graphs = self.graphs

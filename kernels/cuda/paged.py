@@ -47,7 +47,10 @@ SPLITS_PER_MERGE_STEP = tl.constexpr(8)
 _VARYING = ["starts", "lengths", "table_rows", "table_stride", "sequences", "splits"]
 
 
-def paged_attention(q: Tensor, cache: Tensor, batch: PagedBatch, gpu: GpuInfo) -> Tensor:
+def paged_attention(
+    q: Tensor, cache: Tensor, batch: PagedBatch, gpu: GpuInfo, prefill: bool = True
+) -> Tensor:
+    """Without `prefill`, the rows of sequences that have several tokens are left unwritten."""
     (tokens, heads, dim), sequences = q.shape, len(batch.context_lengths)
     kv_heads, arch = cache.shape[3], gpu.arch(q.dtype)
     group, out = heads // kv_heads, q.new_empty(tokens, heads * dim)
@@ -56,7 +59,7 @@ def paged_attention(q: Tensor, cache: Tensor, batch: PagedBatch, gpu: GpuInfo) -
     inputs += (q.stride(0), tables.stride(0))
     shape = {"HEAD_STRIDE": q.stride(1), "GROUP": group, "SCALE": score_scale(dim)}
     shape |= cache_layout(cache, dim) | {"WIDTH": padded_dim(dim)}
-    if tokens > sequences:
+    if prefill and tokens > sequences:
         tiles = (INT8_PREFILL_TILES if cache.dtype == torch.int8 else PREFILL_TILES)[arch]
         grid = kv_heads, varlen_tiles(tokens * group, sequences, tiles.rows)
         _prefill[grid](*inputs, out, sequences, **shape, **tiles.options)

@@ -42,8 +42,12 @@ def scan_keys(
         if last_visible is not None:
             scores = tl.where(positions[None, :] <= last_visible, scores, float("-inf"))
         weights, rescale, row_max, row_sum = advance_softmax(scores, row_max, row_sum, SCALE)
-        if keys.dtype.element_ty == tl.int8:
-            weights *= tl.load(scales_at(values, scale_places), valid, 0)[None, :]
         v = widen(load_heads(values + places, valid, 0, q.shape[1], DIM), q.dtype)
+        if keys.dtype.element_ty == tl.int8:
+            scales = tl.load(scales_at(values, scale_places), valid, 0)
+            if q.dtype == tl.float16:  # beside an attention sink, scaled weights would underflow
+                v *= scales.to(tl.float16)[:, None]
+            else:
+                weights *= scales[None, :]
         sums = tl.dot(weights.to(q.dtype), v, sums * rescale, input_precision="ieee")
     return sums, row_max, row_sum

@@ -1,6 +1,7 @@
 """The trials and the fallback, on back ends that need no Triton."""
 
 import inspect
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -17,9 +18,12 @@ from vergence.kernels.checks.trials import (
     LinearTrial,
     NormTrial,
     RotaryTrial,
+    SampleTrial,
 )
+from vergence.kernels.cpu.native import ffi
 from vergence.kernels.ops import LinearSpec, Ops
 from vergence.kernels.reference import ReferenceOps
+from vergence.kernels.sampling import TABLE_ROW, DrawSettings
 
 REFERENCE = ReferenceOps()
 LINEAR = LinearTrial(66, 300, None, True, "silu", True)
@@ -27,11 +31,15 @@ TRIAL_OF_OP = {
     "normalize": NormTrial("layer", (3, 24)),
     "apply_rope": RotaryTrial(3, 24),
     "attention": AttentionTrial(4, 2, 24),
-    "rope_and_cache": CacheTrial(4, 2, 24),
-    "paged_attention": CacheTrial(4, 2, 24),
+    "rope_and_cache": CacheTrial(4, 2, 24, allow_int8=False),
+    "paged_attention": CacheTrial(4, 2, 24, allow_int8=False),
+    "sample": SampleTrial(1000),
     "linear": LINEAR,
 }
-QUANTIZED = [
+OTHERS = [
+    LinearTrial(66, 300),  # whose rows can be read back
+    SampleTrial(152_064),
+    LinearTrial(66, 300, Scheme(8, 128, fp8=True, fp8_activations=True, offset=9)),
     LinearTrial(66, 256, Scheme(4, 64, zeros=True, order=True)),
     LinearTrial(66, 256, Scheme(8, 256, int8_activations=True)),
 ]
@@ -55,13 +63,37 @@ class Graphs:
         return "a graph"
 
 
-@pytest.mark.parametrize("trial", [*dict.fromkeys(TRIAL_OF_OP.values()), *QUANTIZED], ids=str)
+@pytest.mark.parametrize("trial", [*dict.fromkeys(TRIAL_OF_OP.values()), *OTHERS], ids=str)
 def test_the_cpu_kernels_pass_the_trials(ops, trial):
     assert trial.error(ops, REFERENCE) <= trial.tolerance(ops)
 
 
+@pytest.mark.parametrize(
+    "field",
+    [
+        *("repetition", "presence", "frequency", "ngram_size", "stop_ids", "biases", "banned"),
+        *("allowed", "temperature", "top_k", "top_p", "min_p"),
+    ],
+)
+def test_a_sampler_that_ignores_any_setting_fails_its_trial(field):
+    class Forgetful(ReferenceOps):
+        def sample(self, logits, draws, bitmask):
+            forgotten = {field: getattr(DrawSettings, field)}
+            draws = [each._replace(settings=replace(each.settings, **forgotten)) for each in draws]
+            return super().sample(logits, draws, bitmask)
+
+    trial = SampleTrial(5000)
+    assert trial.error(Forgetful(), REFERENCE) > trial.tolerance(REFERENCE)
+
+
+def test_the_draw_table_has_the_layout_of_its_c_struct():
+    fields = [(name, field.offset) for name, field in ffi.typeof("Draw").fields]
+    assert fields == [(name, offset) for name, (_, offset) in TABLE_ROW.fields.items()]
+
+
 def test_every_op_has_a_trial():
     guarded = {*GUARDS, *LAYER_TRIALS, *(f"pack_{name}" for name in LAYER_TRIALS)}
+    guarded |= {name for trial in LAYER_TRIALS.values() for name in trial.readers}
     assert guarded == Ops.__abstractmethods__ - {"allocate_cache"}
     assert TRIAL_OF_OP.keys() == {*GUARDS, *LAYER_TRIALS}
 

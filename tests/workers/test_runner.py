@@ -21,7 +21,6 @@ from vergence.engine.protocol import (
     Plan,
     Sampling,
     Shared,
-    TokenRules,
     Vocabulary,
 )
 from vergence.engine.specs import read_spec
@@ -29,11 +28,13 @@ from vergence.frontend.params.resolver import pack_rules
 from vergence.kernels.formats import CPU_INT8
 from vergence.kernels.reference import ReferenceOps
 from vergence.kernels.select import select_ops
-from vergence.workers.hardware.devices import graph_buckets, require_gpus
+from vergence.workers.hardware.buckets import graph_buckets, mixed_shapes
+from vergence.workers.hardware.devices import require_gpus
 from vergence.workers.hardware.peak_memory import run_largest_encode, run_largest_prefill
 from vergence.workers.hardware.transfer import upload
 from vergence.workers.models import load_network
 from vergence.workers.ranks import Ranks
+from vergence.workers.rows import StepShape
 from vergence.workers.runner import Runner
 from vergence.workers.sampling import token_rules
 from vergence.workers.sampling.grammar import Grammars
@@ -61,7 +62,8 @@ def runner_factory(folder, ops, sizes, grammars=None, recordable=True):
     checkpoint = Checkpoint.open(folder)
     spec = read_spec(checkpoint)
     network = dataclasses.replace(load_network(checkpoint, spec, ops), recordable=recordable)
-    return lambda limits=LIMITS: Runner(network, spec, ops, Ranks(), limits, grammars, sizes)
+    shapes = [size if isinstance(size, StepShape) else StepShape(size, size) for size in sizes]
+    return lambda limits=LIMITS: Runner(network, spec, ops, Ranks(), limits, grammars, shapes)
 
 
 def plans():
@@ -84,6 +86,21 @@ def test_padded_recordings_with_two_steps_in_flight_equal_eager_steps(tiny_vlm):
     for older, newer in pairwise(map(padded.launch, plans())):  # noqa: B007
         results.append(older.result().samples)
     assert [*results, newer.result().samples] == expected
+
+
+def test_a_recording_that_is_wrong_never_serves(tiny_vlm, caplog):
+    class Stale(ReferenceOps):
+        def record(self, forward):
+            result = forward().clone()
+            return lambda: result
+
+    eager = runner_factory(tiny_vlm, ReferenceOps(), [])()
+    runner = runner_factory(tiny_vlm, Stale(), [8, StepShape(128, 9)])()
+    assert runner.warm_up(record_all=True)
+    assert caplog.text.count("GRAPH FAILED ITS CHECK") == 2
+    for plan in plans():
+        actual, expected = (each.launch(plan).result().samples for each in (runner, eager))
+        assert [sample.token for (sample,) in actual] == [sample.token for (sample,) in expected]
 
 
 @pytest.mark.parametrize(("recordable", "recordings"), [(True, 2), (False, 0)])
@@ -173,6 +190,16 @@ def test_graph_buckets_cover_every_batch_with_little_padding(most):
     assert len(sizes) <= 28
 
 
+@pytest.mark.parametrize(("weights", "most"), [(6.5e9, 640), (1.3e9, 2048), (70e9, 32)])
+def test_mixed_steps_are_recorded_while_the_host_would_be_the_limit(weights, most):
+    shapes = mixed_shapes(replace(LIMITS, step_tokens=4096, step_sequences=256), weights)
+    assert shapes[-1].tokens == most
+    assert all(shape.is_mixed for shape in shapes)
+    for tokens in range(1, most + 1):
+        padded = min(shape.tokens for shape in shapes if shape.tokens >= tokens)
+        assert padded - tokens < max(32, tokens / 8)
+
+
 def test_an_unusable_gpu_stops_start_up(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -189,4 +216,4 @@ def test_token_rules_are_uploaded_once_for_all_rows_and_steps(tiny_vlm, monkeypa
     runner.launch(Plan(new_rows=rows, chunks=[Chunk(row, 0, 1, [row]) for row in range(3)]))
     step = runner.launch(Plan(chunks=[Chunk(row, 1, 2) for row in range(3)]))
     assert [sample.token for (sample,) in step.result().samples] == [4, 4, 4]
-    assert len(uploads) == len(TokenRules.__struct_fields__)
+    assert len(uploads) == 2  # the ids and their biases

@@ -1,7 +1,7 @@
 """Sets up a worker's device, CPU cores or a GPU, and reports what it has to the core."""
 
+import gc
 import logging
-import math
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -20,9 +20,10 @@ from ...engine.sizing.precision import choose_precision, describe_cpu, describe_
 from ...engine.specs import ModelSpec
 from ...kernels.ops import Ops
 from ...kernels.select import select_ops
+from ..rows import StepShape
+from .buckets import decode_shapes, mixed_shapes
 from .progress import GpuProgress
 
-MAX_GRAPH_SEQUENCES = 512
 RELEASE_TIMEOUT_S, RELEASE_POLL_S = 30.0, 0.1  # for a killed worker's GPU memory to come back
 
 logger = logging.getLogger("vergence")
@@ -39,8 +40,8 @@ class Hardware(ABC):
         """Waits for work that was launched, and reports progress as parts of it finish."""
 
     @abstractmethod
-    def recorded_sizes(self, max_batch: int) -> list[int]:
-        """The batch sizes at which decode steps are recorded (graph capture), ascending."""
+    def recorded_shapes(self, limits: Limits) -> list[StepShape]:
+        """The shapes at which steps are recorded (graph capture)."""
 
     @abstractmethod
     def measure(self, worst_step: Callable[[], object]) -> int | None:
@@ -73,8 +74,9 @@ class Cpu(Hardware):
     def wait_until(self, done: Callable[[], bool]) -> None:
         """Work on a CPU has finished by the time that it is launched."""
 
-    def recorded_sizes(self, max_batch: int) -> list[int]:
-        return list(range(1, max_batch + 1)) if self._records else []
+    def recorded_shapes(self, limits: Limits) -> list[StepShape]:
+        sizes = range(1, limits.step_sequences + 1) if self._records else ()
+        return [StepShape(size, size) for size in sizes]
 
     def measure(self, worst_step: Callable[[], object]) -> None:
         return None
@@ -106,12 +108,18 @@ class Gpu(Hardware):
         allowed = usable_gpu_bytes(self._free_at_start, total, config.gpu_memory_utilization)
         self.description = describe_gpu(precision, name, allowed, kernels)
         self._records = not config.enforce_eager
+        # Rank 0's on every rank, since they must all pad a step alike.
+        ranks = config.tensor_parallel_size
+        self._rank_weights = sum(half.weight_count(0, ranks) for half in spec.decoder.halves)
 
     def wait_until(self, done: Callable[[], bool]) -> None:
         self._progress.wait_until(done)
 
-    def recorded_sizes(self, max_batch: int) -> list[int]:
-        return graph_buckets(min(max_batch, MAX_GRAPH_SEQUENCES)) if self._records else []
+    def recorded_shapes(self, limits: Limits) -> list[StepShape]:
+        if not self._records:
+            return []
+        mixed = mixed_shapes(limits, self._rank_weights) if self.ops.records_prefill else []
+        return decode_shapes(limits) + mixed
 
     def measure(self, worst_step: Callable[[], object]) -> int:
         torch.cuda.empty_cache()
@@ -122,6 +130,7 @@ class Gpu(Hardware):
         outside = self._free_at_start - torch.cuda.mem_get_info()[0] - torch.cuda.memory_reserved()
         peak = torch.cuda.max_memory_reserved()
         del runner  # held until here, so that its graphs' memory is counted
+        gc.collect()
         torch.cuda.empty_cache()
         return peak + max(outside, 0)
 
@@ -148,14 +157,6 @@ def _await_free_memory(needed: int) -> None:
             )
             return
         time.sleep(RELEASE_POLL_S)
-
-
-def graph_buckets(max_batch: int) -> list[int]:
-    """CUDA graph batch sizes: four for each doubling, so that padding adds at most 25%."""
-    sizes = [1]
-    while sizes[-1] < max_batch:
-        sizes.append(min(max_batch, sizes[-1] + 2 ** max(int(math.log2(sizes[-1])) - 2, 0)))
-    return sizes
 
 
 def require_gpus(count: int) -> None:

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels.upload import upload
 
-def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    host = torch.tensor(values, dtype=dtype)
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+__all__ = ["Download", "upload"]
 
 
 class Download:

@@ -12,6 +12,10 @@ from .linear import Linear, Part
 from .norm import load_norm
 from .step_inputs import StepInputs
 
+# A key's largest channel sets the int8 step of all. At this size a score is off by about 0.1.
+# Qwen2's first and last layers have biases in the hundreds.
+MAX_INT8_KEY = 24
+
 
 class Attention(Half):
     def __init__(
@@ -21,6 +25,7 @@ class Attention(Half):
         self._attend = PagedAttention(weights, spec, names)
         self._qkv = load_qkv(weights, spec, names)
         self._output = load_output(weights, spec, names)
+        self.extra_kv_bytes = self._attend.extra_kv_bytes
 
     def allocate_cache(self, blocks: int, rows: int) -> None:
         self._attend.allocate_cache(blocks)
@@ -42,9 +47,17 @@ class PagedAttention:
             for name in (names.qk_norms if spec.qk_norm else ())
         ]
         self._cache: Any = None
+        numerics = self._ops.numerics
+        self._allow_int8 = numerics.kv_dtype != "int8" or not _has_large_keys(weights, spec, names)
+        own, planned = numerics.for_cache(self._allow_int8), numerics
+        rank = weights.ranks.rank, weights.ranks.size
+        self.extra_kv_bytes = spec.bytes_per_token(own, *rank) - spec.bytes_per_token(
+            planned, *rank
+        )
 
     def allocate_cache(self, blocks: int) -> None:
-        self._cache = self._ops.allocate_cache(blocks, BLOCK_SIZE, self._heads[1], self._dim)
+        shape = blocks, BLOCK_SIZE, self._heads[1], self._dim
+        self._cache = self._ops.allocate_cache(*shape, self._allow_int8)
 
     def __call__(self, qkv: Tensor, step: StepInputs) -> Tensor:
         """[tokens, (heads + 2 * KV heads) * dim] to [tokens, heads * dim], in this rank's heads."""
@@ -54,6 +67,16 @@ class PagedAttention:
         cos, sin = step.cos_sin[self._rope]
         self._ops.rope_and_cache(q, k, v, cos, sin, self._cache, step.batch.slots)
         return self._ops.paged_attention(q, self._cache, step.batch)
+
+
+def _has_large_keys(weights: Weights, spec: AttentionSpec, names: DecoderNames) -> bool:
+    """Whether the key norm's gain, or else the key bias, makes some channel large in every key."""
+    if spec.qk_norm:
+        name = f"{names.qk_norms[1]}.weight"
+    else:
+        name = f"{names.qkv[len(names.qkv) // 2]}.bias"  # of a fused projection, all of it
+    shape = weights.shape_of(name)
+    return shape is not None and weights.read(name, *shape).abs().max().item() > MAX_INT8_KEY
 
 
 def load_qkv(weights: Weights, spec: AttentionSpec, names: DecoderNames) -> Linear:

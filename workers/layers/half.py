@@ -31,6 +31,8 @@ class Half(ABC):
     It is built from that spec, its layer's index, the weights of all layers, and the tensor names.
     """
 
+    extra_kv_bytes = 0  # for each token, if its weights need a wider cache than its spec plans
+
     def allocate_cache(self, blocks: int, rows: int) -> None:  # noqa: B027 (most keep nothing)
         """Allocates its KV cache, and any state that it keeps for each sequence."""
 

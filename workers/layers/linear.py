@@ -87,6 +87,9 @@ class Linear:
         spec = LinearSpec(matrix, fused_bias, role, activation, gated)
         return cls(weights, spec, norm, row_parallel=input_shard is not None)
 
+    def weight_rows(self, ids: Tensor) -> Tensor:
+        return self._ops.weight_rows(ids, self._packed)
+
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """Adds its output to `residual`, if given, which it may overwrite."""
         if self._ranks.rank:  # before an all-reduce, only rank 0 adds the residual

@@ -22,4 +22,4 @@ class MediaRows:
 class StepInputs:
     cos_sin: Mapping[RopeSpec, tuple[Tensor, Tensor]]  # each [tokens, rope.dim / 2]
     batch: PagedBatch
-    media: Sequence[MediaRows] = ()  # in order; a recorded step has none
+    media: Sequence[MediaRows] = ()  # in order

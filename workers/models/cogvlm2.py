@@ -123,6 +123,7 @@ class PerModalityAttention(Half):
             load_qkv(weights, spec, names),
         ]
         self._output = [load_output(weights, spec, each) for each in (IMAGE_NAMES, names)]
+        self.extra_kv_bytes = self._attend.extra_kv_bytes
 
     def allocate_cache(self, blocks: int, rows: int) -> None:
         self._attend.allocate_cache(blocks)
@@ -178,4 +179,5 @@ def load_cogvlm2(weights: Weights, spec: ModelSpec) -> Network:
     if spec.vision is None:
         tower.skip_all()
         return Network(decoder)
-    return Network(decoder, CogVision(tower, spec.vision, spec.decoder), collapsed_positions)
+    vision = CogVision(tower, spec.vision, spec.decoder)
+    return Network(decoder, vision, collapsed_positions, records_media=False)

@@ -12,7 +12,7 @@ from ..layers.attention import Attention
 from ..layers.half import DecoderNames, Half
 from ..layers.mlp import DenseMlp
 from ..layers.rotary import Rotary
-from ..layers.vocabulary import Embedding, Head
+from ..layers.vocabulary import VocabularyLayers
 from ..loading.weights import Weights
 
 # The class of half that runs each class of spec.
@@ -39,7 +39,6 @@ class Decoder:
         def load_half(half: HalfSpec, index: int) -> Half:
             return self.HALVES[type(half)](half, index, body / "layers", names)
 
-        self.embed = Embedding(body / names.embedding, spec)
         self._rotaries = {rope: Rotary(rope, body.ops.device) for rope in spec.ropes}
         layers = (
             DecoderLayer(load_half(layer.mixer, index), load_half(layer.mlp, index))
@@ -47,7 +46,13 @@ class Decoder:
         )
         self.layers = Stack(layers, body.report_progress)
         norm = load_norm(body / "norm", "rms", spec.width, spec.norm_eps)
-        self.logits = Head(head, spec, norm, self.embed)
+        self.vocabulary = VocabularyLayers(body / names.embedding, head, spec, norm)
+        self.embed, self.logits = self.vocabulary.embed, self.vocabulary.logits
+
+    @property
+    def extra_kv_bytes(self) -> int:
+        """For each token, what the KV cache takes beyond what the spec says."""
+        return sum(layer.mixer.extra_kv_bytes for layer in self.layers)
 
     def allocate_cache(self, blocks: int, rows: int) -> None:
         """Makes room for this many KV blocks, and for this many sequences to run at once."""

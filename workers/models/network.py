@@ -18,6 +18,8 @@ class Network:
     positions: Callable[[list[MediaSpan]], Positions] = consecutive_positions
     # Whether a decode step only calls ops and takes views, so that it can be recorded and replayed.
     recordable: bool = True
+    # The same for a step with media tokens: not if the host decides which layers those go through.
+    records_media: bool = True
 
 
 def find_prefix(weights: Weights, tensor: str, *prefixes: str) -> Weights:

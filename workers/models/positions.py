@@ -26,6 +26,11 @@ class Positions:
         # Position minus index, for the text that follows each number of spans.
         self._shifts = [0, *(each.next_position - each.span.stop for each in placed)]
 
+    @property
+    def final_shift(self) -> int:
+        """Position minus index, after the last span."""
+        return self._shifts[-1]
+
     def between(self, start: int, stop: int) -> np.ndarray:
         """[axes, tokens], or [1, tokens] after the last span, where all axes are equal."""
         passed = bisect_right(self._stops, start)

@@ -1,18 +1,21 @@
 """Samples a step's tokens, verifies its draft tokens, and reads the result back from the device."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...engine.protocol import Chunk, Fault, Sample, StepResult
+from ...kernels.ops import Ops
+from ...kernels.sampling import Draw
 from ..hardware.stopwatch import Stopwatch
 from ..hardware.transfer import Download, upload
 from ..ranks import Ranks
 from ..rows import Row, RowTable
 from .grammar import Grammars, Masks
-from .sampler import sample
+from .sampler import ban_seconds, uniform
 
 SLOW_ROW_S = 0.002  # the scheduler limits how many slower ones a step has
 SLOWNESS_DECAY = 0.7  # for each token, since a grammar's slow masks come and go
@@ -52,7 +55,8 @@ class SamplePosition(NamedTuple):
     """One token to sample."""
 
     logits_index: int
-    row: Row  # as it will be if the draft tokens before this one are accepted
+    row: Row
+    length: int  # of the row, if the draft tokens before this one are accepted
 
 
 class SamplingStep(PendingStep):
@@ -64,7 +68,13 @@ class SamplingStep(PendingStep):
     """
 
     def __init__(
-        self, logits: Tensor, chunks: list[Chunk], table: RowTable, grammars: Grammars, ranks: Ranks
+        self,
+        logits: Tensor,
+        chunks: list[Chunk],
+        table: RowTable,
+        grammars: Grammars,
+        ops: Ops[Any, Any],
+        ranks: Ranks,
     ) -> None:
         """`logits` has a row for each chunk, followed by one for each of its draft tokens."""
         self._chunks = [(chunk, table[chunk.row]) for chunk in chunks]
@@ -76,11 +86,12 @@ class SamplingStep(PendingStep):
         if self._positions:
             if not (logits.is_cpu and finite.all()):  # on a GPU, looking would wait for the device
                 logits.masked_fill_(~finite[:, None], 0)
-            sampled = _sample_with_logprobs(logits, self._positions, self._masks, ranks)
+            sampled = _sample_with_logprobs(logits, self._positions, self._masks, ops, ranks)
             table.append([chunk for chunk, _ in sampling], sampled[0])
         super().__init__(Download(logits.device, finite, *sampled))
         for chunk, row in sampling:
-            if seconds := row.bans_s + (row.grammar.mask_s if row.grammar else 0):
+            mask_s = row.grammar.mask_s if row.grammar else 0
+            if seconds := ban_seconds(row.settings, row.length) + mask_s:
                 row.sampling_s = max(seconds, row.sampling_s * SLOWNESS_DECAY)
                 if row.sampling_s > SLOW_ROW_S:
                     self._slow_rows[chunk.row] = row.sampling_s
@@ -98,7 +109,7 @@ class SamplingStep(PendingStep):
         outcomes: list[Outcome] = [None if is_finite else "corrupt" for is_finite in finite]
         samples = _to_samples(self._positions, *sampled) if sampled else []
         mask_failed = iter(self._masks.failed if self._masks else ())
-        for (index, row), each in zip(self._positions, samples, strict=True):
+        for (index, row, _), each in zip(self._positions, samples, strict=True):
             failed = row.grammar and next(mask_failed)
             if finite[index]:
                 outcomes[index] = "grammar" if failed else each
@@ -110,31 +121,41 @@ def _positions(chunks: list[tuple[Chunk, Row]]) -> Iterator[SamplePosition]:
     for chunk, row in chunks:
         count = 1 + len(chunk.draft)
         if row.ends_with(chunk):
-            yield SamplePosition(start, row)
-            for ahead in range(1, count):
-                yield SamplePosition(start + ahead, replace(row, length=row.length + ahead))
+            for ahead in range(count):
+                yield SamplePosition(start + ahead, row, row.length + ahead)
         start += count
 
 
 def _sample_with_logprobs(
-    logits: Tensor, positions: list[SamplePosition], masks: Masks | None, ranks: Ranks
+    logits: Tensor,
+    positions: list[SamplePosition],
+    masks: Masks | None,
+    ops: Ops[Any, Any],
+    ranks: Ranks,
 ) -> list[Tensor]:
     """[tokens], or if any position wants logprobs [tokens, logprobs, top ids, top logprobs]."""
-    if len(positions) < len(logits):
-        logits = logits[upload([position.logits_index for position in positions], logits.device)]
 
     def sample_tokens() -> Tensor:
-        tokens = sample(logits, [each.row for each in positions], masks.bitmask if masks else None)
-        # A GPU's cumulative sums are not bitwise reproducible, so ranks could sample differently.
-        return ranks.broadcast(tokens, source=0)
+        bitmask = upload(masks.bitmask, logits.device, torch.int32) if masks else None
+        # Ranks that run different kernels could round a draw differently.
+        return ranks.broadcast(ops.sample(logits, list(_draws(positions)), bitmask), source=0)
 
     if not (counts := _top_logprob_counts(positions)):
         return [sample_tokens()]
-    reporting = upload([*counts], logits.device)
-    logprobs = logits[reporting].log_softmax(-1)  # raw: before penalties, masks and temperature
+    reporting, rows = upload(
+        [[*counts], [positions[at].logits_index for at in counts]], logits.device
+    )
+    logprobs = logits[rows].log_softmax(-1)  # raw: before penalties, masks and temperature
     top = logprobs.topk(min(max(counts.values()), logprobs.shape[1]))
     tokens = sample_tokens()
     return [tokens, logprobs.gather(1, tokens[reporting, None])[:, 0], top.indices, top.values]
+
+
+def _draws(positions: list[SamplePosition]) -> Iterator[Draw]:
+    masks = itertools.count()
+    for index, row, length in positions:
+        point = uniform(row.sampling, length - row.prompt_length) if row.settings.temperature else 0
+        yield Draw(row.settings, index, length, point, next(masks) if row.grammar else None)
 
 
 def _top_logprob_counts(positions: list[SamplePosition]) -> dict[int, int]:

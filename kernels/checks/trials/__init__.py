@@ -7,11 +7,13 @@ that serving can. A new op needs a trial, and an entry in one of the tables here
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .attention import AttentionTrial, RotaryTrial
 from .kv_cache import CacheTrial
 from .linear import MAX_FUSED_NORM_WIDTH, LinearTrial, NormTrial
+from .sampler import SampleTrial
 from .trial import INT8_TOLERANCE, TOLERANCES, LayerTrial, Op, Trial
 
 __all__ = [
@@ -28,6 +30,7 @@ __all__ = [
     "NormTrial",
     "Op",
     "RotaryTrial",
+    "SampleTrial",
     "Trial",
 ]
 
@@ -40,9 +43,9 @@ class Guard(NamedTuple):
     reference_syncs: bool = False  # it reads tensors on the host, which a graph cannot capture
 
 
-def _cache_sizes(q: Tensor, cache: Tensor) -> tuple[int, int, int]:
+def _cache_sizes(q: Tensor, cache: Tensor) -> tuple[int, int, int, bool]:
     _, heads, dim = q.shape
-    return heads, cache.shape[3], dim
+    return heads, cache.shape[3], dim, cache.dtype == torch.int8
 
 
 GUARDS = {
@@ -50,7 +53,8 @@ GUARDS = {
     "apply_rope": Guard(RotaryTrial, lambda x, cos, sin: tuple(x.shape)[1:]),
     "attention": Guard(
         AttentionTrial,
-        lambda q, k, v, bounds: (q.shape[1], k.shape[1], q.shape[2]),
+        # No kernel is compiled for the count of heads, and a piece of an image may have only one.
+        lambda q, k, v, bounds: (2 * q.shape[1] // k.shape[1], 2, q.shape[2]),
         reference_syncs=True,
     ),
     "rope_and_cache": Guard(
@@ -59,6 +63,7 @@ GUARDS = {
     "paged_attention": Guard(
         CacheTrial, lambda q, cache, batch: _cache_sizes(q, cache), reference_syncs=True
     ),
+    "sample": Guard(SampleTrial, lambda logits, draws, bitmask: (logits.shape[1],)),
 }
 # Ops of the form NAME(x, layer, ...), whose layer comes from pack_NAME(spec).
 LAYER_TRIALS: dict[str, type[LayerTrial]] = {"linear": LinearTrial}

@@ -11,6 +11,8 @@ from ...ops import Ops
 from ..random_inputs import RandomInputs
 from .trial import TOLERANCES, Trial
 
+PIECE_KEYS, OUTLIER_GAIN = 260, 8
+
 
 @dataclass(frozen=True)
 class RotaryTrial(Trial):
@@ -30,7 +32,7 @@ class AttentionTrial(Trial):
     kv_heads: int
     dim: int
     batches: tuple[tuple[int, ...], ...] = field(
-        default=((1, 201, 64), (64, 16, 36), (70,)), repr=False
+        default=((1, 201, 64), (64, 16, 36), (70,), (300, 257)), repr=False
     )
 
     def tolerance(self, ops: Ops[Any, Any]) -> float:
@@ -40,4 +42,9 @@ class AttentionTrial(Trial):
         random = RandomInputs(ops)
         for lengths in self.batches:
             q, k, v = random.heads(sum(lengths), self.heads, self.kv_heads, self.dim)
-            yield ops.attention(q.mul_(2), k, v, random.bounds([*lengths]))
+            bounds = random.bounds([*lengths])
+            yield ops.attention(q.mul_(2), k, v, bounds)
+        q, k, v = random.heads(PIECE_KEYS, self.heads, self.kv_heads, self.dim)
+        bounds, group = random.bounds([PIECE_KEYS]), self.heads // self.kv_heads
+        k[..., 0] *= OUTLIER_GAIN
+        yield ops.attention(q[7:40, -group:], k[:, -1:], v[:, -1:], bounds)  # a piece of an image

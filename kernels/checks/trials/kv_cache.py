@@ -20,25 +20,37 @@ class CacheTrial(Trial):
     heads: int
     kv_heads: int
     dim: int
+    allow_int8: bool = True
     steps: tuple[tuple[int, ...], ...] = field(  # each sequence's new tokens
         default=((150, 1, 15), (1, 37, 1), (1, 1, 1)), repr=False
     )
 
     def tolerance(self, ops: Ops[Any, Any]) -> float:
-        return INT8_TOLERANCE if ops.kv_dtype == torch.int8 else TOLERANCES[ops.kv_dtype]
+        kv_dtype = ops.numerics.for_cache(self.allow_int8).kv_dtype
+        return INT8_TOLERANCE if kv_dtype == "int8" else TOLERANCES[getattr(torch, kv_dtype)]
 
     def run(self, ops: Ops[Any, Any]) -> Iterator[Tensor]:
+        yield from self._run(ops, sink=False)
+        yield from self._run(ops, sink=True)
+
+    def _run(self, ops: Ops[Any, Any], sink: bool) -> Iterator[Tensor]:
+        """With `sink`, each sequence's first token is one, and the host knows the prefills."""
         random, chunks = RandomInputs(ops), [range(0)] * len(self.steps[0])
         longest = max(map(sum, zip(*self.steps, strict=True)))
         tables = random.block_tables(len(chunks), longest)
-        cache = ops.allocate_cache(tables.numel(), BLOCK_SIZE, self.kv_heads, self.dim)
+        shape = tables.numel(), BLOCK_SIZE, self.kv_heads, self.dim
+        cache = ops.allocate_cache(*shape, self.allow_int8)
         if isinstance(cache, Tensor):  # exposes reads of unwritten slots
             cache.view(torch.uint8).fill_(0xFF)  # NaN in every float format
         for counts in self.steps:
             chunks = [range(c.stop, c.stop + n) for c, n in zip(chunks, counts, strict=True)]
-            batch = random.batch(tables, chunks)
+            batch = random.batch(tables, chunks, with_prefills=sink)
             q, k, v = random.heads(sum(counts), self.heads, self.kv_heads, self.dim)
             cos, sin = random.angles(len(q), self.dim)
-            ops.rope_and_cache(q.mul_(2), k, v, cos, sin, cache, batch.slots)
+            q *= 2
+            if sink:
+                random.add_sink(q, k, v, batch.query_starts[: 0 if chunks[0].start else -1])
+                cos[:, -1], sin[:, -1] = 1, 0  # the lowest frequency barely turns
+            ops.rope_and_cache(q, k, v, cos, sin, cache, batch.slots)
             yield q
             yield ops.paged_attention(q, cache, batch)

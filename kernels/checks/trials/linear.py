@@ -13,6 +13,7 @@ from .trial import FP8_TOLERANCE, INT8_TOLERANCE, TOLERANCES, LayerTrial, Op, Tr
 
 # A layer with more inputs is a down projection, which has no norm, so its trial compiles none.
 MAX_FUSED_NORM_WIDTH = 16384
+MASSIVE_INPUT, NEAR_FLOAT16_LIMIT = 2048, 60_000
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class NormTrial(Trial):
     def run(self, ops: Ops[Any, Any]) -> Iterator[Tensor]:
         random = RandomInputs(ops)
         x = 1 + 3 * random.normal(37, 2, *self.shape)
+        x[0, 0, ..., -1] = NEAR_FLOAT16_LIMIT  # whose square overflows all but float32
         yield ops.normalize(x[:, 0], random.norm(self.kind, self.shape[-1]))
 
 
@@ -35,6 +37,7 @@ class LinearTrial(LayerTrial):
     activation: Activation | None = None
     gated: bool = False
     batches: tuple[int, ...] = field(default=(3,), repr=False)
+    readers = ("weight_rows",)
 
     @classmethod
     def of(cls, spec: LinearSpec, ops: Ops[Any, Any]) -> Self:
@@ -69,7 +72,12 @@ class LinearTrial(LayerTrial):
         weight = random.matrix(self.outputs, self.inputs, self.scheme)
         layer = ops.pack_linear(LinearSpec(weight, bias, "decoder", self.activation, self.gated))
         for count in self.batches:
-            yield ops.linear(random.normal(count, self.inputs), layer)
+            x = random.normal(count, self.inputs)
+            if self.activation is None:  # a massive activation, whose sums approach float16's limit
+                x[0] *= MASSIVE_INPUT
+            yield ops.linear(x, layer)
+        if self.scheme is None and self.activation is None:
+            yield ops.weight_rows(random.indices([self.outputs - 1, 0, self.outputs // 2]), layer)
         norms = [random.norm("rms", self.inputs), random.norm("layer", self.inputs)]
         for norm in norms if self.inputs <= MAX_FUSED_NORM_WIDTH else [None]:
             x = random.normal(3, self.inputs)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -37,6 +37,8 @@ class Trial(ABC):
 
 class LayerTrial(Trial):
     """The trial of an op that takes packed weights. It runs when they are packed."""
+
+    readers: ClassVar[tuple[str, ...]] = ()  # the other ops that take the same packed layer
 
     @classmethod
     @abstractmethod

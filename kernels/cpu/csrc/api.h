@@ -95,6 +95,13 @@ typedef struct {
 } LinearArgs;
 
 typedef struct {
+    Layer layer;  // FLOATS or ROTATED
+    const int32_t *ids;
+    float *y;  // [count][inputs]
+    int64_t count;
+} WeightRowsArgs;
+
+typedef struct {
     Norm norm;
     Heads x;
     float *y;
@@ -130,6 +137,33 @@ typedef struct {
     int64_t sequences, tokens, heads, table_height, table_width, table_stride;
 } PagedAttentionArgs;
 
+// One token to sample: a row of the table in kernels/sampling.py, which explains the fields.
+typedef struct {
+    int64_t logits_row, length;
+    double uniform;
+    const uint32_t *grammar;
+    int64_t grammar_words;
+    const int32_t *history;
+    int64_t prompt_length, min_length, top_k, ngram_size;
+    double temperature, top_p, min_p, repetition, presence, frequency;
+    const int32_t *stop_ids;
+    int64_t stop_count;
+    const int32_t *bias_ids;
+    const float *biases;
+    int64_t bias_count;
+    const int32_t *banned;
+    int64_t banned_count, banned_width;
+    const uint32_t *allowed;
+    int64_t allowed_words;
+} Draw;
+
+typedef struct {
+    float *logits;
+    const Draw *draws;
+    int64_t *tokens;
+    int64_t count, rows, vocabulary, stride;
+} SampleArgs;
+
 // Measures peak bandwidth or arithmetic: reads `data`, if given, or multiplies in registers.
 typedef struct {
     const void *data;
@@ -142,11 +176,13 @@ typedef enum {
     PACK,
     PACK_CODES,
     LINEAR,
+    WEIGHT_ROWS,
     NORMALIZE,
     ROPE,
     ROPE_AND_CACHE,
     ATTENTION,
     PAGED_ATTENTION,
+    SAMPLE,
     PROBE,
     OP_COUNT,
 } Op;

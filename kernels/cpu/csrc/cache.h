@@ -25,8 +25,9 @@ INLINE float *scales_after(const char *elements, int64_t dim) {
     return (float *)(elements + BLOCK_SIZE * dim);
 }
 
-// Keys have a few large channels, so int8 keys get a Hadamard rotation, as do the queries.
-INLINE bool rotates_keys(const Cache *cache) {
+// Heads have a few large channels, so int8 keys and values get a Hadamard rotation. The queries get
+// it too, and the outputs its inverse.
+INLINE bool rotates_heads(const Cache *cache) {
     return cache->type == INT8 && cache->dim % HADAMARD_SIZE == 0;
 }
 

@@ -45,13 +45,17 @@ INLINE void multiply_codes(Precision precision, int bits, int rows, Ints sums[][
     }
 }
 
+// Where a word holds its i-th code.
+INLINE int code_shift(Precision precision, int bits, int i) {
+    const int slots = 1 << precision;
+    return i % slots * (32 / slots) + i / slots * bits;
+}
+
 // The word for the next 32 / bits signed codes, offset to be unsigned.
 INLINE Word join_codes(Precision precision, int bits, const int8_t *codes) {
-    const int slots = 1 << precision;
     uint32_t word = 0;
     UNROLLED_FOR (int i = 0; i < 32 / bits; i++)
-        word |= (uint32_t)(codes[i] & ((1 << bits) - 1))
-                << (i % slots * (32 / slots) + i / slots * bits);
+        word |= (uint32_t)(codes[i] & ((1 << bits) - 1)) << code_shift(precision, bits, i);
     return word ^ (bits == 4 ? 0x88888888 : 0x80808080);
 }
 

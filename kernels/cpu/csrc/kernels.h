@@ -9,6 +9,8 @@
 #include "paged.h"
 #include "probe.h"
 #include "rope.h"
+#include "sample.h"
+#include "weight_rows.h"
 
 const Kernels KERNELS = {
     .lanes = LANES,
@@ -19,11 +21,13 @@ const Kernels KERNELS = {
             [PACK] = pack,
             [PACK_CODES] = pack_codes,
             [LINEAR] = linear,
+            [WEIGHT_ROWS] = weight_rows,
             [NORMALIZE] = normalize,
             [ROPE] = rope,
             [ROPE_AND_CACHE] = rope_and_cache,
             [ATTENTION] = attention,
             [PAGED_ATTENTION] = paged_attention,
+            [SAMPLE] = sample,
             [PROBE] = probe,
         },
 };

@@ -26,6 +26,14 @@ static void store_outliers(const float taken[OUTLIERS], float scale, Word *colum
     }
 }
 
+// Writes a column's outliers, still divided by its scale, to their places in a row.
+static void restore_outliers(const Layer *layer, const Word *column, float *row) {
+    for (int i = 0; i < OUTLIERS; i++) {
+        uint32_t pair = column[i / 2 * PANEL];
+        ((Word *)row)[layer->outliers[i]] = i % 2 ? pair & 0xFFFF0000 : pair << 16;
+    }
+}
+
 INLINE void multiply_outlier_rows(int rows, const Bits *weights, const Word *words,
                                   Floats totals[][2]) {
     Ints sums[LINEAR_ROWS][2] = {0};

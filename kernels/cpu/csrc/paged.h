@@ -146,14 +146,14 @@ static void paged_task(const void *context, int64_t index, void *scratch) {
     tile.head = index / tiles;
     tile.scores = scratch;
     tile.score_stride = job->score_stride;
-    float scale = LOG2_E / sqrtf(dim) * (rotates_keys(&args->cache) ? 1.0f / HADAMARD_SIZE : 1);
+    float scale = LOG2_E / sqrtf(dim) * (rotates_heads(&args->cache) ? 1.0f / HADAMARD_SIZE : 1);
     for (int64_t row = 0; row < rows; row++) {
         int64_t token = start + (first + row) / gqa_group;
         int64_t head = tile.head * gqa_group + (first + row) % gqa_group;
         const float *q = head_of(args->q, token, head);
         for (int64_t i = 0; i < dim; i += LANES)
             store(tile.queries[row] + i, load_up_to(q + i, dim - i) * scale);
-        if (rotates_keys(&args->cache))
+        if (rotates_heads(&args->cache))
             hadamard_span(tile.queries[row], dim, dim, tile.queries[row], false);
         tile.keys = tile.visible[row] = args->context_lengths[sequence] - (stop - 1 - token);
         tile.outputs[row] = args->y + (token * args->heads + head) * dim;
@@ -164,6 +164,10 @@ static void paged_task(const void *context, int64_t index, void *scratch) {
         WITH_CONSTANT_ROWS(rows, PAGED_ROWS, attend_rows, FLOAT16, &tile)
     } else {
         WITH_CONSTANT_ROWS(rows, PAGED_ROWS, attend_rows, FLOAT32, &tile)
+    }
+    for (int64_t row = 0; rotates_heads(&args->cache) && row < rows; row++) {
+        for (int64_t i = 0; i < dim; i++) tile.outputs[row][i] *= 1.0f / HADAMARD_SIZE;
+        unrotate(tile.outputs[row], dim);
     }
 }
 

@@ -49,6 +49,18 @@ INLINE void hadamard(const float *x, int64_t count, Floats rotated[HADAMARD_VECT
             }
 }
 
+// Undoes `hadamard` on `width` values in place, except that they come out HADAMARD_SIZE times as
+// large.
+INLINE void unrotate(float *x, int64_t width) {
+    for (float *span = x; span < x + width; span += HADAMARD_SIZE) {
+        Floats values[HADAMARD_VECTORS];
+        for (int i = 0; i < HADAMARD_SIZE; i++) span[i] *= HADAMARD_SIGNS[i];  // `hadamard` cancels
+        hadamard(span, HADAMARD_SIZE, values);
+        UNROLLED_FOR (int i = 0; i < HADAMARD_VECTORS; i++)
+            store(span + i * LANES, values[i] * load(HADAMARD_SIGNS + i * LANES));
+    }
+}
+
 INLINE Floats sum_of_four(Floats x) {
     x += swap_lanes(x, 1);
     return x + swap_lanes(x, LANES / 2);

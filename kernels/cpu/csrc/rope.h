@@ -31,12 +31,16 @@ INLINE void store_token(DataType type, const RopeAndCacheArgs *args, int64_t tok
     const Cache *cache = &args->cache;
     int64_t block = args->slots[token] / BLOCK_SIZE, offset = args->slots[token] % BLOCK_SIZE;
     for (int64_t head = 0, dim = cache->dim; head < cache->heads; head++) {
-        float key[MAX_HEAD_DIM];
+        float key[MAX_HEAD_DIM], rotated[MAX_HEAD_DIM];
+        const float *value = head_of(args->v, token, head);
         rope_head(&args->q, token, head_of(args->k, token, head), key);
-        if (rotates_keys(cache)) hadamard_span(key, dim, dim, key, false);
+        if (rotates_heads(cache)) {
+            hadamard_span(key, dim, dim, key, false);
+            hadamard_span(value, dim, dim, rotated, false);
+            value = rotated;
+        }
         store_cached(type, keys_of(type, cache, block, head), true, offset, key, dim);
-        store_cached(type, values_of(type, cache, block, head), false, offset,
-                     head_of(args->v, token, head), dim);
+        store_cached(type, values_of(type, cache, block, head), false, offset, value, dim);
     }
 }
 

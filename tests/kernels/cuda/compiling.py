@@ -24,6 +24,7 @@ from vergence.kernels.checks.trials import (
     LinearTrial,
     NormTrial,
     RotaryTrial,
+    SampleTrial,
 )
 from vergence.kernels.cuda import CudaOps, GpuInfo
 from vergence.kernels.cuda.matmul import batch_sizes_for
@@ -33,6 +34,8 @@ LOG_NAME = "ptxas.log"
 GPUS = {
     "sm_75": GpuInfo(75, 68, 64 * 1024),
     "sm_80": GpuInfo(80, 108, 99 * 1024),  # the least shared memory of any GPU with these tiles
+    "sm_86": GpuInfo(86, 82, 99 * 1024),
+    "sm_89": GpuInfo(89, 128, 99 * 1024),
     "sm_90": GpuInfo(90, 132, 227 * 1024),
 }
 
@@ -42,7 +45,15 @@ def trials(gpu):
     usual = torch.bfloat16 if gpu.capability >= 80 else torch.float16
     batches = batch_sizes_for(gpu.arch(usual))
     awq, w8a8 = Scheme(4, 128, zeros=True), Scheme(8, 3584, int8_activations=True)
+    fp8, fp8_blocks = (Scheme(8, group, fp8=True, fp8_activations=True) for group in (3584, 128))
+    yield LinearTrial(4608, 3584, fp8, True, batches=batches), usual, False
+    yield LinearTrial(3584, 18944, fp8_blocks, batches=batches), usual, False
+    yield CacheTrial(9, 3, 64), usual, False
+    yield CacheTrial(28, 4, 128), usual, True
+    if gpu.capability in (86, 89):  # their other kernels have sm_80's tiles
+        return
     for trial in (
+        SampleTrial(152_064),
         NormTrial("rms", (28, 128)),
         RotaryTrial(16, 80),
         AttentionTrial(16, 16, 80),
@@ -103,7 +114,16 @@ def describe(kernel, ptxas_log):
         "spilled_bytes": stack,
         "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async", kernel.asm["ptx"])),
         "async_copies": "cp.async" in kernel.asm["ptx"],
+        "fp8_tensor_cores": bool(re.search(r"mma\S*e4m3\.e4m3", kernel.asm["ptx"])),
+        "load_bytes": access_widths("ld", kernel.asm["ptx"]),
+        "store_bytes": access_widths("st", kernel.asm["ptx"]),
     }
+
+
+def access_widths(instruction, ptx):
+    """The sizes of its accesses to global memory."""
+    found = re.findall(rf"\b{instruction}\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
+    return sorted({int(lanes or 1) * int(bits) // 8 for lanes, bits in found})
 
 
 def main(gpu, cache):

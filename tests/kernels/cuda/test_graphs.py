@@ -1,5 +1,7 @@
 """The bookkeeping around CUDA graphs, with stand-ins that have PyTorch's signatures."""
 
+import gc
+import weakref
 from unittest.mock import MagicMock, create_autospec
 
 import pytest
@@ -77,6 +79,22 @@ def test_graphs_share_a_pool_for_as_long_as_one_of_them_lives(graphs):
     del first
     record(graphs, 2)
     assert last_pool() is None
+
+
+def test_graphs_of_one_stream_are_destroyed_only_together(graphs):
+    """Destroying one would free the cuBLAS workspace of the others."""
+    first, second = record(graphs, 4), record(graphs, 2)
+    dropped = weakref.ref(first.graph)
+    torch.cuda.graph.reset_mock()  # which holds its arguments
+    del first
+    gc.collect()
+    assert dropped()
+    del second
+    gc.collect()
+    assert not dropped()
+    streams = torch.cuda.Stream.call_count
+    record(graphs, 2)
+    assert torch.cuda.Stream.call_count == streams + 1
 
 
 def test_smaller_graphs_write_into_the_result_of_a_larger(graphs):

@@ -52,7 +52,9 @@ def test_the_estimate_is_what_is_held(tmp_path, settings, dtype, tied, layer_bit
     spec = read_spec(Checkpoint.open(str(tmp_path)))
     precision = choose_precision(EngineConfig(dtype=dtype, device="cpu"), spec)
     ops = CountingOps(precision.numerics)
-    table = load(tmp_path, ops, dummy=True).decoder.embed.table
+    table = load(tmp_path, ops, dummy=True).decoder.vocabulary.table
+    assert (table is None) == tied
     estimate = weights_bytes(spec, describe_cpu(precision, 1, 0))
-    assert estimate == pytest.approx(ops.bytes_by_role.total() + table.nbytes, rel=0.02)
+    held = ops.bytes_by_role.total() + (0 if tied else table.nbytes)
+    assert estimate == pytest.approx(held, rel=0.02)
     assert 8 * ops.bytes_by_role["decoder"] / LAYER_WEIGHTS == pytest.approx(layer_bits, abs=0.1)

@@ -14,6 +14,9 @@ from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.protocol import BLOCK_SIZE
 from vergence.engine.specs import read_spec
 from vergence.frontend import AsyncEngine, SamplingParams, VergenceError
+from vergence.kernels.cpu import CpuOps
+from vergence.workers.hardware.buckets import decode_shapes, mixed_shapes
+from vergence.workers.hardware.devices import Cpu
 
 FRAME_RATE = 7
 MIN_PATCHES = 128  # in an item of the wide image, in any family
@@ -89,6 +92,29 @@ async def test_chunked_cached_and_preempted(tiny, name):
     assert prompt[cached - 1] == prompt[cached] == reference.image_token_id
     assert stats.preemptions > 0
     assert limits.step_patches < MIN_PATCHES  # so the encoder ran in pieces
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("name", ["qwen3_vl", "cogvlm2"])
+async def test_mixed_steps_padded_as_for_a_gpu_s_graphs(tiny, name, monkeypatch):
+    replayed = set()
+
+    def record(ops, forward):
+        return lambda: replayed.add(len(result := forward())) or result
+
+    def as_on_a_gpu(cpu, limits):
+        return decode_shapes(limits) + mixed_shapes(limits, rank_weights=1)
+
+    monkeypatch.setattr(CpuOps, "record", record)
+    monkeypatch.setattr(Cpu, "recorded_shapes", as_on_a_gpu)
+    reference = (CogVLM2Reference if name == "cogvlm2" else Reference)(folder := tiny(name))
+    cases = [case._replace(max_tokens=12) for case in cases_for(name, reference)]
+    async with AsyncEngine(folder, dtype="float32", max_num_batched_tokens=70) as engine:
+        answers = await asyncio.gather(*(case.run(engine) for case in cases))
+    for case, answer in zip(cases, answers, strict=True):
+        expected = reference.logprobs(case.inputs, answer.token_ids)
+        assert_greedy_equal(answer, expected, TINY_TOLERANCE)
+    assert replayed & {32, 64, 70}
 
 
 @pytest.mark.usefixtures("in_process")

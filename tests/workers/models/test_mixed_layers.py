@@ -131,7 +131,7 @@ def test_the_plan_equals_the_bytes_held(reference, spec, numerics, rank, ranks):
     decoder = load_network(checkpoint, spec, ops, ranks=Ranks(rank, ranks)).decoder
     decoder.allocate_cache(blocks=1, rows=1)
     device = replace(DEVICE, numerics=numerics)
-    held = ops.weights_bytes + decoder.embed.table.nbytes
+    held = ops.weights_bytes + decoder.vocabulary.table.nbytes
     assert weights_bytes(spec, device, rank, ranks) == held
     assert kv_bytes_per_token(spec, device, rank, ranks) * BLOCK_SIZE == ops.cache_bytes
 

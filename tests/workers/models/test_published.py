@@ -92,8 +92,6 @@ def test_plan_gets_the_size_right(model, capsys):
         return 0.5 + 2.5 / 128 if is_packed else 2  # a scale and a zero for each group of 128
 
     stored = sum(math.prod(shape) * bytes_per_value(name, shape) for name, shape in shapes.items())
-    if not any(name.endswith(("lm_head.weight", "output.weight")) for name in shapes):
-        stored += 2 * max(map(math.prod, shapes.values()))  # a tied head is a packed copy
     assert plan["weights_bytes"] == pytest.approx(stored, rel=0.02)
     keys = [shape[0] for name, shape in shapes.items() if re.search(r"model.*k_proj.weight", name)]
     if keys:

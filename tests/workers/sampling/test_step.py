@@ -1,12 +1,14 @@
 """Verifying draft tokens gives the same result as sampling one at a time, faults included."""
 
-import numpy as np
 import pytest
 import torch
 from llguidance import LLMatcher
 
 from support.tiny import tiny_tokenizer
 from vergence.engine.protocol import Chunk, Limits, NewRow, Sampling, Shared, Vocabulary
+from vergence.kernels.cpu import CpuOps
+from vergence.kernels.formats import CPU_FLOAT32
+from vergence.workers.models.positions import Positions
 from vergence.workers.ranks import Ranks
 from vergence.workers.rows import RowTable
 from vergence.workers.sampling.grammar import Grammars
@@ -18,20 +20,21 @@ X, Y, Z, END = TOKENIZER.convert_tokens_to_ids(["x", "y", "z", "<|im_end|>"])
 UNNAMED = len(TOKENIZER) + 5  # the model has a logit for it, but the tokenizer lacks it
 GRAMMARS = Grammars(Vocabulary(TOKENIZER.backend_tokenizer.to_str(), [END]), UNNAMED + 1)
 NAN = None
+OPS = CpuOps(CPU_FLOAT32, 1)
 
 
 def steps(*drafts_and_favourites, regex=None):
     """Each step's tokens or fault. A step is its draft, and the argmax of each row of logits."""
     table = RowTable(LIMITS, torch.device("cpu"))
     grammar = regex and GRAMMARS.start(Shared(LLMatcher.grammar_from_regex(regex)), [])
-    table.assign(NewRow(0, [Z], 1, [], Sampling(max_tokens=20)), np.arange(21)[None], grammar)
+    table.assign(NewRow(0, [Z], 1, [], Sampling(max_tokens=20)), Positions(), grammar)
     for draft, favourites in drafts_and_favourites:
         chunk = Chunk(0, table[0].length - 1, table[0].length, draft=draft)
         table.expand_drafts([chunk])
         logits = torch.zeros(len(favourites), UNNAMED + 1)
         for row, token in zip(logits, favourites, strict=True):
             row[token or 0] = torch.nan if token is NAN else 1
-        (result,) = SamplingStep(logits, [chunk], table, GRAMMARS, Ranks()).result().samples
+        (result,) = SamplingStep(logits, [chunk], table, GRAMMARS, OPS, Ranks()).result().samples
         yield result if isinstance(result, str) else [sample.token for sample in result]
 
 
@@ -63,11 +66,11 @@ def test_a_batch_gives_each_row_its_own_masks():
     for row, (regex, prompt, _) in enumerate(cases):
         grammar = regex and GRAMMARS.start(Shared(LLMatcher.grammar_from_regex(regex)), [])
         new = NewRow(row, prompt, len(prompt), [], Sampling(max_tokens=20))
-        table.assign(new, np.arange(22)[None], grammar)
+        table.assign(new, Positions(), grammar)
     chunks = [Chunk(row, 0, 1, draft=draft) for row, (*_, draft) in enumerate(cases)]
     logits = torch.zeros(len(table.expand_drafts(chunks)), UNNAMED + 1)
     logits[:, UNNAMED] = 1
-    *results, invalid = SamplingStep(logits, chunks, table, GRAMMARS, Ranks()).result().samples
+    *results, invalid = SamplingStep(logits, chunks, table, GRAMMARS, OPS, Ranks()).result().samples
     assert [[each.token for each in result] for result in results] == [[], [X, Y], [UNNAMED], [Y]]
     assert invalid == "grammar"
 
@@ -79,7 +82,7 @@ def test_rows_with_slow_masks_or_bans_are_reported(monkeypatch, threshold_s, rep
     kinds = [(None, 0), (GRAMMARS.start(Shared('start: "x"'), []), 0), (None, 1)]
     for row, (grammar, ngram_size) in enumerate(kinds):
         sampling = Sampling(max_tokens=1, no_repeat_ngram_size=ngram_size)
-        table.assign(NewRow(row, [Z], 1, [], sampling), np.arange(2)[None], grammar)
+        table.assign(NewRow(row, [Z], 1, [], sampling), Positions(), grammar)
     chunks, logits = [Chunk(row, 0, 1) for row in range(3)], torch.zeros(3, UNNAMED + 1)
-    result = SamplingStep(logits, chunks, table, GRAMMARS, Ranks()).result()
+    result = SamplingStep(logits, chunks, table, GRAMMARS, OPS, Ranks()).result()
     assert list(result.slow_rows) == reported

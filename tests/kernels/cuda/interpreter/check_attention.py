@@ -139,3 +139,20 @@ def test_blocks_beyond_32_bit_offsets(backends, tmp_path, int8_kv):
         results.append(kernels.paged_attention(rotated, cache, batch))
     assert far[:, -1].any()
     assert torch.equal(*results)
+
+
+def test_an_int8_cache_in_float16_beside_a_sink_at_32k_tokens(backends):
+    results, length = [], 32768
+    for ops in (backends(int8_kv=True)[0], backends(dtype=torch.float32, int8_kv=True)[1]):
+        random = RandomInputs(backends()[0])
+        tables = random.block_tables(1, length)
+        q, k, v = random.heads(length, 1, 1, 16)
+        v += 1
+        random.add_sink(q, k, v, random.indices([0]))
+        q[..., -1] *= 1.3
+        cache, (q, k, v) = ops.allocate_cache(2048, 16, 1, 16), (x.to(ops.dtype) for x in (q, k, v))
+        slots, still = random.batch(tables, [range(length)]).slots, torch.zeros(length, 8)
+        ops.rope_and_cache(q, k, v, still + 1, still, cache, slots)
+        last = random.batch(tables, [range(length - 2, length)])
+        results.append(ops.paged_attention(q[-2:], cache, last).float())
+    torch.testing.assert_close(*results, rtol=0.01, atol=0)
