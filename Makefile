@@ -10,7 +10,7 @@ serve: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
 
-test-all: test
+test-all: test .venv/oldest-triton
 	$(BIN)/pytest -m "slow and not all_cores" --numprocesses 2 --dist loadfile $(ARGS)
 	$(BIN)/pytest -m "slow and all_cores" $(ARGS) || test $$? = 5  # 5: ARGS selects none
 
@@ -34,6 +34,10 @@ gpu-check: .venv/.installed
 .venv/layout/vergence: | $(BIN)/pip
 	mkdir -p $@
 	ln -s $(addprefix ../../../,bench engine frontend kernels workers) $@
+
+# The GPU kernels are compiled with the oldest supported Triton too.
+.venv/oldest-triton: | $(BIN)/pip
+	$(BIN)/pip install --no-deps --target $@ 'triton==3.6.*'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

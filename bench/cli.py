@@ -142,6 +142,14 @@ def _overhead(parser: Parser, words: list[str], _: list[str]) -> bool:
     return overhead.run()
 
 
+def _host(parser: Parser, words: list[str], _: list[str]) -> bool:
+    """The host's time and launches for a step on a GPU, measured without one"""
+    parser.parse_strictly(words)
+    from .speed import host
+
+    return host.run()
+
+
 class _ListHelpFormatter(RawDescriptionHelpFormatter, HelpFormatter):
     """Keeps the line breaks in the lists of benchmarks and workloads."""
 
@@ -176,4 +184,5 @@ BENCHMARKS = {
     "grammar": _grammar,
     "kernels": _kernels,
     "overhead": _overhead,
+    "host": _host,
 }

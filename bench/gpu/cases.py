@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...kernels.checks.random_inputs import RandomInputs, Scheme
-from ...kernels.cuda import CudaOps
+from ...kernels.cuda import CudaOps, GpuInfo
 from ...kernels.cuda.activation import activate
-from ...kernels.formats import BLOCK_SIZE
+from ...kernels.formats import BLOCK_SIZE, FloatDtype, Numerics
 from ...kernels.ops import LinearSpec
 from ...kernels.reference import ReferenceOps
+from ...kernels.sampling import Draw, DrawSettings
+from .interpreter import HOPPER, is_interpreted
 
 AWQ = Scheme(4, 128, zeros=True)
 WINDOW = 64
@@ -32,6 +34,7 @@ class Sizes(NamedTuple):
     decode_batches: tuple[tuple[int, int], ...]  # (sequences, context length)
     batches: tuple[int, ...]  # rows in a matmul
     cold_bytes: int  # the memory to cycle through, to defeat the L2 cache
+    vocabulary: int
 
 
 QWEN_7B = Sizes(
@@ -41,10 +44,13 @@ QWEN_7B = Sizes(
     vision_heads=(16, 16, 80),
     tokens=4096,
     decode_batches=((4, 16384), (64, 2048), (256, 1024)),
-    batches=(1, 16, 64, 4096),
+    batches=(1, 16, 64, 256, 4096),
     cold_bytes=256 << 20,
+    vocabulary=152_064,
 )
-TINY = Sizes(128, 128, (2, 1, 16), (1, 1, 16), 128, ((2, 32),), (1, 17), cold_bytes=0)
+TINY = Sizes(
+    128, 128, (2, 1, 16), (1, 1, 16), 128, ((2, 32),), (1, 17), cold_bytes=0, vocabulary=320
+)
 
 
 class Case(NamedTuple):
@@ -55,6 +61,23 @@ class Case(NamedTuple):
     flops: int = 0  # for compute-bound work
     bandwidth_target: float | None = None  # on an H100, as a share of the measured ceiling
     speed_target: float | None = None  # and as a multiple of PyTorch's speed
+    capturable: bool = True  # if not, its time includes the host's
+
+
+def open_card() -> tuple[Callable[..., CudaOps], Sizes]:
+    """A maker of back ends for the first GPU, or for the interpreter, and the sizes to run."""
+    device = torch.device("cpu") if is_interpreted() else torch.device("cuda", 0)
+    gpu = GpuInfo(*HOPPER) if is_interpreted() else GpuInfo.of(device)
+    usual = "float16" if is_interpreted() or gpu.capability < 80 else "bfloat16"
+
+    def make_ops(dtype: FloatDtype = usual, int8_kv: bool = False) -> CudaOps:
+        return CudaOps(Numerics.unquantized(dtype).with_int8_kv(int8_kv), device, gpu)
+
+    return make_ops, TINY if is_interpreted() else QWEN_7B
+
+
+def fp8_scheme(group: int) -> Scheme:
+    return Scheme(8, group, fp8=True, fp8_activations=True)
 
 
 def cases(ops: CudaOps, int8_kv_ops: CudaOps, sizes: Sizes) -> Iterator[Case]:
@@ -65,10 +88,16 @@ def cases(ops: CudaOps, int8_kv_ops: CudaOps, sizes: Sizes) -> Iterator[Case]:
     yield _vision(ops, sizes, sizes.tokens)
     yield _vision(ops, sizes, WINDOW)
     for outputs, inputs in ((2 * sizes.mlp_width, sizes.width), (sizes.width, sizes.mlp_width)):
-        yield from _matmuls(ops, sizes, outputs, inputs, AWQ)
-    w8a8 = Scheme(8, sizes.width, int8_activations=True)
-    yield from _matmuls(ops, sizes, 2 * sizes.mlp_width, sizes.width, w8a8)
+        yield from _matmuls(ops, sizes, "W4A16", outputs, inputs, AWQ)
+    for name, scheme in {
+        "W8A8": Scheme(8, sizes.width, int8_activations=True),
+        "FP8": fp8_scheme(sizes.width),
+        "FP8 in blocks": fp8_scheme(128),
+    }.items():
+        yield from _matmuls(ops, sizes, name, 2 * sizes.mlp_width, sizes.width, scheme)
     yield from _elementwise(ops, sizes)
+    for rows in sizes.batches[:-1:2]:
+        yield _sampler(ops, sizes, rows)
 
 
 def _copies(sizes: Sizes, bytes_each: int) -> range:
@@ -138,13 +167,12 @@ def _vision(ops: CudaOps, sizes: Sizes, run: int) -> Case:
 
 
 def _matmuls(
-    ops: CudaOps, sizes: Sizes, outputs: int, inputs: int, scheme: Scheme
+    ops: CudaOps, sizes: Sizes, name: str, outputs: int, inputs: int, scheme: Scheme
 ) -> Iterator[Case]:
     random, stored_bytes = RandomInputs(ops), outputs * inputs * scheme.bits // 8
     spec = LinearSpec(random.matrix(outputs, inputs, scheme), None, "decoder")
     layers = [ops.pack_linear(spec) for _ in _copies(sizes, stored_bytes)]
     floats = [random.normal(outputs, inputs) for _ in _copies(sizes, 2 * outputs * inputs)]
-    name = "W8A8" if scheme.int8_activations else "W4A16"
     for rows in sizes.batches:
         x, decodes = random.normal(rows, inputs), rows <= 16
         baselines: list[Calls] = [[partial(F.linear, x, weight) for weight in floats]]
@@ -187,4 +215,21 @@ def _elementwise(ops: CudaOps, sizes: Sizes) -> Iterator[Case]:
         [partial(ops.rope_and_cache, *inputs)],
         [[partial(ReferenceOps(ops.numerics, ops.device).rope_and_cache, *inputs)]],
         bytes_moved=2 * (q.nbytes + k.nbytes + v.nbytes),
+    )
+
+
+def _sampler(ops: CudaOps, sizes: Sizes, rows: int) -> Case:
+    random = RandomInputs(ops)
+    logits = 4 * random.normal(rows, sizes.vocabulary).float()
+    history = random.indices([*range(sizes.tokens // 4)])
+    settings = DrawSettings(
+        history=history, prompt_length=1, temperature=1.0, top_p=0.9, repetition=1.05
+    )
+    draws = [Draw(settings, row, len(history), 0.5) for row in range(rows)]
+    return Case(
+        f"top-p with a penalty, {rows}",
+        [lambda: ops.sample(logits.clone(), draws, None)],
+        [[lambda: logits.softmax(-1).sort().values.cumsum(-1)]],
+        bytes_moved=3 * logits.nbytes,  # the copy is counted too
+        capturable=False,
     )

@@ -3,13 +3,14 @@
 from .. import sampling
 from .untyped_triton import tl, triton
 
+FIELDS = tl.constexpr(sampling.FIELDS)  # a constexpr is part of the key of Triton's cache
 SUPPRESSED = tl.constexpr(sampling.SUPPRESSED)
 TOKENS = tl.constexpr(1024)  # of the history or of a list, at a time
 
 
 @triton.constexpr_function
 def column_of(name: str) -> int:
-    return sampling.FIELDS.index(name)
+    return list(FIELDS.value).index(name)
 
 
 @triton.jit

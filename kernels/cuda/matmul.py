@@ -31,6 +31,7 @@ TILES: dict[Arch, list[Tiles]] = {
 # With more rows, it is faster to dequantize the whole matrix and call cuBLAS.
 MAX_FUSED_DEQUANT_ROWS: dict[Arch, int] = {"scalar": 16, "ampere": 256, "hopper": 512}
 MAX_FUSED_FP8_ROWS = 128  # with more, cuBLAS multiplies FP8 codes that have no block scales
+MAX_BLOCK_SCALED_ROWS = 64  # in a tile: with more, each block's sums and scales would spill
 MAX_SPLITS = 8
 MIN_SLABS_PER_SPLIT = 4
 # Small tiles need several programs on each SM, to keep enough loads in flight.
@@ -67,6 +68,8 @@ class QuantizedMatmul:
                 tiles = self._tiles[0]._replace(stages=1)
         elif isinstance(matrix, Fp8Matrix):
             codes, scales, bits, fp8, group = matrix.codes, matrix.scales, 8, True, matrix.group
+            if len(scales) > 1 and tiles.rows > MAX_BLOCK_SCALED_ROWS:
+                tiles = self._tiles[-2]
         else:
             assert isinstance(matrix, Int8Matrix)
             codes, scales, bits, fp8, group = matrix.codes, matrix.scales, 8, False, inputs

@@ -31,7 +31,7 @@ PREFILL_TILES: dict[Arch, Tiles] = {
     "hopper": Tiles(128, 64, warps=8, stages=5),
 }
 # Converting int8 keys takes more registers than Ampere's usual tile leaves free.
-INT8_PREFILL_TILES = PREFILL_TILES | {"ampere": Tiles(64, 32, warps=4, stages=3)}
+INT8_PREFILL_TILES = PREFILL_TILES | {"ampere": Tiles(64, 32, warps=8, stages=3)}
 DECODE_TILES: dict[Arch, Tiles] = {  # their rows grow to hold a group of heads
     "scalar": Tiles(1, 32, warps=4, stages=1),
     "ampere": Tiles(16, 64, warps=4, stages=3),

@@ -86,7 +86,7 @@ def _find_maxima(logits: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
     """The first of the largest logits, its value, and a value that STRIPES logits reach."""
     lanes = tl.arange(0, TILE)
     best, where = tl.full((TILE,), float("-inf"), tl.float32), tl.zeros((TILE,), tl.int32)
-    for start in tl.range(0, SIZE, TILE, loop_unroll_factor=4):
+    for start in tl.range(0, SIZE, TILE, loop_unroll_factor=2):
         x = tl.load(logits + start + lanes, start + lanes < SIZE, float("-inf"))
         best, where = tl.maximum(best, x), tl.where(x > best, start + lanes, where)
     top, stripes = tl.max(best), tl.max(tl.reshape(best, (STRIPES, TILE // STRIPES)), 1)

@@ -12,7 +12,6 @@ from ..hardware.transfer import upload
 from .token_rules import DeviceRules
 
 GREEDY_BELOW = 1e-5  # temperatures under this would overflow the logits
-MAX_TOP_K = 2**31 - 1
 SECONDS_PER_COMPARISON = 1e-9  # of two tokens, on a CPU
 
 
@@ -26,7 +25,7 @@ def draw_settings(
         history=history,
         prompt_length=prompt_length,
         temperature=sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
-        top_k=min(sampling.top_k, MAX_TOP_K),
+        top_k=sampling.top_k,
         top_p=sampling.top_p,
         min_p=sampling.min_p,
         repetition=sampling.repetition_penalty,

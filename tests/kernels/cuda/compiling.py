@@ -108,6 +108,7 @@ def describe(kernel, ptxas_log):
     return {
         "serialized": "instructions are serialized" in ptxas_log,
         "name": kernel.name,
+        "triton": triton.__version__,
         "shared_bytes": kernel.metadata.shared,
         "stages": kernel.metadata.num_stages,
         "registers": registers,

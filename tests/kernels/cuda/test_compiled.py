@@ -1,6 +1,7 @@
 """Compiles the kernels with their real launch arguments, and inspects the result."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -11,43 +12,52 @@ import torch
 
 pytest.importorskip("triton")
 
-from vergence.kernels.cuda.rounding import magic_number_ptx
+from support.prerequisites import require
+from vergence.kernels.cuda.rounding import fp8_decoding_factor, fp8_fields_ptx, magic_number_ptx
 
 CACHE = Path(__file__).parents[3] / "build" / "triton-cache"  # kept between runs
-SHARED_BYTES = {"sm_75": 64 * 1024, "sm_80": 99 * 1024, "sm_90": 227 * 1024}
+OLDEST_TRITON = Path(sys.prefix, "oldest-triton")  # `make test-all` installs it
+SHARED_KIB = {"sm_75": 64, "sm_80": 99, "sm_86": 99, "sm_89": 99, "sm_90": 227}
 MATMULS = {"_attention", "_prefill", "_decode", "_matmul"}
-OTHERS = {"_prepare", "_rope", "_rope_and_cache", "_merge", "_activate", "_dequantize"}
+STREAMING = {"_prepare", "_rope", "_rope_and_cache", "_activate", "_dequantize"}
+OTHERS = {"_merge", "_sample"}
 
 
-@pytest.fixture(scope="module")
-def compilers(tmp_path_factory):
-    """One process for each target, side by side, and the file that it writes."""
-    folder, script = tmp_path_factory.mktemp("triton"), Path(__file__).with_name("compiling.py")
-    started = {}
-    for target in SHARED_BYTES:
-        with (folder / target).open("w") as report:
-            command = [sys.executable, script, target, CACHE / target]
-            started[target] = subprocess.Popen(command, stdout=report)
-    yield {target: (process, folder / target) for target, process in started.items()}
-    for process in started.values():
-        process.kill()
-        process.wait()
+def compile_for(target, oldest):
+    require(OLDEST_TRITON.is_dir() or not oldest, "the oldest supported Triton: `make test-all`")
+    script, cache = Path(__file__).with_name("compiling.py"), CACHE / f"{target}-{oldest}"
+    environment = os.environ | ({"PYTHONPATH": str(OLDEST_TRITON)} if oldest else {})
+    report = subprocess.check_output([sys.executable, script, target, cache], env=environment)
+    return [json.loads(line) for line in report.splitlines()]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", SHARED_BYTES)
-def test_every_kernel_compiles_without_spills_and_fits_shared_memory(compilers, target):
-    process, report = compilers[target]
-    assert process.wait() == 0
-    kernels = [json.loads(line) for line in report.read_text().splitlines()]
-    assert {kernel["name"] for kernel in kernels} == MATMULS | OTHERS
+@pytest.mark.parametrize(
+    ("target", "oldest"),
+    [
+        *((target, False) for target in SHARED_KIB),
+        ("sm_75", True),
+        ("sm_80", True),
+        ("sm_90", True),
+    ],
+)
+def test_every_kernel_compiles_without_spills_and_fits_shared_memory(target, oldest):
+    kernels, names = compile_for(target, oldest), MATMULS | STREAMING | OTHERS
+    if target not in ("sm_86", "sm_89"):
+        assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
-        assert kernel["shared_bytes"] <= SHARED_BYTES[target], kernel
+        assert kernel["triton"].startswith("3.6") or not oldest
+        assert kernel["shared_bytes"] <= 1024 * SHARED_KIB[target], kernel
         assert kernel["spilled_bytes"] == 0, kernel
         assert not kernel["serialized"], kernel
         if target != "sm_75" and kernel["name"] in MATMULS:
             assert kernel["tensor_cores"], kernel
             assert kernel["async_copies"] or kernel["stages"] == 1, kernel
+        if kernel["name"] in STREAMING:  # at an MLP width of 3,420 too
+            assert 16 in kernel["load_bytes"], kernel
+            assert max(kernel["store_bytes"]) >= 8, kernel
+        if kernel["name"] == "_matmul" and "fp8=True" in kernel["trial"]:
+            assert kernel["fp8_tensor_cores"] == (target in ("sm_89", "sm_90")), kernel
 
 
 def run_ptx(text, words):
@@ -70,3 +80,18 @@ def test_the_inline_assembly_equals_the_interpreter_s_version(shift, mask, base)
     assert torch.equal(
         run_ptx(magic_number_ptx(shift, mask, base), words), words >> shift & mask ^ base
     )
+
+
+@pytest.mark.parametrize("shift", [0, 8])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_inline_assembly_decodes_fp8(shift, dtype):
+    text = fp8_fields_ptx(shift, 1 if dtype == torch.float16 else 4)
+    pattern = r"shl\.b32 t, \$1, (\d+); and\.b32 s, t, (\d+); shr\.b32 t, t, (\d+); "
+    pattern += r"lop3\.b32 \$0, t, (\d+), s, 0xea;"  # (a & b) | c
+    left, signs, right, fields = map(int, re.search(pattern, text).groups())
+    words = torch.randperm(2**16).short()
+    moved = words.view(torch.int32).long() << left & 0xFFFFFFFF
+    decoded = (moved >> right & fields | moved & signs).int().view(dtype).double()
+    expected = (words >> shift).to(torch.uint8).view(torch.float8_e4m3fn).double()
+    numbers = expected.isfinite()
+    assert torch.equal(decoded[numbers] * fp8_decoding_factor(dtype), expected[numbers])

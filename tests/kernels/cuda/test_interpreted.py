@@ -1,7 +1,9 @@
 """Triton reads TRITON_INTERPRET once, so whatever is interpreted runs in a process of its own."""
 
 import asyncio
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -56,16 +58,41 @@ async def test_the_engine_on_the_kernels_equals_transformers(tiny_vlm, monkeypat
         assert_greedy_equal(answer, expected, 1e-4)
 
 
+def gpu_check(tmp_path, *arguments, script=GPU_CHECK):
+    result = python(script, "--interpret", "--json", tmp_path / "out.json", *arguments)
+    return result, json.loads((tmp_path / "out.json").read_text())
+
+
 @pytest.mark.slow
-def test_gpu_check_on_the_interpreter():
-    report = interpreted(GPU_CHECK, "--interpret")
-    for line in (
-        "decode attention, 2 x 32, int8",
-        "W4A16, 1 x",
-        "Decoding 2 at once",
-        "has passed",
-    ):
-        assert line in report
+@pytest.mark.all_cores
+def test_gpu_check_on_the_interpreter(tmp_path):
+    result, summary = gpu_check(tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = {(part["name"], row["name"]): row for part in summary["parts"] for row in part["rows"]}
+    assert rows["answers qwen2_vl", "qwen2_vl auto: logprobs equal transformers', after a restart"]
+    assert rows["speed", "decode attention, 2 x 32, int8"]["of_bandwidth"] > 0
+    assert rows["traffic fp8", "Photos"]["times_transformers"] > 0
+
+
+@pytest.mark.slow
+def test_gpu_check_fails_if_a_kernel_falls_back(tmp_path):
+    """In a bare copy, whose sampler is broken. The answers are still right."""
+    for name in ("bench", "engine", "frontend", "kernels", "workers"):
+        shutil.copytree(GPU_CHECK.parents[1] / name, tmp_path / name)
+    sampler = tmp_path / "kernels/cuda/sampler.py"
+    sampler.write_text(sampler.read_text().replace("top_p * mass", "mass"))
+    script = tmp_path / "bench/gpu_check.py"
+    result, summary = gpu_check(tmp_path, "--only", "answers internvl", script=script)
+    assert result.returncode == 1
+    (failure,) = summary["parts"][0]["failures"]
+    assert "SampleTrial" in failure
+
+
+@pytest.mark.slow
+def test_gpu_check_fails_if_a_part_cannot_finish(tmp_path):
+    result, summary = gpu_check(tmp_path, "--only", "speed", "--deadline", "0")
+    assert (result.returncode, summary["passed"]) == (1, False)
+    assert "speed: did not finish" in result.stdout
 
 
 @pytest.mark.slow
