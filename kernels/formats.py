@@ -18,7 +18,7 @@ KV_SCALE_BYTES = 4  # an int8 KV cache has a float32 scale for each head of each
 CODES_GROUP_BYTES = 4  # a group's scale and zero point
 FP8_BLOCK = 128  # inputs that share a scale in an FP8 layer, unless a whole row does
 # Per weight, at usual widths: the groups' scales, and each row's scale, bias and outlier weights.
-ROTATED_OVERHEAD_BYTES = 0.05
+ROTATED_OVERHEAD_BYTES = 0.04
 # The C kernels quantize activations by the same groups as the weights, so they split longer ones.
 MAX_C_CODES_GROUP = 128
 

@@ -91,7 +91,8 @@ class _Check:
         self._report.check(f"{self._name}: an answer follows its grammar", follows, answer.text)
 
     async def _answer(self, case: Case, **fields: Any) -> Answer:
-        params = SamplingParams(**{"max_tokens": self._tokens} | fields)
+        fields.setdefault("max_tokens", self._tokens)
+        params = SamplingParams(**fields)
         async with self._engine.open_chat(turn(*case), params) as generation:
             (answer,) = await generation.collect()
         return answer

@@ -28,7 +28,7 @@ def run(report: Report) -> None:
         found = preflight(EngineConfig(model=folder, device="cuda"))
         prompts = PromptFormat(found.config, found.checkpoint, found.spec)
     text, config = [1] * (TEMPLATE_TOKENS + len(QUESTION)), twin.model.config
-    placeholders = [config.image_token_id] * (prompts.image_tokens(*TRAFFIC.photo) - 2)
+    placeholders = [config.image_token_id] * prompts.image_tokens(*TRAFFIC.photo)
     prompt = [config.vision_start_token_id, *placeholders, config.vision_end_token_id, *text]
 
     def seconds(photos: int, tokens: int) -> float:

@@ -26,7 +26,9 @@ class MetaGpu(FakeCuda):
     @contextmanager
     def installed(self) -> Iterator[None]:
         """It replaces functions of the whole process, so other threads must not use PyTorch."""
-        collectives = {name: partial(self._collective, name) for name in COLLECTIVES}
+        collectives: dict[str, Any] = {
+            name: partial(self._collective, name) for name in COLLECTIVES
+        }
         with ExitStack() as stack:
             for context in (
                 patch.multiple(torch.cuda, **self.functions()),

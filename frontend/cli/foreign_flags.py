@@ -284,7 +284,7 @@ ALIAS_NOTICES = {
 UNSUPPORTED_VALUE_HINTS = {
     "kv_cache_dtype": "auto follows --dtype, and int8 is as small as fp8",
     "quant_policy": "There is no 4-bit or fp8 KV cache",
-    "quantization": "On a GPU, use fp8, or a checkpoint that is already in one of these formats",
+    "quantization": "On a GPU, serve a checkpoint that is already in such a format, or use fp8",
     "load_format": "Weights are read from safetensors or .bin files",
     "generation_config": "Put your generation_config.json in the model's folder",
 }

@@ -77,5 +77,5 @@ class LinearKernels:
         # The scales are left to the epilogue. PyTorch's row-wise scaling is slower, is missing on
         # some cards, and before 2.12 ignores the stream on sm_89. bfloat16 has the range for this.
         one = self._one
-        sums = torch._scaled_mm(x, matrix.codes.T, one, one, out_dtype=torch.bfloat16)
+        sums = torch.ops.aten._scaled_mm(x, matrix.codes.T, one, one, out_dtype=torch.bfloat16)
         return rescale(sums, x_scales, matrix.scales, layer, self._dtype, residual)

@@ -13,7 +13,7 @@ class GpuProgress:
     def __init__(self, gpu: int, report: Callable[[], None]) -> None:
         self._gpu = gpu
         self._report = report
-        self._marks: deque[torch.cuda.Event] = deque()
+        self._marks: deque[torch.Event] = deque()
 
     def mark(self) -> None:
         """Reports the work queued so far: at once if it has finished, or else once it has."""

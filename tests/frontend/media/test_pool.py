@@ -59,7 +59,7 @@ async def test_a_second_crash_fails_only_its_own_job(pool):
     job, process = await frozen_in_a_job(pool)
     queued = asyncio.create_task(pool.run(QUICK_JOB))
     process.kill()
-    while process.is_running() or not pool._processes[0].ready:  # noqa: ASYNC110
+    while process.is_running() or not (processes() and pool._processes[0].ready):  # noqa: ASYNC110
         await asyncio.sleep(0.001)
     (await frozen_once_busy()).kill()
     with pytest.raises(InvalidImage, match="decoder 99 was killed"):

@@ -16,10 +16,10 @@ def install(folder):
     if (folder / "broken").exists():
         os.abort()
 
+    from vergence.workers.forward import ForwardPass
     from vergence.workers.layers.attention import PagedAttention
-    from vergence.workers.runner import Runner
 
-    forward, attend = Runner._forward, PagedAttention.__call__
+    forward, attend = ForwardPass.__call__, PagedAttention.__call__
 
     def pause(name):
         if (folder / name).exists():
@@ -43,7 +43,7 @@ def install(folder):
         pause("layer-delay")
         return attend(*arguments)
 
-    Runner._forward, PagedAttention.__call__ = faulty_forward, slow_attend
+    ForwardPass.__call__, PagedAttention.__call__ = faulty_forward, slow_attend
 
 
 if "vergence.workers.main" in sys.orig_argv:

@@ -17,13 +17,13 @@ CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "dtype": "float32",
     "vocab_size": 2048,
-    "hidden_size": 1024,
+    "hidden_size": 2048,
     "intermediate_size": 2048,
     "num_hidden_layers": 1,
-    "num_attention_heads": 8,
+    "num_attention_heads": 16,
     "max_position_embeddings": 512,
 }
-LAYER_WEIGHTS = 1024 * (4 * 1024 + 3 * 2048)
+LAYER_WEIGHTS = 7 * 2048 * 2048
 
 
 class CountingOps(CpuOps):
@@ -40,8 +40,8 @@ class CountingOps(CpuOps):
 @pytest.mark.parametrize(
     ("settings", "dtype", "tied", "layer_bits"),
     [
-        (None, "auto", True, 8.5),
-        (None, "float32", False, 32.1),
+        (None, "auto", True, 8.4),
+        (None, "float32", False, 32),
         (SCHEMES["awq"].settings() | {"group_size": 128}, "auto", True, 4.3),
         (SCHEMES["gptq"].settings(), "float32", False, 5.1),
         (SCHEMES["w8a8"].settings(), "float32", True, 8.3),
