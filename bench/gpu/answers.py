@@ -24,7 +24,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_gb": 0.01}
 # Of the logprobs' mean error. A test checks that another image moves them by more.
-TOLERANCES = {"float32": 1e-3, "float16": 0.05, "auto": 0.1, "fp8": 0.25}
+TOLERANCES = {"float32": 1e-3, "float16": 0.05, "auto": 0.05, "fp8": 0.25}
 REGEX = "[a-c]{2}-[0-9]"
 
 Case = tuple[str, list[Image.Image]]

@@ -19,6 +19,7 @@ from vergence.kernels.formats import CPU_FLOAT32
 from vergence.kernels.select import select_ops
 from vergence.workers.models import load_network
 from vergence.workers.ranks import Ranks
+from vergence.workers.rows import StepShape
 from vergence.workers.runner import Runner
 
 SEEDS = int(os.environ.get("VERGENCE_SIMULATION_SEEDS", "400"))
@@ -71,7 +72,8 @@ class TinyModel:
 
     def worker(self, limits):
         sizes = sorted({1, limits.step_sequences})  # so that most decode steps are padded
-        runner = Runner(self.network, self.spec, self.ops, Ranks(), limits, None, sizes)
+        shapes = [StepShape(size, size) for size in sizes]
+        runner = Runner(self.network, self.spec, self.ops, Ranks(), limits, None, shapes)
         runner.step = lambda plan: runner.launch(plan).result()
         return runner
 
