@@ -117,6 +117,19 @@ def _accuracy(parser: Parser, words: list[str], _: list[str]) -> bool:
     return accuracy.run(arguments.model)
 
 
+def _reading(parser: Parser, words: list[str], _: list[str]) -> bool:
+    """How well the fast default reads real PDFs, beside the exact mode"""
+    from .pages import DOCUMENT_MODEL
+    from .quality import reading
+
+    parser.add_argument("files", nargs="+", metavar="FILE", help="A PDF, or FILE#page=1-3")
+    _add_model(parser, DOCUMENT_MODEL)
+    parser.add_argument("--kv-cache-dtype", default="auto", metavar="NAME", help="Of the default")
+    parser.add_argument("--save", type=Path, metavar="DIR", help="Keep the transcriptions here")
+    a = parser.parse_strictly(words)
+    return reading.run(a.model, a.files, a.kv_cache_dtype, a.save)
+
+
 def _grammar(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
     """The speed of constrained decoding beside that of free decoding"""
     from .speed import structured_output
@@ -171,8 +184,8 @@ def _interval(text: str) -> float:
     return 0 if text == "0" else amount(text)
 
 
-def _add_model(parser: Parser) -> None:
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="A hub name or a folder")
+def _add_model(parser: Parser, default: str = DEFAULT_MODEL) -> None:
+    parser.add_argument("--model", default=default, help="A hub name or a folder")
 
 
 BENCHMARKS = {
@@ -181,6 +194,7 @@ BENCHMARKS = {
     "report": _report,
     "soak": _soak,
     "accuracy": _accuracy,
+    "reading": _reading,
     "grammar": _grammar,
     "kernels": _kernels,
     "overhead": _overhead,

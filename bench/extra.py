@@ -9,6 +9,10 @@ def require_photos() -> None:
     _require("skimage", "The workloads with photos take them from scikit-image")
 
 
+def require_pages() -> None:
+    _require("reportlab", "The page workload sets its page with reportlab")
+
+
 def require_plots() -> None:
     _require("matplotlib", "The HTML report draws its plots with matplotlib")
 

@@ -122,6 +122,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     mm_processor_kwargs: Annotated[
         dict[str, Any], flag("Preprocessing settings, such as max_pixels")
     ] = {}
+    pdf_dpi: Annotated[int, Meta(ge=18, le=1200), flag("Resolution of a PDF's pages")] = 144
     allowed_media_domains: Annotated[
         list[str] | None,
         flag("The only hosts to fetch from; by default any public address", value="HOST"),

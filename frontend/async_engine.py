@@ -14,6 +14,7 @@ from .errors import EngineUnavailable, InvalidValue, RequestError
 from .grammar.checker import GrammarChecker
 from .grammar.writer import GrammarWriter
 from .media import ImageSource
+from .media.opening import FileLocator, no_stored_files
 from .outputs import Answer, Delta, Tokenization
 from .params.options import Options
 from .params.sampling import SamplingParams
@@ -45,6 +46,7 @@ class AsyncEngine:
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         self.config = parse_options(EngineConfig, {"model": os.fspath(model), **options})
         self.monitor = Monitor(self.config)
+        self.locate_file: FileLocator = no_stored_files  # a server sets it, before `start`
         self._admission = Admission(self.config.max_queued_requests, self.config.request_timeout)
         self._admission.refuse_new("The engine has not started. Use `async with AsyncEngine(...)`.")
         self._supervisor: Supervisor | None = None
@@ -235,7 +237,7 @@ class AsyncEngine:
         self._resources.push_async_callback(checker.close)
         if model.media:
             self._resources.push_async_callback(model.media.close)
-            model.media.start()
+            model.media.start(self.locate_file)
         prompts = PromptBuilder(self.config, model.prompt_format, model.media)
         self._resources.callback(prompts.close)
         return prompts, GrammarWriter(model.prompt_format.tokenizer, checker)

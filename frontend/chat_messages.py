@@ -7,14 +7,17 @@ from typing import Any
 from .families import PartSettings
 from .media import ImageSource
 from .media.limits import Kind
+from .media.pages import ALL_PAGES, PageRanges
+from .media.sources import StoredFile
 
 
 @dataclass(frozen=True, eq=False)
 class MediaPart:
-    source: ImageSource
+    source: ImageSource | StoredFile
     param: str  # its place in the request, for errors
     settings: PartSettings | None = None
     kind: Kind = "image"
+    pages: PageRanges = ALL_PAGES  # if it is a document
 
 
 Part = str | MediaPart

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
+
 
 class Usage(Struct, frozen=True):
     prompt_tokens: int
@@ -43,7 +45,7 @@ class Delta(Struct, kw_only=True):
     token_ids: list[int] = []
     logprobs: list[Logprob] = []  # one for each token, if asked for
     choice: int = 0
-    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    finish_reason: FinishReason | None = None
     usage: Usage | None = None  # on the request's last delta
     prompt_token_ids: list[int] | None = None  # on a choice's last delta, with return_token_ids
 

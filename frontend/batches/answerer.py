@@ -47,6 +47,8 @@ class Answerer:
         self._open_answers = min(2 * engine.limits.step_sequences, admitted)
         spare_pixel_bytes = int(config.media_memory_gb * 1024 * MIB) // 2
         self._open_images = max(spare_pixel_bytes // IMAGE_ALLOWANCE_BYTES, 1)
+        # A CPU takes so long over images that more would only wait, hold memory and time out.
+        self._limits_images = background or config.device == "cpu"
         self._retry_for_s = math.inf if background else config.request_timeout  # jobs expire
 
     def share(self, request: Request) -> Fraction:
@@ -55,7 +57,7 @@ class Answerer:
             Fraction(_answers_in(request), self._open_answers),
             Fraction(request.size, MAX_HELD_BYTES),
         ]
-        if self._background:
+        if self._limits_images:
             shares.append(Fraction(_images_in(request), self._open_images))
         return min(max(shares), Fraction(1))
 

@@ -31,10 +31,12 @@ class Batch:
     _output: ResultFile
     _errors: ResultFile
 
-    def __init__(self) -> None:
+    def __init__(self, of_files: bool) -> None:
         self.tally = Tally()
+        self.cut_short = 0  # answers that reached max_tokens or ended in a loop
         self.first_failure: Failure | None = None
         self._checkpoints: set[str] = set()  # of the answers so far
+        self._of_files = of_files
         self._has_failures_to_drop = False
         self._thread = DiskThread()
         self._files = ExitStack()
@@ -50,9 +52,13 @@ class Batch:
         endpoints: Sequence[str] = ENDPOINTS,
         salt: str = "",
         retry_failed: bool = False,
+        of_files: bool = False,
     ) -> AsyncGenerator[Self]:
-        """Failures go to `errors`, or else to `output`. The salt makes result ids unique."""
-        batch = cls()
+        """Failures go to `errors`, or else to `output`. The salt makes result ids unique.
+
+        If the lines were made `of_files`, messages name those and not the lines.
+        """
+        batch = cls(of_files)
         try:
             await batch._thread.run_steps(batch._scan(source, endpoints, salt))
             await batch._thread.run_steps(batch._recover(output, errors, retry_failed))
@@ -89,7 +95,7 @@ class Batch:
                 body = await answerer.answer(request, entry.id, reread)
                 result = Result.answered(entry, body, answerer.checkpoint)
             except RequestError as error:
-                result = Result.failed(entry, error)
+                result = Result.failed(entry, error, self._of_files)
             await self._thread.run(self._record, result)
             free += share
             freed.set()
@@ -125,7 +131,7 @@ class Batch:
                 elif self._ledger.settle(result.id):
                     self._count(result)
                 else:
-                    raise _mismatch(file, result)
+                    raise _mismatch(file, result, self._of_files)
                 yield
 
     def _read_ahead(
@@ -150,15 +156,22 @@ class Batch:
 
     def _count(self, result: Result) -> None:
         self.tally.count(result)
+        self.cut_short += result.is_cut_short
         self.first_failure = self.first_failure or result.error
         if result.checkpoint:
             self._checkpoints.add(result.checkpoint)
 
 
-def _mismatch(file: ResultFile, result: Result) -> BatchError:
+def _mismatch(file: ResultFile, result: Result, of_files: bool) -> BatchError:
     name = f"line {result.line}" if result.custom_id is None else repr(result.custom_id)
     fix = "Pass --retry-failed" if result.error else "Delete that result"
+    problem = (
+        "no input: the file has changed, gone or been named otherwise, or the prompt or a sampling "
+        "flag is new"
+        if of_files
+        else "no line of the batch file, which must have changed or be another one"
+    )
     return BatchError(
-        f"{file.path} has a result for {name} that matches no line of the batch file, which must "
-        f"have changed or be another one. {fix}, or name another output."
+        f"{file.path} has a result for {name} that matches {problem}. "
+        f"{fix}, or name another output."
     )

@@ -76,6 +76,10 @@ class Jobs:
         await self._claim()
         return await self._folder.use(action)
 
+    async def locate_file(self, file_id: str) -> Path:
+        _, path = await self.use(lambda store: store.locate(file_id))
+        return path
+
     def current(self, job: Job) -> Job:
         """The job in memory, if it is unfinished: its row in the database lags behind."""
         runner = self._unfinished.get(job.id)

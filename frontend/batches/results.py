@@ -51,13 +51,19 @@ class Result(Struct):
         return cls(entry.id, entry.custom_id, response, None, entry.line, checkpoint)
 
     @classmethod
-    def failed(cls, entry: LedgerEntry, error: RequestError) -> Self:
+    def failed(cls, entry: LedgerEntry, error: RequestError, by_name: bool = False) -> Self:
         body = msgspec.to_builtins(error_body(error))
-        message = f"Line {entry.line}: {body['error']['message']}"
+        place = entry.custom_id if by_name else f"Line {entry.line}"
+        message = f"{place}: {body['error']['message']}"
         failure = Failure(error.code, message, error.param, entry.line)
         tried = not isinstance(error, BatchCancelled | BatchExpired)
         response = Response(error.status, entry.id, body) if tried else None
         return cls(entry.id, entry.custom_id, response, failure, entry.line, None)
+
+    @property
+    def is_cut_short(self) -> bool:
+        choices = self.response.body.get("choices", ()) if self.response else ()
+        return any(each.get("finish_reason") in ("length", "repetition") for each in choices)
 
 
 class Tally(Struct):

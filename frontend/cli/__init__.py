@@ -11,7 +11,7 @@ from ...engine.sizing.host import limit_library_threads
 COMMANDS = {
     "serve": ("vergence.frontend.cli.serve", "Serve a model over OpenAI's HTTP API"),
     "chat": ("vergence.frontend.cli.chat", "Chat in the terminal, or print one answer"),
-    "batch": ("vergence.frontend.cli.batch", "Answer an OpenAI batch file offline"),
+    "batch": ("vergence.frontend.cli.batch", "Answer a batch file, or a folder of images and PDFs"),
     "plan": ("vergence.frontend.cli.plan", "Say what a model needs and what fits"),
     "bench": ("vergence.bench.cli", "Measure speed, accuracy and endurance"),
 }

@@ -1,5 +1,7 @@
-"""Answers an OpenAI batch file offline. Run it again to resume."""
+"""Answers an OpenAI batch file offline, or --prompt for every image, video and page in files and
+folders. Run it again to resume."""
 
+import argparse
 import asyncio
 import logging
 import signal
@@ -18,14 +20,18 @@ from ...engine.logs import configure_logging
 from ..apis.openai.api import OpenAIApi
 from ..async_engine import AsyncEngine
 from ..batches.batch_run import Batch
+from ..batches.corpus import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from ..batches.corpus_requests import Question
 from ..batches.errors import BatchError
 from ..batches.fingerprint import fingerprint
-from ..batches.local import LocalAnswerer
+from ..batches.offline import BatchFile, FilesAndFolders, Source
 from ..http.config import ServerConfig
 from ..http.server import first_of
+from ..params.validation import check_text
 from .flags import add_engine_flags, add_flags, add_log_level, engine_config, read_flags
 from .lifecycle import SIGNAL_STATUS_BASE, exit_if_loading
 from .parser import Parser
+from .sampling_flags import add_sampling_flags, sampling_fields
 
 SOME_FAILED_STATUS = 3
 BAR_EVERY_S, LOG_EVERY_S = 0.2, 30.0
@@ -34,21 +40,12 @@ logger = logging.getLogger("vergence")
 
 
 def run(words: list[str]) -> int:
-    parser = Parser(prog="vergence batch", description=__doc__)
-    parser.add_argument("input", type=Path, metavar="IN.jsonl", help="One request on each line")
-    parser.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="OUT.jsonl", help="One result for each"
-    )
-    parser.add_argument("--retry-failed", action="store_true", help="Run failed lines again")
-    add_engine_flags(parser, positional_model=False)
-    add_log_level(parser)
-    add_flags(parser, ServerConfig, "server (accepted; only --served-model-name has an effect)")
+    parser = _parser()
     arguments = parser.parse_strictly(words)
     configure_logging(arguments.log_level)
-
+    source = _source(parser, arguments)
     engine = AsyncEngine(**msgspec.structs.asdict(engine_config(arguments)))
-    names = read_flags(arguments, ServerConfig).served_model_name
-    command = _Command(engine, names, arguments.input, arguments.output, arguments.retry_failed)
+    command = _Command(engine, read_flags(arguments, ServerConfig).served_model_name, source)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         try:
             status = runner.run(command.run())
@@ -58,15 +55,51 @@ def run(words: list[str]) -> int:
     return status
 
 
+def _parser() -> Parser:
+    parser = Parser(prog="vergence batch", description=__doc__, conflict_handler="resolve")
+    about = "IN.jsonl, with a request on each line; or with --prompt, files and folders"
+    parser.add_argument("paths", nargs="+", metavar="PATH", help=about)
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="OUT.jsonl", help="One result for each"
+    )
+    parser.add_argument("--retry-failed", action="store_true", help="Run failed lines again")
+    add = parser.topic("files and folders").add_argument
+    add("--prompt", metavar="TEXT", help="Ask this of each image, video and page")
+    add("--system", metavar="TEXT", help="The system prompt")
+    add("--text-dir", type=Path, metavar="DIR", help="Also write a text file for each input")
+    add_engine_flags(parser, positional_model=False)
+    add_sampling_flags(parser, default_temperature="0")
+    add_log_level(parser)
+    add_flags(parser, ServerConfig, "server (accepted; only --served-model-name has an effect)")
+    return parser
+
+
+def _source(parser: Parser, arguments: argparse.Namespace) -> Source:
+    fields, first = sampling_fields(arguments), Path(arguments.paths[0])
+    if arguments.prompt is not None:
+        if first.suffix.lower() == ".jsonl":
+            parser.error(f"{first} is a batch file, whose lines hold their own --prompt")
+        prompt = check_text(arguments.prompt, "--prompt")
+        system = check_text(arguments.system or "", "--system")
+        question = Question(prompt, system, {"temperature": 0.0} | fields)
+        return FilesAndFolders(
+            arguments.output, arguments.retry_failed, arguments.paths, question, arguments.text_dir
+        )
+    is_media = first.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES
+    if len(arguments.paths) > 1 or is_media or first.is_dir():
+        parser.error("give one batch file, or --prompt TEXT to ask of files and folders")
+    if fields.keys() - {"seed"} or arguments.system or arguments.text_dir:
+        parser.error("sampling flags, --system and --text-dir need --prompt and media files")
+    if fields:
+        logger.warning("Ignoring --seed: each line of a batch file may have its own.")
+    return BatchFile(arguments.output, arguments.retry_failed, first)
+
+
 class _Command:
-    def __init__(
-        self, engine: AsyncEngine, names: list[str], source: Path, output: Path, retry_failed: bool
-    ) -> None:
+    def __init__(self, engine: AsyncEngine, names: list[str], source: Source) -> None:
         self._engine = engine
         self._names = names
         self._source = source
-        self._output = output
-        self._retry_failed = retry_failed
         self._status = 0
 
     async def run(self) -> int:
@@ -84,11 +117,10 @@ class _Command:
 
     async def _work(self) -> None:
         """The files come first, so that a mistake in them shows before the model is loaded."""
-        opening = Batch.open(self._source, self._output, retry_failed=self._retry_failed)
-        async with opening as batch, self._engine as engine:
+        async with self._source.open() as batch, self._engine as engine:
             checkpoint = await asyncio.to_thread(fingerprint, engine.checkpoint, engine.config)
             api = OpenAIApi(engine, self._names)
-            answerer = LocalAnswerer(engine, api, checkpoint, self._source.parent)
+            answerer = await self._source.answerer(engine, api, checkpoint)
             began, earlier = time.monotonic(), batch.tally.settled
             try:
                 await first_of(batch.run(answerer), _show_progress(batch), _failure_of(engine))
@@ -99,9 +131,11 @@ class _Command:
     def _summarize(self, batch: Batch, earlier: int, elapsed_s: float) -> None:
         tally = batch.tally
         lines = [
-            f"{self._output}: {tally.completed} answered and {tally.failed} failed, of "
+            f"{self._source.output}: {tally.completed} answered and {tally.failed} failed, of "
             f"{tally.total}. This run did {tally.settled - earlier} in {elapsed_s:.1f} s."
         ]
+        if batch.cut_short:
+            lines.append(f"{batch.cut_short} reached the token limit or ended in a loop.")
         if failure := batch.first_failure:
             lines += [f"The first failure: {failure.message}", "--retry-failed runs them again."]
         if self._status > SIGNAL_STATUS_BASE:

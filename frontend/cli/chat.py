@@ -22,13 +22,9 @@ from .flags import add_engine_flags, add_log_level, engine_config
 from .lifecycle import SIGNAL_STATUS_BASE
 from .parser import Parser
 from .repl import run_repl
+from .sampling_flags import add_sampling_flags, sampling_fields
 from .terminal import note
 
-SAMPLING_FLAGS = {
-    "temperature": (float, "0 to 2, where 0 is greedy (default: the checkpoint's)"),
-    "max_tokens": (int, "The longest answer (default: what the context leaves)"),
-    "seed": (int, "Makes sampling reproducible"),
-}
 INPUT_WAIT_S = 3
 MAX_INPUT_BYTES = 16 * MIB
 CLOSED_PIPE_STATUS = SIGNAL_STATUS_BASE + signal.SIGPIPE
@@ -38,7 +34,7 @@ def run(words: list[str]) -> int:
     arguments = _parse(words)
     configure_logging(arguments.log_level)
     # Check all input first, since loading the model is slow.
-    params = convert({name: getattr(arguments, name) for name in SAMPLING_FLAGS}, SamplingParams)
+    params = convert(sampling_fields(arguments), SamplingParams)
     attachments = [Attachment.read(name) for name in arguments.image]
     question = _one_shot_question(arguments.prompt)
     if question is not None and not question.strip() and not attachments:
@@ -61,18 +57,17 @@ def run(words: list[str]) -> int:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    # The --seed below replaces the one that the engine flags accept and ignore.
     parser = Parser(prog="vergence chat", description=__doc__, conflict_handler="resolve")
     chat, remote = parser.topic("chat"), parser.topic("a running server, in place of an engine")
     add_engine_flags(parser)
     add_log_level(parser)
     parser.set_defaults(log_level="WARNING")  # INFO lines would interleave with the answers
     add = chat.add_argument
-    add("--image", action="append", default=[], metavar="FILE", help="May be given many times")
+    about = "An image or a PDF, or pages as in FILE#page=1-3. May be given many times"
+    add("--image", "--file", action="append", default=[], metavar="FILE", help=about)
     add("--prompt", metavar="TEXT", help="Answer this, after any piped text, and exit")
     add("--system", metavar="TEXT", help="The system prompt")
-    for name, (kind, about) in SAMPLING_FLAGS.items():
-        add("--" + name.replace("_", "-"), type=kind, metavar="N", help=about)
+    add_sampling_flags(parser, default_temperature="the checkpoint's")
     remote.add_argument("--url", metavar="URL", help="Such as http://127.0.0.1:8000")
     remote.add_argument("--api-key", metavar="KEY", help="Also VERGENCE_API_KEY")
 

@@ -1,19 +1,18 @@
 """The history of a terminal chat, and the printing of each answer."""
 
 import mimetypes
-import os
 import time
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import pybase64
 
 from ...engine.errors import VergenceError
 from ..errors import InvalidImage
-from ..media.sources import file_size, read_file
+from ..media.pages import split_pages
+from ..media.sources import check_length, file_size, read_file
 from ..outputs import Answer, Delta
 from ..params.sampling import SamplingParams
 from ..sync_engine import Engine
@@ -28,17 +27,19 @@ ChatEngine: TypeAlias = "Engine | RemoteEngine"
 
 @dataclass(frozen=True)
 class Attachment:
-    """An image file, as a part of a message."""
+    """An image, a PDF or some of its pages, as a part of a message."""
 
     name: str
     part: Json  # holds the bytes, so that later changes to the file do not alter the history
 
     @classmethod
     def read(cls, name: str) -> Self:
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
-        data = pybase64.b64encode_as_string(read_file(path, file_size(path, "image")))
+        path, pages = split_pages(name)
+        check_length(size := file_size(path), "image")
+        data = pybase64.b64encode_as_string(read_file(path, size))
         url = f"data:{mimetypes.guess_type(path)[0] or ''};base64,{data}"
-        return cls(name, {"type": "image_url", "image_url": {"url": url}})
+        chosen = {"pages": pages} if pages else {}
+        return cls(name, {"type": "image_url", "image_url": {"url": url, **chosen}})
 
 
 class Conversation:
@@ -51,12 +52,14 @@ class Conversation:
 
     def attach(self, attachment: Attachment) -> None:
         try:
-            (cost,) = self._engine.tokenize([{"role": "user", "content": [attachment.part]}]).images
+            costs = self._engine.tokenize([{"role": "user", "content": [attachment.part]}]).images
         except VergenceError as error:
             cause = str(error).removeprefix("messages[0].content[0]: ")
             raise InvalidImage(f"{printable(attachment.name)}: {cause}") from None
         self.attached.append(attachment)
-        note(f"{attachment.name}: {cost.tokens:,} tokens at {cost.width}x{cost.height}")
+        first, tokens = costs[0], sum(cost.tokens for cost in costs)
+        extent = f"in {len(costs)} pages" if len(costs) > 1 else f"at {first.width}x{first.height}"
+        note(f"{attachment.name}: {tokens:,} tokens {extent}")
 
     def ask(self, question: str) -> None:
         """Prints the answer. A partial answer joins the history too, unless it is empty."""
@@ -110,4 +113,6 @@ def _stats_line(answer: Answer, ttft_s: float, decode_s: float, first_delta_toke
             )
     if answer.finish_reason == "length":
         figures.append("token limit reached")
+    elif answer.finish_reason == "repetition":
+        figures.append("ended in a loop")
     return " | ".join(figures)

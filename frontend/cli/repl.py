@@ -13,7 +13,7 @@ from .terminal import note
 
 PROMPT = ">>> "
 COMMANDS = {
-    "/image FILE": "Attach an image to the next question (Tab completes the name)",
+    "/image FILE": "Attach an image or a PDF, or FILE#page=1-3 (Tab completes the name)",
     "/detach": "Drop the images that are attached",
     "/clear": "Forget the conversation so far",
     "/help": "Show this",

@@ -26,6 +26,8 @@ class PromptConventions(Struct, frozen=True):
     video_text: ClassVar[str] = ""
     other_spellings: ClassVar[tuple[str, ...]] = ()  # that users may type in place of `image_text`
     end_tokens: ClassVar[tuple[str, ...]] = ()  # stop tokens, in addition to the checkpoint's EOS
+    # A regex for the special tokens, beside the chat template's, that answers leave out by default.
+    control_tokens: ClassVar[str] = ""
     needs_bos: ClassVar[bool] = False  # prompts begin with BOS even if the tokenizer adds none
     max_images: ClassVar[int | None] = None  # in one prompt
 

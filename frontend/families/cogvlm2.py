@@ -46,6 +46,7 @@ class CogVLM2(Preprocessor, frozen=True, kw_only=True):
     placeholder: ClassVar[str] = PADDING
     image_text: ClassVar[str] = PADDING
     end_tokens: ClassVar[tuple[str, ...]] = ("<|end_of_text|>", "<|eot_id|>")
+    control_tokens: ClassVar[str] = r"<\|\w+\|>"
     needs_bos: ClassVar[bool] = True
     max_images: ClassVar[int | None] = 1
 

@@ -102,6 +102,8 @@ class InternVL(Preprocessor, frozen=True, kw_only=True):
         "<img><IMG_CONTEXT></img>",
         "<img><IMAGE_TOKEN></img>",
     )
+    # With the markers of boxes, and the tokens of the Qwen or InternLM that it was built on.
+    control_tokens: ClassVar[str] = r"</?(img|IMG_CONTEXT|video|box|quad|ref)>|<\|\w+\|>"
     end_tokens: ClassVar[tuple[str, ...]] = ("<|im_end|>", "<|im_start|>")
 
     tile: ItemShape

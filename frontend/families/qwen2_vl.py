@@ -80,6 +80,7 @@ class Qwen2VL(Preprocessor, frozen=True, kw_only=True):
     image_text: ClassVar[str] = f"{VISION_START}<|image_pad|>{VISION_END}"
     video_placeholder: ClassVar[str] = "<|video_pad|>"
     video_text: ClassVar[str] = f"{VISION_START}<|video_pad|>{VISION_END}"
+    control_tokens: ClassVar[str] = r"<\|\w+_(start|end|pad)\|>"  # with the markers of boxes
     end_tokens: ClassVar[tuple[str, ...]] = ("<|im_end|>", "<|endoftext|>")
 
     merge_size: int

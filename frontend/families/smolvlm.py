@@ -85,6 +85,7 @@ class SmolVLM(Preprocessor, frozen=True, kw_only=True):
     image_text: ClassVar[str] = "<image>"
     video_placeholder: ClassVar[str] = "<image>"
     video_text: ClassVar[str] = "<image>"
+    control_tokens: ClassVar[str] = r"<(image|fake_token_around_image|global-img|row_\d+_col_\d+)>"
     end_tokens: ClassVar[tuple[str, ...]] = ("<end_of_utterance>",)
 
     tile: ItemShape

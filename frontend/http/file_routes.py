@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -13,7 +13,7 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from ..apis.openai.resources import Batch, DeletedFile, File, Page
+from ..apis.openai.resources import Batch, DeletedFile, File, Page, UploadPurpose
 from ..batches.jobs import Jobs
 from ..batches.records import StoredFile
 from ..batches.store import UPLOAD_SUFFIX, new_id
@@ -36,7 +36,7 @@ class Lifetime(Struct):
 
 
 class UploadForm(Struct):
-    purpose: Literal["batch"]
+    purpose: UploadPurpose
     expires_after: Lifetime | None = None
 
 
@@ -60,7 +60,7 @@ class FileRoutes:
         ]
 
     async def upload_file(self, request: Request) -> Response:
-        """Upload a batch file."""
+        """Upload a batch file, or a PDF or an image for a part's file_id."""
         body = Transfer(request)
         await self._uploads.take(body, 1, total=1)
         try:
@@ -137,14 +137,17 @@ def page_response(items: Sequence[File] | Sequence[Batch], limit: int) -> Respon
 
 def _read_form(fields: dict[str, bytes]) -> UploadForm:
     texts = {name: value.decode(errors="replace") for name, value in fields.items()}
-    if texts.get("purpose") != "batch":
-        raise InvalidValue("Only batch files can be uploaded. Set purpose to batch.", "purpose")
+    if (purpose := texts.get("purpose")) not in get_args(UploadPurpose):
+        raise InvalidValue(
+            "Set purpose to batch for a batch file, or to user_data for a PDF or an image.",
+            "purpose",
+        )
     lifetime = {
         key: _typed(key, text)
         for key in Lifetime.__struct_fields__
         if (text := texts.get(f"expires_after[{key}]"))
     }
-    return convert({"purpose": "batch", "expires_after": lifetime or None}, UploadForm)
+    return convert({"purpose": purpose, "expires_after": lifetime or None}, UploadForm)
 
 
 def _typed(name: str, text: str) -> str | int:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from starlette.routing import Route
@@ -12,7 +12,7 @@ from ..apis.openai import api
 from ..apis.openai.bodies import TokenizeRequest
 from ..apis.openai.errors import Error
 from ..apis.openai.message_schema import Message
-from ..apis.openai.resources import Batch, DeletedFile, File, List, Model, Page
+from ..apis.openai.resources import Batch, DeletedFile, File, List, Model, Page, UploadPurpose
 from ..apis.openai.responses import ChatCompletion, Completion
 from ..outputs import Tokenization
 from ..params.options import ChatFields
@@ -52,7 +52,7 @@ UPLOAD_FORM = {
     "type": "object",
     "required": ["purpose", "file"],
     "properties": {
-        "purpose": {"enum": ["batch"]},
+        "purpose": {"enum": list(get_args(UploadPurpose))},
         "file": {"type": "string", "format": "binary"},
         "expires_after[seconds]": {"type": "integer"},
         "expires_after[anchor]": {"enum": ["created_at"]},

@@ -47,6 +47,7 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
     """Runs until SIGTERM or SIGINT. Raises if the engine cannot start or gives up."""
     listener = _listen(config.host, config.port)  # first, so that a port in use fails at once
     jobs = Jobs(engine, OpenAIApi(engine, config.served_model_name), config.data_dir)
+    engine.locate_file = jobs.locate_file
     routes = [*FileRoutes(jobs).routes, *BatchRoutes(jobs).routes, _metrics_route(engine, config)]
     show_activity()
     http = _Uvicorn(

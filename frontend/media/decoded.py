@@ -15,8 +15,14 @@ class DecodedMedia:
     """
 
     def __init__(
-        self, items: list[EncoderItem], pixels: Reservation, kept: Reservation, decode: Decoding
+        self,
+        items: list[EncoderItem],
+        pixels: Reservation,
+        kept: Reservation,
+        decode: Decoding,
+        text_layer: str = "",
     ) -> None:
+        self.text_layer = text_layer  # of the pages that came from PDFs
         self.items = items  # unique by digest; empty while the pixels are dropped
         self._pixels = pixels
         self._kept = kept

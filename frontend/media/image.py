@@ -2,6 +2,7 @@
 
 import io
 import re
+from typing import BinaryIO
 
 from PIL import Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
@@ -53,25 +54,34 @@ def describe_file(data: bytes, signatures: dict[bytes, str]) -> str:
 
 
 def open_image(data: bytes) -> Image.Image:
-    image = _open(data)
+    return open_frame(io.BytesIO(data), 0)
+
+
+def open_frame(file: BinaryIO, frame: int) -> Image.Image:
+    image = open_file(file, frame)
     check_size(*image.size)
     if isinstance(image, TiffImagePlugin.TiffImageFile):
-        return _readable_tiff(image, data)
+        return _readable_tiff(image, file)
     if image.format == "PNG" and image.tile and "transparency" in image.info:
         _scale_transparent_colour(image)
     return image
 
 
-def _open(data: bytes, libtiff: bool = False) -> ImageFile.ImageFile:
+def open_file(file: BinaryIO, frame: int = 0, libtiff: bool = False) -> ImageFile.ImageFile:
     TiffImagePlugin.READ_LIBTIFF = libtiff
     # Until pixels are loaded, this only passes over a PNG's damaged or oversized metadata.
     ImageFile.LOAD_TRUNCATED_IMAGES = True
     try:
-        return Image.open(io.BytesIO(data), formats=FORMATS)
+        image = Image.open(file, formats=FORMATS)
+        if frame:
+            image.palette = None  # or Pillow would apply the first frame's to a grey one
+            image.seek(frame)
+        return image
     except UnidentifiedImageError:
+        size, _ = file.seek(0, io.SEEK_END), file.seek(0)
         raise InvalidImage(
-            f"The file ({len(data)} bytes) is {describe_file(data, SIGNATURES)}. "
-            "Send a whole JPEG, PNG, WebP, AVIF, HEIC, GIF, TIFF or BMP image."
+            f"The file ({size} bytes) is {describe_file(file.read(1024), SIGNATURES)}. "
+            "Send a whole JPEG, PNG, WebP, AVIF, HEIC, GIF, TIFF or BMP image, or a PDF."
         ) from None
     except OSError as error:
         if not str(error).startswith("Unsupported"):  # as Pillow says of some whole BMP files
@@ -81,22 +91,18 @@ def _open(data: bytes, libtiff: bool = False) -> ImageFile.ImageFile:
         ImageFile.LOAD_TRUNCATED_IMAGES = TiffImagePlugin.READ_LIBTIFF = False
 
 
-def _readable_tiff(image: TiffImagePlugin.TiffImageFile, data: bytes) -> Image.Image:
-    if image.n_frames > 1:
-        raise InvalidImage(
-            f"The TIFF has {image.n_frames} pages. Send each page as an image of its own."
-        )
+def _readable_tiff(image: TiffImagePlugin.TiffImageFile, file: BinaryIO) -> Image.Image:
     planar = image.tag_v2.get(Tag.PlanarConfiguration) == SEPARATE_PLANES
     # Pillow's own reader, which it uses for uncompressed files, garbles some of these.
     libtiff = planar or image.tag_v2.get(Tag.PhotometricInterpretation) == YCBCR
     if planar and image.mode in ("LA", "La", "PA"):  # Pillow would lose the alpha
         raise InvalidImage("The TIFF's separate alpha plane is not supported. Convert it to PNG.")
     swapped_twice = libtiff or image.info["compression"] != "raw"  # by libtiff, then by Pillow
-    if swapped_twice and image.mode in ("I", "F") and data.startswith(b"MM"):
+    if swapped_twice and image.mode in ("I", "F") and image.tag_v2.prefix == b"MM":
         raise InvalidImage(
             "The TIFF's big-endian signed or float samples are not supported. Convert it to PNG."
         )
-    return _open(data, libtiff=True) if libtiff else image
+    return open_file(file, image.tell(), libtiff=True) if libtiff else image
 
 
 def _scale_transparent_colour(png: ImageFile.ImageFile) -> None:

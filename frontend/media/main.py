@@ -1,8 +1,9 @@
-"""A media process, titled "decoder N". It is stateless, so it can be killed at any time."""
+"""A media process, titled "decoder N". It keeps no state, so it can be killed at any time."""
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Protocol
 
 import msgspec
@@ -14,13 +15,28 @@ from PIL import Image
 from ...engine.ipc.transport import Channel
 from ...engine.protocol import EncoderItem
 from ..errors import InvalidImage
-from ..families import FAMILIES, Size, VideoHeader
+from ..families import FAMILIES, Layout, Preprocessor, Size, VideoHeader
 from . import animation, frame_list
 from .image import read_pixels, read_size
-from .messages import Ack, Decode, Decoded, Header, Job, ReadHeader, Refused, Reply
+from .messages import (
+    Ack,
+    Decode,
+    Decoded,
+    DecodePage,
+    Header,
+    Job,
+    Pages,
+    ReadHeader,
+    ReadPages,
+    Refused,
+    Reply,
+)
+from .pages import chosen_pages
+from .pdf import Pdf
 from .plugins import configure_pillow
 from .rgb import SIZE_LIMITS
 from .sources import FRAME_LIST
+from .tiff import Tiff
 
 
 class VideoReader(Protocol):
@@ -43,7 +59,15 @@ async def main(socket: zmq.Socket) -> None:
 
 def _run_job(job: Job) -> Reply:
     try:
-        return Header(_read_header(job)) if isinstance(job, ReadHeader) else _decode(job)
+        match job:
+            case ReadHeader():
+                return Header(_read_header(job))
+            case Decode():
+                return _decode(job)
+            case ReadPages():
+                return _read_pages(job)
+            case DecodePage():
+                return _decode_page(job)
     except InvalidImage as error:
         return Refused(error.message)
     except Image.DecompressionBombError:
@@ -73,7 +97,7 @@ def _video_reader(data: bytes) -> VideoReader:
 
 
 def _decode(job: Decode) -> Decoded:
-    preprocessor = msgspec.msgpack.decode(job.settings, type=FAMILIES[job.family])
+    preprocessor = _preprocessor(job)
     layout = preprocessor.layout_of(job.header)
     data = job.file.tobytes()
     if isinstance(job.header, VideoHeader):
@@ -83,12 +107,45 @@ def _decode(job: Decode) -> Decoded:
         if image.size != job.header:
             raise ValueError(f"its header says {job.header}, but its pixels are {image.size}")
         items = preprocessor.cut(image)
-    return Decoded(
-        [
-            EncoderItem(_digest(pixels, job.settings), pixels, shape.patches, shape.tokens)
-            for pixels, shape in zip(items, layout.items, strict=True)
-        ]
-    )
+    return Decoded(_encoder_items(items, layout, job.settings))
+
+
+@contextmanager
+def _open_document(job: ReadPages | DecodePage) -> Generator[Pdf | Tiff]:
+    with (
+        job.file.open() as file,
+        closing(Pdf(file, job.dpi) if job.file.is_pdf else Tiff(file)) as document,
+    ):
+        yield document
+
+
+def _read_pages(job: ReadPages) -> Pages:
+    with _open_document(job) as document:
+        ranges = chosen_pages(job.ranges, len(document))
+        if (count := sum(map(len, ranges))) > job.most:
+            return Pages(count, [])
+        return Pages(count, [document.page(number) for each in ranges for number in each])
+
+
+def _decode_page(job: DecodePage) -> Decoded:
+    preprocessor, size = _preprocessor(job), job.page.size
+    with _open_document(job) as document:
+        image, text_layer = document.render(job.page), document.text_layer(job.page)
+    if image.size != size:
+        raise ValueError(f"page {job.page.number} has the size {size}, but {image.size} pixels")
+    items = _encoder_items(preprocessor.cut(image), preprocessor.layout(*size), job.settings)
+    return Decoded(items, text_layer)
+
+
+def _preprocessor(job: Decode | DecodePage) -> Preprocessor:
+    return msgspec.msgpack.decode(job.settings, type=FAMILIES[job.family])
+
+
+def _encoder_items(cut: Iterable[np.ndarray], layout: Layout, settings: bytes) -> list[EncoderItem]:
+    return [
+        EncoderItem(_digest(pixels, settings), pixels, shape.patches, shape.tokens)
+        for pixels, shape in zip(cut, layout.items, strict=True)
+    ]
 
 
 def _digest(pixels: np.ndarray, settings: bytes) -> bytes:

@@ -13,7 +13,7 @@ from ...engine.ipc.restartable import ATTEMPTS, RestartableChild
 from ..errors import EngineUnavailable, InvalidImage, ServerOverloaded, shutting_down
 from ..families import VideoHeader
 from . import animation
-from .messages import Job, ReadHeader, Refused, Reply
+from .messages import DecodePage, Job, ReadHeader, ReadPages, Refused, Reply
 from .sources import FRAME_LIST
 
 logger = logging.getLogger("vergence")
@@ -93,7 +93,11 @@ class MediaPool:
 def _cost(job: Job) -> float:
     """In pixels decoded; infinite if it might keep the express lane busy for long."""
     pixels = job.file.nbytes * PIXELS_PER_FILE_BYTE
-    if isinstance(job, ReadHeader):
+    if isinstance(job, ReadPages | DecodePage):
+        if job.file.is_pdf:  # a few bytes may take a minute to draw
+            return math.inf
+        pixels = max(pixels, math.prod(job.page.size) if isinstance(job, DecodePage) else 0)
+    elif isinstance(job, ReadHeader):
         if job.kind == "image":
             return pixels
         # Reading these may decode every frame, however small the file.

@@ -5,6 +5,7 @@ import os
 import re
 import stat
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
@@ -12,7 +13,9 @@ import pybase64
 from PIL import Image
 
 from ..errors import ImageFetchFailed, InvalidImage
+from .document_file import DocumentFile
 from .limits import MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, Kind, mebibytes
+from .pages import HEAD_BYTES, is_document, is_pdf
 from .rgb import check_size, upright_rgb
 
 # A string is an http(s), data or file URL, bare base64, or for Python callers a path.
@@ -27,6 +30,13 @@ MAX_LOCATION_LENGTH = 1 << 14
 MAX_DATA_URL_PREFIX = 1024
 
 _pillow_lock = threading.Lock()  # requests may share an image, whose lazy load is not thread-safe
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """A file that was uploaded to /v1/files."""
+
+    id: str
 
 
 def scheme_of(source: ImageSource) -> str | None:
@@ -58,15 +68,23 @@ def local_path(source: ImageSource, trusted: bool, allowed_folder: Path | None) 
     return path
 
 
-def file_size(path: Path, kind: Kind) -> int:
+def file_size(path: Path) -> int:
     try:
         status = path.stat()
     except OSError as error:
         raise _unreadable(path, error.strerror) from None
     if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end
         raise _unreadable(path, "It is not a regular file")
-    check_length(status.st_size, kind)
     return status.st_size
+
+
+def local_document(path: Path) -> DocumentFile | None:
+    """The file, if it is a PDF or a TIFF. It is not read whole, so it may have any size."""
+    head = read_file(path, min(file_size(path), HEAD_BYTES))
+    try:
+        return DocumentFile.local(path, is_pdf(head)) if is_document(head) else None
+    except OSError as error:
+        raise _unreadable(path, error.strerror) from None
 
 
 def read_file(path: Path, size: int) -> bytes:

@@ -28,6 +28,14 @@ class Prediction(TypedDict, total=False):
     content: Required[str | Annotated[list[PredictedPart], Meta(max_length=4096)]]
 
 
+class RepetitionDetection(TypedDict, total=False):
+    """vLLM's form: a loop is a pattern of tokens that comes `min_count` times in a row."""
+
+    max_pattern_size: Annotated[int, Meta(ge=0, le=4096)]  # 0 is off
+    min_pattern_size: Count
+    min_count: Count
+
+
 class SamplingFields(StructureFields, frozen=True, kw_only=True):
     """The fields that Python and HTTP share. None always means the default."""
 
@@ -51,6 +59,7 @@ class SamplingFields(StructureFields, frozen=True, kw_only=True):
     allowed_token_ids: Annotated[Sequence[Count], Meta(min_length=1)] | None = None
     bad_words: Annotated[Sequence[BadWord], Meta(max_length=1024)] | None = None
     no_repeat_ngram_size: NgramSize | None = None  # 0 is off
+    repetition_detection: bool | RepetitionDetection | None = None  # ends an answer that loops
     prediction: str | Prediction | None = None  # a guess at the answer, which can only speed it up
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None

@@ -2,6 +2,7 @@
 
 1. Read: validate the input, and find its media.
 2. Open media: fetch each file and read its header, which tells how many tokens it takes.
+   A document becomes an image for each page.
 3. Fit: shrink the videos, render and tokenize, then truncate or refuse what exceeds the context.
 4. Expand: decode the pixels, and replace each placeholder with its spans.
 """
@@ -16,14 +17,18 @@ from msgspec.structs import replace
 from ...engine.config import EngineConfig
 from ..chat_messages import MediaPart
 from ..families import Preprocessor
-from ..media.loader import MediaLoader, MediaRequest
+from ..media.loader import MediaLoader
+from ..media.opening import MediaRequest, OpenMedia
 from ..params.options import Options
+from ..params.resolver import MAX_CHARACTERS_PER_TOKEN
 from ..telemetry.trace import RequestTrace
 from ..threads import Threads
 from .fitting import Fitted, Fitter, MediaByPart
+from .pages import with_pages
 from .prompt import Prompt, PromptInput, TokenLimits
 from .prompt_format import PromptFormat, preprocessor_of
 from .reading import Chat, InputReader
+from .text_layer import as_running_text
 from .tokenizing import TokenizedPrompt
 from .video_budget import VideoBudget
 
@@ -59,7 +64,16 @@ class PromptBuilder:
         content = await self.threads.run(self._reader.read, source, options, limits)
         async with self._open_media(content.media, preprocessor, options, trace) as media:
             fitted = await self.threads.run(self._fit, content, media, options, limits)
-            return await self._expand(fitted, limits, owner)
+            prompt = await self._expand(fitted, limits, owner)
+        if prompt.media and (layer := prompt.media.text_layer):
+            try:
+                prompt.prediction = await self.threads.run(
+                    self._guess_answer, layer, limits.max_model_len
+                )
+            except BaseException:
+                prompt.release()
+                raise
+        return prompt
 
     def _with_defaults(self, options: Options) -> Options:
         literal = options.literal_placeholders
@@ -76,7 +90,7 @@ class PromptBuilder:
         preprocessor: Preprocessor | None,
         options: Options,
         trace: RequestTrace,
-    ) -> AsyncGenerator[MediaByPart]:
+    ) -> AsyncGenerator[dict[MediaPart, list[OpenMedia]]]:
         if not parts:
             yield {}
             return
@@ -84,20 +98,46 @@ class PromptBuilder:
         salt = options.salt
         requests = [
             MediaRequest(
-                part.source, preprocessor_of(part, preprocessor), part.param, part.kind, salt
+                part.source,
+                preprocessor_of(part, preprocessor),
+                part.param,
+                part.kind,
+                salt,
+                part.pages,
             )
             for part in parts
         ]
         async with self.media.open(requests, options.trusted, trace) as opened:
-            yield dict(zip(parts, opened, strict=True))
+            groups = itertools.groupby(opened, key=lambda each: each.request)
+            yield {part: list(group) for part, (_, group) in zip(parts, groups, strict=True)}
+
+    def _split_documents(
+        self,
+        content: Chat | TokenizedPrompt,
+        opened: dict[MediaPart, list[OpenMedia]],
+        options: Options,
+    ) -> tuple[Chat | TokenizedPrompt, MediaByPart]:
+        media: dict[MediaPart, OpenMedia] = {}
+        pages: dict[MediaPart, list[MediaPart]] = {}
+        for part, group in opened.items():
+            if len(group) > 1:
+                pages[part] = [dataclasses.replace(part) for _ in group]
+            media.update(zip(pages.get(part, [part]), group, strict=True))
+        if pages:
+            content = with_pages(
+                content, pages, self._tokenizer, bool(options.literal_placeholders)
+            )
+            content = self._reader.within_quota(content, options)
+        return content, media
 
     def _fit(
         self,
         content: Chat | TokenizedPrompt,
-        media: MediaByPart,
+        opened: dict[MediaPart, list[OpenMedia]],
         options: Options,
         limits: TokenLimits,
     ) -> Fitted:
+        content, media = self._split_documents(content, opened, options)
         if isinstance(content, Chat) and content.messages[-1].is_prefix:
             continued = {"continue_final_message": True, "add_generation_prompt": False}
             content = dataclasses.replace(content, variables=content.variables | continued)
@@ -123,3 +163,10 @@ class PromptBuilder:
             digests = (item.digest for item in items)
             prompt.tokens, prompt.spans = self._tokenizer.expand(fitted.tokens, layouts, digests)
         return prompt
+
+    def _guess_answer(self, text_layer: str, most: int) -> list[int]:
+        text = as_running_text(text_layer[: most * MAX_CHARACTERS_PER_TOKEN])
+        tokenizer = self.format.tokenizer
+        return [
+            t for t in tokenizer.encode(tokenizer.escape(text))[:most] if t < self.format.vocab_size
+        ]

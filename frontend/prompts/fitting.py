@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..chat_messages import MediaPart, Message, Part, media_in
-from ..media.loader import OpenMedia
+from ..media.opening import OpenMedia
 from ..params.options import Options
 from .overflow import overflow_error
 from .prompt import Dropped, TokenLimits

@@ -8,6 +8,7 @@ from ..chat_messages import MediaPart, Message, media_in
 from ..errors import TooManyImages, UnsupportedParameter
 from ..families import Preprocessor
 from ..media.limits import Kind
+from ..media.opening import FEWER_PAGES
 from .placeholders import counted
 from .truncation import shorten
 
@@ -38,6 +39,15 @@ class MediaQuota:
         for kind in self._limits:
             if params := [part.param for part in parts if part.kind == kind]:
                 self.check_count(kind, len(params), params[0] if kind in self._refusals else param)
+
+    def check_pages(self, parts: list[MediaPart], param: str) -> None:
+        """Once each document has become an image for each page."""
+        if (count := sum(part.kind == "image" for part in parts)) > self._limits["image"]:
+            raise TooManyImages(
+                f"The request has {count} images and pages, and the limit is "
+                f"{self._limits['image']}. {FEWER_PAGES}",
+                param,
+            )
 
     def check_count(self, kind: Kind, count: int, param: str) -> None:
         if count and kind in self._refusals:

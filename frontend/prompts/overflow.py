@@ -9,7 +9,7 @@ from operator import methodcaller
 
 from ..errors import ContextLengthExceeded
 from ..families import Layout, Preprocessor
-from ..media.loader import OpenMedia
+from ..media.opening import OpenMedia
 from .placeholders import counted
 from .tokenizing import PromptTokenizer, TokenizedPrompt
 

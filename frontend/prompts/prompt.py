@@ -78,6 +78,7 @@ class Prompt:
     tokens_per_image: list[int] = field(default_factory=list)
     opens_reasoning: bool = False  # whether the prompt ends inside <think>
     dropped: Dropped | None = None
+    prediction: list[int] = field(default_factory=list)  # from the text layer of its PDFs' pages
 
     @property
     def items(self) -> list[EncoderItem]:

@@ -12,6 +12,7 @@ from ..errors import InvalidValue
 from ..families import FAMILIES, Preprocessor
 from ..text.tags import END_THINK, THINK
 from ..text.tokenizer import Tokenizer
+from .control_tokens import control_ids
 from .media_io import frame_settings
 from .template import ChatTemplate
 from .template_files import TemplateFile, find_template
@@ -32,8 +33,11 @@ class PromptFormat:
         self.stop_strings = [word for word in stop_words if self.tokenizer.token_id(word) is None]
         media_texts = {"image": family.image_text, "video": family.video_text}
         self.template = file and ChatTemplate(file, self.tokenizer, media_texts)
+        written = [file.jinja, self.template.sample()] if file and self.template else []
+        self.control_ids = control_ids(self.tokenizer, family, written)
+        self.vocab_size = spec.decoder.vocab_size
         self.prompt_tokenizer = PromptTokenizer(
-            self.tokenizer, self.template, self.preprocessor, spec.decoder.vocab_size
+            self.tokenizer, self.template, self.preprocessor, self.vocab_size
         )
         self.prompt_tokenizer.check_agreement(model_config)
         self.may_reason = self.tokenizer.token_id(THINK) is not None or bool(

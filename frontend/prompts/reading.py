@@ -1,6 +1,6 @@
 """The first step of building a prompt: validates the input and finds its media, with no I/O."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...engine.config import EngineConfig
@@ -41,6 +41,17 @@ class InputReader:
         if isinstance(source, ChatInput):
             return self._read_chat(source.messages, options, limits)
         return self._read_raw(source, options, limits)
+
+    def within_quota(
+        self, content: Chat | TokenizedPrompt, options: Options
+    ) -> Chat | TokenizedPrompt:
+        """Truncates or refuses again, once the pages of its documents have been counted."""
+        if isinstance(content, Chat) and options.truncation == "auto":
+            content = replace(content, messages=self._quota.shorten(content.messages))
+        self._quota.check_pages(
+            content.media, "messages" if isinstance(content, Chat) else "images"
+        )
+        return content
 
     def _read_chat(self, messages: Any, options: Options, limits: TokenLimits) -> Chat:
         if not self._format.template:

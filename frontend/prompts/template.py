@@ -62,6 +62,13 @@ class ChatTemplate:
                 f"The model's chat template refused these messages: {reason:.500}", "messages"
             ) from None
 
+    def sample(self) -> str:
+        """A short conversation, as far as the template will render it."""
+        for roles in (("system", "user", "assistant", "user"), ("user", "assistant", "user")):
+            with suppress(InvalidValue):
+                return self.render([Message(role, ("Hi",), "") for role in roles], {})
+        return ""
+
     def _render(self, conversation: list[Turn], variables: dict[str, Any]) -> str:
         texts, _ = self._render_jinja([conversation], **self._variables | variables)
         return texts[0]

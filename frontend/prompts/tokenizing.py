@@ -120,6 +120,18 @@ class PromptTokenizer:
             return messages
         return list(map(self._placeholders.place_images, messages))
 
+    def repeat_images(self, tokens: list[int], counts: Iterable[int]) -> list[int]:
+        """Makes each placeholder, with the markers around it, stand that many times."""
+        assert self._preprocessor
+        counts, repeated = iter(counts), []
+        image = self._tokenizer.encode(self._preprocessor.image_text)
+        cut = next(i for i, token in enumerate(image, 1) if token in self._placeholder_ids)
+        for token in tokens:
+            repeated.append(token)
+            if token in self._placeholder_ids:
+                repeated += (image[cut:] + image[:cut]) * (next(counts) - 1)
+        return repeated
+
     def opens_reasoning(self, tokens: list[int]) -> bool:
         """Whether the prompt's last turn has a <think> that it does not close."""
         opening, closing = map(self._tokenizer.token_id, (THINK, END_THINK))

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ..chat_messages import Message, media_in
 from ..families import VideoHeader
-from ..media.loader import OpenMedia
+from ..media.opening import OpenMedia
 from ..params.options import Options
 from .fitting import MediaByPart
 from .prompt import TokenLimits

@@ -158,13 +158,13 @@ class Generation(Listener):
                 parser.push_stop_token(sample.token, delta)
             else:
                 parser.push(sample.token, delta)
-            if parser.stopped:
+            if parser.stopped or parser.looping:
                 break
         if delta.logprobs:
             self._drop_logprobs(choice, reader.read - len(delta.logprobs), reader.read)
 
         caught_up = reader.read == len(choice.samples)
-        if parser.stopped or (caught_up and choice.finish_reason):
+        if parser.stopped or parser.looping or (caught_up and choice.finish_reason):
             self._finish(reader, delta)
         elif choice.ended or not caught_up:
             self._changed.set()
@@ -173,7 +173,9 @@ class Generation(Listener):
     def _finish(self, reader: _ChoiceReader, last: Delta) -> None:
         choice, parser = reader.choice, reader.parser
         parser.finish(last)
-        if parser.stopped or choice.finish_reason == "stop":
+        if parser.looping and not parser.stopped:
+            last.finish_reason = "repetition"
+        elif parser.stopped or choice.finish_reason == "stop":
             last.finish_reason = "tool_calls" if parser.has_calls else "stop"
         else:
             last.finish_reason = "length"

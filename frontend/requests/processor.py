@@ -152,7 +152,8 @@ class _Submission:
             grammar=self._grammar(settings.grammar, form.reasoning) if settings.grammar else None,
         )
         choices = [(replace(sampling, choice=i), self._precedence(index * n + i)) for i in range(n)]
-        tokens = PromptTokens(prompt.tokens, prompt.spans, options.salt, settings.prediction)
+        prediction = settings.prediction or prompt.prediction
+        tokens = PromptTokens(prompt.tokens, prompt.spans, options.salt, prediction)
         generation = Generation(processor.journal, model.tokenizer, prompt, form, slot)
         slot.generation = generation
         held.callback(generation.end)

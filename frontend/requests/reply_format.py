@@ -5,6 +5,7 @@ from dataclasses import replace
 from ..params.sampling import SamplingParams
 from ..params.tool_choice import ToolUse
 from ..prompts import Prompt, PromptFormat
+from ..text.loops import LoopRule
 from ..text.reasoning import Reasoning
 from ..text.reply import ReplyFormat
 
@@ -13,15 +14,17 @@ def reply_format(
     model: PromptFormat, params: SamplingParams, tools: ToolUse, prompt: Prompt, is_chat: bool
 ) -> ReplyFormat:
     """It is held for as long as the request runs, so it keeps nothing large."""
+    hidden = {None: model.control_ids, True: model.tokenizer.special_ids, False: frozenset()}
     raw = ReplyFormat(
         params.stop_strings,
         Reasoning.NEVER,
         tools,
         kept_stops=params.stop_strings if params.include_stop_str_in_output else (),
         keep_stop_token=bool(params.include_stop_str_in_output),
-        keep_special=params.skip_special_tokens is False,
+        hidden_ids=hidden[params.skip_special_tokens],
         keep_reasoning=params.include_reasoning is not False,
         return_token_ids=bool(params.return_token_ids),
+        loop_rule=LoopRule.read(params.repetition_detection),
     )
     if not is_chat:
         return raw

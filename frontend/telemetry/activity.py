@@ -15,7 +15,7 @@ class Activity:
     def __init__(self, prefix_caching: bool) -> None:
         self.open: dict[RequestTrace, None] = {}  # oldest first
         self.counts = Counts(prefix_caching)
-        self.finish_reasons = dict.fromkeys(["stop", "length", "abort", "error"], 0)
+        self.finish_reasons = dict.fromkeys(["stop", "length", "repetition", "abort", "error"], 0)
         # From zero, or Prometheus would miss each code's first failure.
         self.failures = Counter(dict.fromkeys(_error_codes(), 0))
         self.kv_blocks = 0

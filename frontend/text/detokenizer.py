@@ -18,6 +18,7 @@ class Detokenizer:
 
     A stop string counts only if a token after the first `min_tokens` completes it. The `prompt` is
     context: the answer keeps its leading space, and may finish the prompt's last character.
+    The `hidden` tokens, by default all special ones, are left out.
     """
 
     def __init__(
@@ -27,13 +28,14 @@ class Detokenizer:
         min_tokens: int = 0,
         prompt: Sequence[int] = (),
         kept_stops: Collection[str] = (),
-        keep_special: bool = False,
+        hidden: frozenset[int] | None = None,
     ) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
-        self._hidden = frozenset() if keep_special else tokenizer.special_ids
-        hidden_tokens = frozenset() if keep_special else tokenizer.special_tokens
-        self._stops, self._stand_ins = _spell_stops(tuple(stop), hidden_tokens)
+        self._hidden = tokenizer.special_ids if hidden is None else hidden
+        self._stops, self._stand_ins = _spell_stops(
+            tuple(stop), tokenizer.special_tokens, self._hidden
+        )
         self._kept_stops = kept_stops
         self._min_tokens_left = min_tokens
         self._held = ""
@@ -96,12 +98,12 @@ class Detokenizer:
 
 @lru_cache(maxsize=8)  # a request's choices all have the same stop strings
 def _spell_stops(
-    stops: tuple[str, ...], hidden_tokens: frozenset[tuple[str, int]]
+    stops: tuple[str, ...], special_tokens: frozenset[tuple[str, int]], hidden: frozenset[int]
 ) -> tuple[dict[str, str], dict[int, str]]:
     """Each stop string by the texts that match it, and the stand-ins of the tokens they name."""
     spellings = {stop: stop for stop in stops if stop}
     joined = "\n".join(spellings)
-    ids = {text: token for text, token in hidden_tokens if text in joined}
+    ids = {text: token for text, token in special_tokens if token in hidden and text in joined}
     named = dict(zip(ids, map(chr, STAND_INS), strict=False))
     pattern = any_of(named)
     spellings |= {pattern.sub(lambda found: named[found[0]], stop): stop for stop in spellings}

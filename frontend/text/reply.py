@@ -7,6 +7,7 @@ from ..outputs import Delta
 from ..params.tool_choice import ToolUse
 from ..tool_formats.hermes import ToolCallParser
 from .detokenizer import Detokenizer
+from .loops import LoopDetector, LoopRule
 from .reasoning import Reasoning, ReasoningParser
 from .tags import END_THINK
 from .tokenizer import Tokenizer
@@ -21,9 +22,10 @@ class ReplyFormat:
     tools: ToolUse
     kept_stops: Sequence[str] = ()  # those of `stop_strings` that stay in the text
     keep_stop_token: bool = False
-    keep_special: bool = False
+    hidden_ids: frozenset[int] | None = None  # tokens left out; by default all special ones
     keep_reasoning: bool = True
     return_token_ids: bool = False
+    loop_rule: LoopRule | None = None
 
 
 class ReplyReader:
@@ -34,10 +36,13 @@ class ReplyReader:
     ) -> None:
         self.reasoning_tokens = 0  # those up to and including </think>
         self.stopped = False  # by a stop string, or by its one allowed tool call
+        self.looping = False
         self._form = form
+        self._loops = form.loop_rule and LoopDetector(form.loop_rule)
+        self._min_tokens_left = min_tokens
         names = {function["name"] for function in form.tools.functions}
         self._detokenizer = Detokenizer(
-            tokenizer, form.stop_strings, min_tokens, prompt, form.kept_stops, form.keep_special
+            tokenizer, form.stop_strings, min_tokens, prompt, form.kept_stops, form.hidden_ids
         )
         self._reasoning = ReasoningParser(form.reasoning)
         self._calls = ToolCallParser(names, form.tools.parallel)
@@ -52,6 +57,9 @@ class ReplyReader:
 
     def push(self, token: int, delta: Delta) -> None:
         """Adds to `delta` whatever this token makes safe to emit."""
+        if self._loops:
+            self._min_tokens_left -= 1
+            self.looping = self._loops.push(token) and self._min_tokens_left <= 0
         text = self._detokenizer.push(token)
         if self._plain:
             delta.text += text

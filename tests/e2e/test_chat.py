@@ -16,6 +16,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import psutil
 import pytest
 
+from support.pdfs import scan
 from support.photos import ask, noise
 from support.rig import run_command
 from support.serving import CHAT, has_exited, is_at_rest, wait_for, with_faults
@@ -170,7 +171,7 @@ def test_a_chat_in_a_terminal(tiny_vlm, api_answer, image, tmp_path):
     flags = [tiny_vlm, "--dtype", "float32", "--max-model-len", "400", *GREEDY]
     (document := tmp_path / "notes.png").write_text("%PDF-1.4")
     with terminal(*flags, "--image", document, env=with_faults(tmp_path)) as chat:
-        assert re.search("notes.png: The file .* is a PDF document", chat.prompt())
+        assert re.search("notes.png: The PDF is cut off or damaged", chat.prompt())
         assert "/image FILE" in chat.enter("/help")
         assert "The commands are" in chat.enter("/nonsense")
         assert "No such file" in chat.enter("/image missing.png")
@@ -300,3 +301,13 @@ def test_api_keys_control_characters_reasoning_and_interrupted_streams(refusal, 
     monkeypatch.setenv("VERGENCE_API_KEY", "right")
     with fake_server(*chunks) as url:
         assert "was lost before the answer's end" in refusal("--url", url, text=b"Hi").err
+
+
+def test_a_pdf_or_some_of_its_pages(server, api_answer, piped, tmp_path):
+    (path := tmp_path / "report.pdf").write_bytes(scan(noise(1), noise(2), noise(3)))
+    for name, pages, says in [(path, [1, 2, 3], "in 3 pages"), (f"{path}#page=2", [2], "at 64x")]:
+        text, length = api_answer(ask("What?", *map(noise, pages)))
+        flags = ["--url", server.url, "--file", name, "--prompt", "What?", *GREEDY]
+        status, output, stderr = piped(*flags)
+        assert (status, output) == (0, f"{printable(text)}\n"), stderr
+        assert length in stderr and says in stderr

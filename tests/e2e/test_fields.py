@@ -79,6 +79,15 @@ def test_special_tokens_are_kept_on_request_but_for_the_one_that_ends_the_answer
     assert complete(L_MARK_END) == ("L", "stop")
 
 
+def test_an_answer_that_loops_is_ended_on_request(complete, post):
+    body = {"prompt": "Hi", "logit_bias": {L_ID: 100}, "max_tokens": 600}
+    rule = {"repetition_detection": {"max_pattern_size": 3, "min_count": 5}}
+    assert complete(body) == ("L" * 600, "length")
+    assert complete(body | {"repetition_detection": True}) == ("L" * 512, "repetition")
+    assert complete(body | rule) == ("L" * 5, "repetition")
+    assert complete(body | rule | {"min_tokens": 9}) == ("L" * 9, "repetition")
+
+
 def test_what_stopped_the_answer_is_included_on_request(complete):
     body = L_MARK_END | {"include_stop_str_in_output": True}
     assert complete(body | {"stop": "L"}) == ("L", "stop")

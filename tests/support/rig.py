@@ -35,12 +35,14 @@ from vergence.engine.ipc.process import Child, ProcessFailed
 from vergence.engine.ipc.transport import Channel, ChannelClosed, open_socket
 from vergence.engine.logs import ACTIVITY_LOGGER
 from vergence.frontend import cli
+from vergence.frontend.media import main as decoder
 
 from .serving import wait_for
 
 # Not the grammar checker, which sets resource limits and a timer signal on its whole process.
 THREADED_MODULES = {"vergence.engine.main", "vergence.workers.main", "vergence.frontend.media.main"}
 STOP_TIMEOUT_S = 60
+PDFIUM_LOCK = threading.RLock()  # it is not thread-safe
 
 
 @contextmanager
@@ -59,11 +61,16 @@ def children_as_threads():
         if not isinstance(threading.current_thread(), ThreadChild):
             simplefilter(*arguments, **options)
 
+    def open_one_document_at_a_time(job, open_document=decoder._open_document):
+        with PDFIUM_LOCK, open_document(job) as document:
+            yield document
+
     # Each `main` sets process-wide state, which is blocked or restored here. Torch's grad mode is
     # per thread, and each worker has its own pool of kernel threads, so those need nothing.
     torch_threads = torch.get_num_threads()
     with (
         mock.patch.object(Child, "start", start),
+        mock.patch.object(decoder, "_open_document", contextmanager(open_one_document_at_a_time)),
         mock.patch("gc.freeze"),
         mock.patch("gc.set_threshold"),
         mock.patch("warnings.simplefilter", simplefilter_unless_in_child),

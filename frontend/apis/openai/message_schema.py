@@ -34,6 +34,17 @@ class VideoPart(Struct, tag="video_url"):
     video_url: VideoUrl
 
 
+class FileContent(Struct):
+    file_data: str | None = None
+    file_id: str | None = None
+    filename: str | None = None
+    pages: str | None = None
+
+
+class FilePart(Struct, tag="file"):
+    file: FileContent
+
+
 class PastToolCall(Struct):
     function: FunctionCall
     id: str | UnsetType = UNSET
@@ -42,7 +53,7 @@ class PastToolCall(Struct):
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart | ImagePart | VideoPart] | None = None
+    content: str | list[TextPart | ImagePart | FilePart | VideoPart] | None = None
     tool_calls: list[PastToolCall] | UnsetType = UNSET
     name: str | None = None
     reasoning: str | None = None

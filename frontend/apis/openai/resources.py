@@ -5,6 +5,7 @@ from typing import Generic, Literal, TypeVar
 from msgspec import UNSET, Struct, UnsetType
 
 Item = TypeVar("Item")
+UploadPurpose = Literal["batch", "user_data", "vision", "assistants"]
 
 
 class Resource(Struct, tag_field="object"):
@@ -31,7 +32,7 @@ class Model(Resource, tag="model"):
 class File(Resource, tag="file"):
     id: str
     filename: str
-    purpose: Literal["batch", "batch_output"]
+    purpose: Literal[UploadPurpose, "batch_output"]
     bytes: int
     created_at: int
     expires_at: int | None

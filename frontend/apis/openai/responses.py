@@ -7,9 +7,9 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from ...outputs import FinishReason
 from ...prompts import Dropped
 
-FinishReason = Literal["stop", "length", "tool_calls"]
 TokenIds = list[int] | UnsetType  # with return_token_ids
 
 

@@ -41,7 +41,7 @@ class Refused(NamedTuple):
     advice: str = "Leave it out."
 
 
-NO_REPEATS = "Leave it out, or use no_repeat_ngram_size."
+NO_REPEATS = "Leave it out, or use no_repeat_ngram_size or repetition_detection."
 REFUSED = {
     # OpenAI's
     "audio": Refused(CHAT, []),
@@ -62,7 +62,6 @@ REFUSED = {
     "logprob_token_ids": Refused(BOTH, [[]], "Leave it out, and ask for the top logprobs."),
     "prompt_embeds": Refused(TEXT, []),
     "prompt_logprobs": Refused(BOTH, []),
-    "repetition_detection": Refused(BOTH, [{}], NO_REPEATS),
     "return_prompt_text": Refused(CHAT, [False], "Use return_token_ids."),
     "return_token_strs": Refused(TOKENIZE, [False]),
     "structural_tag": Refused(BOTH, [""]),

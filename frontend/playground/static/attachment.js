@@ -1,4 +1,4 @@
-// One image: its bytes, its preview and what it costs in tokens.
+// One image or PDF: its bytes, its preview and what it costs in tokens.
 
 import { tokenize } from "./api.js";
 import { formatNumber, fromTemplate } from "./dom.js";
@@ -26,7 +26,7 @@ export class Attachment {
     const url = await new Promise((resolve, reject) => {
       const reader = new FileReader();
       reader.onload = () => resolve(reader.result);
-      reader.onerror = () => reject(new Error(`${file.name} cannot be read. Choose an image file.`));
+      reader.onerror = () => reject(new Error(`${file.name} cannot be read. Choose an image or a PDF.`));
       reader.readAsDataURL(file);
     });
     const id = crypto.getRandomValues(new Uint32Array(4)).join("-"); // randomUUID needs https
@@ -72,10 +72,13 @@ export class Attachment {
     const counted = (this.#counted = { model, detail });
     this.#show("Counting…");
     const counting = tokenize([{ role: "user", content: [this.part] }]);
-    const { images: [cost] = [], error } = await counting.catch((error) => ({ error }));
+    const { images: costs = [], error } = await counting.catch((error) => ({ error }));
     if (counted !== this.#counted) return;
-    if (cost) {
-      this.#show(`${formatNumber(cost.tokens)} tokens at ${cost.width}×${cost.height}`);
+    if (costs.length) {
+      const tokens = costs.reduce((sum, cost) => sum + cost.tokens, 0);
+      const [{ width, height }] = costs;
+      const extent = costs.length > 1 ? `in ${costs.length} pages` : `at ${width}×${height}`;
+      this.#show(`${formatNumber(tokens)} tokens ${extent}`);
     } else if ([400, 413].includes(error.status)) {
       this.#show(reasonOf(error), true);
     } else {
@@ -99,7 +102,7 @@ export class Attachment {
   #setUrl(url) {
     this.#url = url;
     const preview = this.node.querySelector("img");
-    preview.onerror = () => preview.parentElement.remove(); // browsers lack formats such as HEIC
+    preview.onerror = () => preview.parentElement.remove(); // browsers lack formats such as HEIC and PDF
     preview.src = url;
   }
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
+from support.pdfs import scan
 from support.photos import ask, data_url, encoded, noise
 from support.serving import CHAT, http, is_at_rest, wait_for, with_faults
 from vergence.bench.server import LocalServer
@@ -176,9 +177,9 @@ def test_a_refused_question_is_restored_with_the_reason(page, tmp_path):
     expect(page.locator("#notice")).to_have_text(re.compile("a.mov is larger.*b.mov is larger"))
 
     dispatch_files(page, "drop", {"good.png": encoded(noise(1)), "notes.png": b"%PDF-1.4"})
-    expect(page.locator(".refused")).to_contain_text("is a PDF document")
+    expect(page.locator(".refused")).to_contain_text("The PDF is cut off")
     send(page, "Two\nlines")
-    expect(page.locator("#notice")).to_contain_text("is a PDF document")
+    expect(page.locator("#notice")).to_contain_text("The PDF is cut off")
     assert_composer_holds(page, "Two\nlines", ["good.png", "notes.png"])
     page.get_by_role("button", name="Remove notes.png").click()
 
@@ -325,3 +326,15 @@ def ask_while_dying(page, server):
     expect(page.locator("#notice")).to_contain_text("cannot be reached")
     expect(finished(page, 2).locator(".question")).to_have_text("Again")
     assert_composer_holds(page, "", [])
+
+
+def test_a_pdf_shows_its_pages_and_is_sent_whole(page, web):
+    pick(page, "report.pdf", scan(noise(1), noise(2)))
+    counted = web.post("/tokenize", json={"messages": ask("", noise(1), noise(2))}).json()
+    tokens = sum(image["tokens"] for image in counted["images"])
+    expect(page.locator("#tray .cost")).to_have_text(f"{tokens} tokens in 2 pages")
+    send(page, "What is this?")
+    finished(page)
+    expect(page.locator("#notice")).to_be_hidden()
+    sent = web.post("/tokenize", json={"messages": page.sent[-1]["messages"]}).json()
+    assert sent["images"] == counted["images"]

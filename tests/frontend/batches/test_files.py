@@ -70,7 +70,7 @@ async def test_a_file_expires_only_if_asked(serving, monkeypatch, data_dir):
         (PURPOSE + FILE, 400, "cut off"),
         (PURPOSE + END, 400, "no field `file`"),
         (FILE + END, 400, "purpose"),
-        (PURPOSE.replace(b"batch", b"vision") + FILE + END, 400, "purpose"),
+        (PURPOSE.replace(b"batch", b"fine-tune") + FILE + END, 400, "purpose"),
         (PURPOSE + FILE + FILE + END, 400, "two files"),
         (b"{}", 400, "multipart form"),
         (PURPOSE.replace(b"batch", b"x" * 70_000) + FILE + END, 413, "outside the field"),

@@ -4,7 +4,8 @@ import pytest
 
 from vergence.engine.config import EngineConfig
 from vergence.frontend.families import ItemShape, SmolVLM
-from vergence.frontend.media.loader import MediaLoader, MediaRequest
+from vergence.frontend.media.loader import MediaLoader
+from vergence.frontend.media.opening import MediaRequest
 from vergence.frontend.telemetry.trace import RequestTrace
 
 # Leaves an image of 48 x 48 pixels as it is.

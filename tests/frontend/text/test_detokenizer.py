@@ -54,7 +54,7 @@ def test_the_stream_is_the_text_up_to_its_first_stop(tokenizer, reference, piece
 )
 def test_a_stop_string_may_name_a_special_token(tokenizer, reference, text, stops, keep_special):
     stops = [*stops, f"b{SPECIAL}"]
-    detokenizer = Detokenizer(tokenizer, stops, keep_special=keep_special)
+    detokenizer = Detokenizer(tokenizer, stops, hidden=frozenset() if keep_special else None)
     shown = stream(detokenizer, reference.encode(text).ids)
     expected, stopped = up_to_first_stop(text, stops)
     assert detokenizer.stopped == stopped
@@ -63,7 +63,9 @@ def test_a_stop_string_may_name_a_special_token(tokenizer, reference, text, stop
 
 @pytest.mark.parametrize("keep_special", [False, True])
 def test_the_end_token_completes_a_stop_string(tokenizer, keep_special):
-    detokenizer = Detokenizer(tokenizer, [f" two{SPECIAL}"], keep_special=keep_special)
+    detokenizer = Detokenizer(
+        tokenizer, [f" two{SPECIAL}"], hidden=frozenset() if keep_special else None
+    )
     shown = "".join(map(detokenizer.push, tokenizer.encode("one two")))
     detokenizer.end_at(tokenizer.token_id(SPECIAL))
     assert shown + detokenizer.finish() == "one"
