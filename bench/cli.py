@@ -12,10 +12,11 @@ from ..engine.config import DEFAULT_MODEL
 from ..frontend.cli.lifecycle import SIGNAL_STATUS_BASE
 from ..frontend.cli.parser import HelpFormatter, Parser
 from .load.flags import add_load_flags, add_output_flags, amount, positive
+from .pages import DOCUMENT_MODEL, read_pages, report_page
 from .workloads import WORKLOADS
 
 COMPARE_FLAGS = {"--model", "--rounds", "--only", "--no-baseline"}
-ACCEPT_SERVE_FLAGS = ("compare", "load", "soak", "grammar")
+ACCEPT_SERVE_FLAGS = ("compare", "load", "soak", "page", "grammar")
 DEFAULT_RULE = """\
 With no NAME it runs `compare`; or `load`, if given one of its own flags, such
 as --url or --workload. Flags after `--` go to the server that it starts.
@@ -119,7 +120,6 @@ def _accuracy(parser: Parser, words: list[str], _: list[str]) -> bool:
 
 def _reading(parser: Parser, words: list[str], _: list[str]) -> bool:
     """How well the fast default reads real PDFs, beside the exact mode"""
-    from .pages import DOCUMENT_MODEL
     from .quality import reading
 
     parser.add_argument("files", nargs="+", metavar="FILE", help="A PDF, or FILE#page=1-3")
@@ -128,6 +128,19 @@ def _reading(parser: Parser, words: list[str], _: list[str]) -> bool:
     parser.add_argument("--save", type=Path, metavar="DIR", help="Keep the transcriptions here")
     a = parser.parse_strictly(words)
     return reading.run(a.model, a.files, a.kv_cache_dtype, a.save)
+
+
+def _page(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
+    """Seconds a page, with and without its text layer, beside transformers"""
+    from .speed import page
+
+    about = "A PDF, or FILE#page=1-3 (default: a made-up report)"
+    parser.add_argument("files", nargs="*", metavar="FILE", help=about)
+    _add_model(parser, DOCUMENT_MODEL)
+    parser.add_argument("--no-baseline", action="store_true", help="Skip transformers")
+    a = parser.parse_strictly(words)
+    pages = list(read_pages(a.files)) or [report_page(seed=0)]
+    return page.run(a.model, pages, not a.no_baseline, serve_flags)
 
 
 def _grammar(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
@@ -195,6 +208,7 @@ BENCHMARKS = {
     "soak": _soak,
     "accuracy": _accuracy,
     "reading": _reading,
+    "page": _page,
     "grammar": _grammar,
     "kernels": _kernels,
     "overhead": _overhead,

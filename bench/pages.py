@@ -100,13 +100,16 @@ def report_page(seed: int) -> PdfPage:
     from reportlab.platypus import Flowable, Paragraph, SimpleDocTemplate, Spacer, Table
 
     rng, styles, file = random.Random(seed), getSampleStyleSheet(), io.BytesIO()
-    story: list[Flowable] = [Paragraph("Selby Point: the year in review", styles["Title"])]
+    story: list[Flowable] = [
+        Paragraph(f"No. {rng.randrange(10**8, 10**9)}", styles["BodyText"]),  # in the first tile
+        Paragraph("Selby Point: the year in review", styles["Title"]),
+    ]
     for heading, text in SECTIONS.items():
         story += [Paragraph(heading, styles["Heading2"]), Paragraph(text, styles["BodyText"])]
     rows = [[season, *(str(rng.randrange(1000, 10_000)) for _ in range(3))] for season in SEASONS]
     grid = [("GRID", (0, 0), (-1, -1), 0.5, "black")]
     story += [Spacer(0, 24), Table([TABLE_HEAD, *rows], colWidths=100, style=grid)]
-    shift = rng.uniform(-8, 8)  # so that no tile with ink has been seen before
+    shift = rng.uniform(-8, 8)  # so that tiles with ink are new too
     margins = {
         "leftMargin": 72 + shift,
         "rightMargin": 72 - shift,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .client import Json
+from .pages import PROMPT, report_page
 from .photos import NAMES, Size, new_photo, screenshot, user_turn
 
 TOPICS = (
@@ -34,6 +35,7 @@ DIALOGUE = [
 ]
 TAG_DIGITS = 9
 PHOTO_SIZE = (1024, 768)
+PAGE_TOKENS = 600  # a little fewer than granite-docling writes for the report
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,15 @@ def _shared(inputs: Inputs, index: int) -> list[Json]:
     return [greedy(user_turn(photo, f"{index}.{turn}. {QUESTION}"), 16) for turn in range(10)]
 
 
+def _page(inputs: Inputs, index: int) -> list[Json]:
+    return [greedy(report_page(inputs.seed(("page", index))).messages(PROMPT), PAGE_TOKENS)]
+
+
+def _scan(inputs: Inputs, index: int) -> list[Json]:
+    image = report_page(inputs.seed(("scan", index))).png()
+    return [greedy(user_turn(image, PROMPT), PAGE_TOKENS)]
+
+
 WORKLOADS = {
     workload.name: workload
     for workload in [
@@ -201,5 +212,7 @@ WORKLOADS = {
             turns=10,
             cold=False,
         ),
+        Workload("page", "A PDF's page, with its text layer", _page, 2, images="other"),
+        Workload("scan", "The same page as a PNG", _scan, 2, images="other"),
     ]
 }

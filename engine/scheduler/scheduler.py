@@ -6,6 +6,7 @@ what a plan still in flight writes there lands before its new owner's values.
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -283,8 +284,10 @@ class Scheduler:
         if chunk.draft:
             accepted = len(output.samples) - 1
             self._apply_draft_result(run, len(chunk.draft), accepted)
-            if run.request.lookup.from_prediction:
-                output = replace(output, predicted=(accepted, len(chunk.draft) - accepted))
+            count_predicted = partial(run.request.lookup.count_predicted, chunk.stop)
+            if drafted := count_predicted(len(chunk.draft)):
+                right = count_predicted(accepted)
+                output = replace(output, predicted=(right, drafted - right))
         computed = len(run.request.tokens) - 1
         if computed // BLOCK_SIZE > run.cached_blocks:
             self._prefix_cache.cache(run, computed)
@@ -298,8 +301,6 @@ class Scheduler:
         self._counts.drafted_tokens += drafted
         self._counts.accepted_tokens += accepted
         self._counts.decode_tokens += accepted
-        if accepted < drafted:
-            run.request.lookup.record_rejection()
 
     def _fail(self, run: RunningRequest, fault: Fault) -> Output:
         corrupt = fault == "corrupt"  # the NaNs may be in its KV blocks or its embeddings

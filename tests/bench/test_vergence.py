@@ -11,7 +11,9 @@ from PIL import Image
 
 from support.serving import wait_for
 from support.tiny import save_with_random_weights
+from vergence.bench.pages import report_page
 from vergence.bench.server import LocalServer
+from vergence.bench.speed import page
 from vergence.bench.speed.compare import ROWS, compare, copied_share, longest_pause
 from vergence.bench.speed.targets import table
 from vergence.bench.workloads import PASSAGE, WORKLOADS, Inputs
@@ -148,3 +150,11 @@ def test_a_pause_counts_if_it_overlaps_the_photo():
     times = [0, 9, 10, 12, 13, 16, 30]
     assert longest_pause(times, 9.5, 12.5) == 2
     assert longest_pause(times, 9.5, 14) == 3
+
+
+@pytest.mark.slow
+def test_a_page_is_timed_in_every_way(model, capsys, monkeypatch):
+    monkeypatch.setitem(page.FIELDS, "max_tokens", 40)
+    assert page.run(model, [report_page(0)], with_baseline=True, serve_flags=[])
+    rows = [line.split("│") for line in capsys.readouterr().out.splitlines() if "│" in line]
+    assert [row[1].strip() for row in rows] == [page.PDF, page.IMAGE, page.WRONG, page.BASELINE]

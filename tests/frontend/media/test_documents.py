@@ -77,13 +77,15 @@ def test_filled_forms_and_annotations_are_drawn(draw):
 
 def test_the_text_layer_is_read_as_running_text():
     def draw(canvas):
-        canvas.drawString(10, 80, "A hyphen-")
-        canvas.drawString(10, 66, "ated  word, and a")
-        canvas.drawString(10, 52, "second line")
+        for row, line in enumerate(lines):
+            canvas.drawString(10, 80 - 14 * row, line)
 
-    with closing(Pdf(io.BytesIO(pdf(draw, size=(200, 100))), 144)) as file:
+    lines = ["Title", "A first line that ends in a hyphen-", "ated word, then one as long as that"]
+    lines += ["and a third, which is as long again", "and a last.", "Another paragraph is here."]
+    with closing(Pdf(io.BytesIO(pdf(draw, size=(300, 100))), 144)) as file:
         layer = file.text_layer(file.page(1))
-    assert as_running_text(layer) == "A hyphenated word, and a second line"
+    paragraph = " ".join(lines[1:5]).replace("- ", "")
+    assert as_running_text(layer) == f"Title\n{paragraph}\n{lines[5]}"
 
 
 def test_a_file_that_only_forbids_copying_or_has_bytes_around_it_is_read():
