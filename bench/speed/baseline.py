@@ -44,5 +44,7 @@ class Baseline:
             **bodies[0].get("mm_processor_kwargs", {}),
         )
         count = bodies[0]["max_tokens"]
-        self._model.generate(**inputs, do_sample=False, min_new_tokens=count, max_new_tokens=count)
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        # granite-docling's config turns the KV cache off, which would make a straw man.
+        self._model.generate(**inputs, **lengths, do_sample=False, use_cache=True)
         return time.perf_counter() - began, int(inputs["attention_mask"].sum())
