@@ -66,7 +66,11 @@ MOVED = {
     "frontend.http.shapes": ["frontend.apis.openai.responses", "frontend.apis.openai.resources"],
     "frontend.intake": ["frontend.requests.processor"],
     "frontend.journal": ["frontend.requests.journal"],
-    "frontend.markup": ["frontend.text.reasoning", "frontend.tool_formats.hermes"],
+    "frontend.markup": [
+        "frontend.text.reasoning",
+        "frontend.tool_formats.hermes",
+        "frontend.tool_formats.parser",
+    ],
     "frontend.media.decoder": ["frontend.media.main"],
     "frontend.media.formats": ["frontend.media.image"],
     "frontend.media.jobs": ["frontend.media.messages"],

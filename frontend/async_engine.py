@@ -240,7 +240,8 @@ class AsyncEngine:
             model.media.start(self.locate_file)
         prompts = PromptBuilder(self.config, model.prompt_format, model.media)
         self._resources.callback(prompts.close)
-        return prompts, GrammarWriter(model.prompt_format.tokenizer, checker)
+        form = model.prompt_format
+        return prompts, GrammarWriter(form.tokenizer, checker, form.tool_format)
 
     async def _supervise(self, supervisor: Supervisor) -> Exception:
         try:

@@ -9,8 +9,10 @@ from typing import Literal, Self, get_args
 FloatDtype = Literal["float32", "bfloat16", "float16"]
 KvDtype = Literal[FloatDtype, "int8"]
 # Where a linear layer sits, which decides how much quantization error it tolerates.
-Role = Literal["decoder", "head", "vision", "connector"]
+# A gate is a narrow layer that steers others: a router, or a delta net's decays.
+Role = Literal["decoder", "head", "vision", "connector", "gate"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+Gate = Literal["identity", "sigmoid", "silu"]
 
 DTYPE_BYTES: dict[KvDtype, int] = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 BLOCK_SIZE = 16  # tokens in a KV block
@@ -104,6 +106,7 @@ CPU_INT8 = Numerics(
         "head": WeightFormat("rotated", 8, 64),
         "vision": WeightFormat("rotated", 8, 256),
         "connector": WeightFormat("float", 32),
+        "gate": WeightFormat("float", 32),
     },
     c_kernels=True,
     integer_matmul=True,

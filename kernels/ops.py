@@ -7,12 +7,13 @@ may be strided, since q, k and v are views of one projection.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from .formats import Activation, Numerics, Role
+from .delta_net import DeltaLayer, DeltaState, RecurrentBatch
+from .formats import Activation, Gate, Numerics, Role
 from .quantized import QuantizedWeight
 from .sampling import Draw
 
@@ -41,12 +42,32 @@ class LinearSpec:
     gated: bool = False  # the outputs are [gate, up], and the result is activation(gate) * up
 
 
+@dataclass(frozen=True, slots=True)
+class ExpertsSpec:
+    """Routed experts: MLPs of one shape and with no biases, of which a token takes `top_k`."""
+
+    gate_up: Sequence[LinearSpec]  # gated
+    down: Sequence[LinearSpec]
+    top_k: int
+
+
 class Prefill(NamedTuple):
     """A sequence with several tokens in a step, as the host knows it."""
 
     tokens: slice  # of the step's
     context_length: int
     table_row: int
+
+
+class Mask(NamedTuple):
+    """How a layer's attention differs from plain causal attention."""
+
+    window: int = 0  # a query sees only this many positions up to its own; 0 for all
+    two_way: bool = False  # it also sees its `PagedBatch.lookahead` later ones
+    soft_cap: float = 0.0  # a score s becomes soft_cap * tanh(s / soft_cap)
+
+
+CAUSAL = Mask()
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +80,9 @@ class PagedBatch:
     block_tables: Tensor  # [rows, max blocks]
     slots: Tensor  # [tokens]: block * block size + offset
     prefills: Sequence[Prefill] = ()  # all of them, or none: a recorded step does not know them
+    recurrent: RecurrentBatch | None = None
+    lookahead: Tensor | None = None  # [tokens]: how many later ones are of the same image
+    windowed: "PagedBatch | None" = None  # the same step, in the blocks of sliding-window layers
 
 
 class Ops(ABC, Generic[Packed, Cache]):
@@ -97,8 +121,29 @@ class Ops(ABC, Generic[Packed, Cache]):
         """
 
     @abstractmethod
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        """Normalises x, [tokens, width] or [tokens, heads, width], into a new tensor."""
+    def pack_experts(self, spec: ExpertsSpec) -> Any:
+        """Like `pack_linear`, for `experts`."""
+
+    @abstractmethod
+    def experts(
+        self, x: Tensor, layer: Any, scores: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        """Each token through the experts with its best scores [tokens, experts].
+
+        Their outputs are weighted by the softmax of those scores, and added in place to `residual`,
+        if given.
+        """
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, kind: Gate) -> None:
+        """Multiplies x [tokens, width] in place by kind(gates), of its shape or of one column."""
+
+    @abstractmethod
+    def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """Normalises x, [tokens, width] or [tokens, heads, width], into a new tensor.
+
+        Or the result is added in place to `residual`, which is contiguous.
+        """
 
     @abstractmethod
     def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -124,13 +169,38 @@ class Ops(ABC, Generic[Packed, Cache]):
 
     @abstractmethod
     def rope_and_cache(
-        self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, cache: Cache, slots: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: Cache,
+        slots: Tensor,
+        mask: Mask = CAUSAL,
     ) -> None:
-        """Applies RoPE to q in place and to k, and writes k and v to their slots. May clobber k."""
+        """Applies RoPE to q in place and to k, and writes k and v to their slots. May clobber k.
+
+        `mask` is that of the attention which will read them, since the two are checked as a pair.
+        """
 
     @abstractmethod
-    def paged_attention(self, q: Tensor, cache: Cache, batch: PagedBatch) -> Tensor:
-        """Causal attention of q [tokens, heads, dim] over the cache: [tokens, heads * dim]."""
+    def paged_attention(
+        self, q: Tensor, cache: Cache, batch: PagedBatch, mask: Mask = CAUSAL
+    ) -> Tensor:
+        """Causal attention of q [tokens, heads, dim] over the cache: [tokens, heads * dim].
+
+        Slots that have left the window of a sequence's first query may hold anything.
+        """
+
+    @abstractmethod
+    def delta_net(
+        self, x: Tensor, gates: Tensor, layer: DeltaLayer, state: DeltaState, batch: PagedBatch
+    ) -> Tensor:
+        """From x [tokens, channels], and b then a in `gates`, to [tokens, value heads, value_dim].
+
+        It brings each sequence's state up to its context length. Padding's outputs are undefined.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw], bitmask: Tensor | None) -> Tensor:

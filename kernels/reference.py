@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .formats import FLOAT32, KV_SCALE_BYTES, Activation, Numerics
-from .ops import LinearSpec, Norm, Ops, PagedBatch
+from .delta_net import DeltaLayer, DeltaState
+from .formats import FLOAT32, KV_SCALE_BYTES, Activation, Gate, Numerics
+from .ops import CAUSAL, ExpertsSpec, LinearSpec, Mask, Norm, Ops, PagedBatch
 from .quantized import QuantizedWeight
+from .reference_delta_net import delta_net
 from .reference_sampler import sample_row
 from .sampling import Draw
 
@@ -21,6 +23,11 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
+GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +36,13 @@ class StoredLayer:
     bias: Tensor | None
     activation: Activation | None
     gated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class StoredExperts:
+    gate_up: list[StoredLayer]
+    down: list[StoredLayer]
+    top_k: int
 
 
 class ReferenceOps(Ops[StoredLayer, Tensor]):
@@ -68,10 +82,33 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
         assert isinstance(layer.weight, Tensor)
         return layer.weight.index_select(0, ids)
 
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+    def pack_experts(self, spec: ExpertsSpec) -> StoredExperts:
+        gate_up, down = ([*map(self.pack_linear, each)] for each in (spec.gate_up, spec.down))
+        return StoredExperts(gate_up, down, spec.top_k)
+
+    def experts(
+        self, x: Tensor, layer: StoredExperts, scores: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        best, chosen = scores.float().sort(descending=True, stable=True)
+        weights, chosen = best[:, : layer.top_k].softmax(-1), chosen[:, : layer.top_k]
+        outputs = x.new_empty(len(x), layer.top_k, x.shape[1])
+        for expert in chosen.unique().tolist():
+            tokens, places = (chosen == expert).nonzero(as_tuple=True)
+            hidden = self.linear(x[tokens], layer.gate_up[expert])
+            outputs[tokens, places] = self.linear(hidden, layer.down[expert])
+        y = (outputs * weights[..., None]).sum(1).to(x.dtype)
+        return y if residual is None else residual.add_(y)
+
+    def gate(self, x: Tensor, gates: Tensor, kind: Gate) -> None:
+        x.mul_(GATES[kind](gates.float()))
+
+    def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        if residual is not None:
+            return residual.add_(self.normalize(x, norm))
         if norm.kind == "layer":
             return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-        return F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.weight
+        unit = F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps)
+        return (unit.to(norm.weight.dtype) * norm.weight).to(x.dtype)
 
     def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         low, high = x.float().chunk(2, dim=-1)
@@ -96,14 +133,17 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
         sin: Tensor,
         cache: Tensor,
         slots: Tensor,
+        mask: Mask = CAUSAL,
     ) -> None:
         self.apply_rope(q, cos, sin)
         self.apply_rope(k, cos, sin)
         heads = torch.stack([k, v])
         cache.flatten(1, 2)[:, slots] = _quantize_kv(heads) if cache.dtype == torch.int8 else heads
 
-    def paged_attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
-        block_size = cache.shape[2]
+    def paged_attention(
+        self, q: Tensor, cache: Tensor, batch: PagedBatch, mask: Mask = CAUSAL
+    ) -> Tensor:
+        block_size, lookahead = cache.shape[2], batch.lookahead if mask.two_way else None
         outputs = []
         for (start, stop), length, row in zip(
             pairwise(batch.query_starts.tolist()),
@@ -111,13 +151,24 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
             batch.table_rows.tolist(),
             strict=True,
         ):
-            blocks = batch.block_tables[row, : -(-length // block_size)]
-            heads = cache[:, blocks].flatten(1, 2)[:, :length]
+            past = length - (stop - start)
+            first = max(past - mask.window + 1, 0) if mask.window else 0
+            blocks = batch.block_tables[row, first // block_size : -(-length // block_size)]
+            heads = cache[:, blocks].flatten(1, 2).narrow(1, first % block_size, length - first)
             k, v = _dequantize_kv(heads).to(q.dtype) if cache.dtype == torch.int8 else heads
-            positions = torch.arange(length, device=q.device)
-            visible = positions <= positions[length - (stop - start) :, None]
-            outputs.append(_attend(q[start:stop], k, v, visible))
+            positions = torch.arange(first, length, device=q.device)
+            ahead = positions - positions[past - first :, None]
+            visible = ahead <= (0 if lookahead is None else lookahead[start:stop, None])
+            if mask.window:
+                visible &= ahead > -mask.window
+            attend = partial(_attend_capped, mask.soft_cap) if mask.soft_cap else _attend
+            outputs.append(attend(q[start:stop], k, v, visible))
         return torch.cat(outputs)
+
+    def delta_net(
+        self, x: Tensor, gates: Tensor, layer: DeltaLayer, state: DeltaState, batch: PagedBatch
+    ) -> Tensor:
+        return delta_net(x, gates, layer, state, batch)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], bitmask: Tensor | None) -> Tensor:
         return torch.stack([sample_row(logits[each.logits_row], each, bitmask) for each in draws])
@@ -165,3 +216,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> T
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, dim]
     output = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
     return output[0].transpose(0, 1).flatten(1)
+
+
+def _attend_capped(cap: float, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    grouped = q.float().unflatten(1, (k.shape[1], -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, k.float()) / q.shape[2] ** 0.5
+    weights = (cap * torch.tanh(scores / cap)).masked_fill(~visible, -torch.inf).softmax(-1)
+    return torch.einsum("hgqk,khd->qhgd", weights, v.float()).flatten(1).to(q.dtype)

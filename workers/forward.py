@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..engine.protocol import BLOCK_SIZE, Chunk, Limits, NewRow, Sampling
 from ..engine.scheduler.blocks import blocks_for
-from ..engine.specs import ModelSpec, RopeSpec
+from ..engine.specs import ModelSpec
 from ..kernels.checks.trials import TOLERANCES
-from ..kernels.ops import Ops
+from ..kernels.ops import Ops, PagedBatch
 from .encoder import MediaEmbeddings
 from .layers import MediaRows, StepInputs
 from .models import Network
@@ -51,9 +51,10 @@ class ForwardPass:
         tokens, width = limits.step_tokens, spec.decoder.width
         self._x = torch.empty(tokens, width, dtype=ops.dtype, device=ops.device)
         self._cos_sin = {
-            rope: torch.empty(2, tokens, rope.dim // 2, device=ops.device).unbind()
+            rope: torch.empty(2, tokens, rope.pairs, device=ops.device).unbind()
             for rope in spec.decoder.ropes
         }
+        self._layer_inputs = self._x.new_empty(tokens, spec.decoder.layer_inputs_width)
         most = max((shape.tokens for shape in self.shapes if shape.is_mixed), default=0)
         self._deepstack = self._x.new_zeros(most, spec.embedding_width - width)
 
@@ -69,7 +70,7 @@ class ForwardPass:
             batch = self._rows.batch(exact)
         else:
             media, batch = self._fill(chunks, exact), self._rows.batch(exact, chunks)
-            step = StepInputs(self._cos_sin_views(exact), batch, media)
+            step = self._step_inputs(exact, batch, media)
             result = self._decoder(self._x[: exact.tokens], step)
         return self._decoder.logits(result.index_select(0, batch.query_starts[1:] - 1))
 
@@ -118,14 +119,17 @@ class ForwardPass:
         x, decoder, media = self._x[: shape.tokens], self._decoder, []
         if shape.is_mixed and self._deepstack.numel():  # whose rows are zeros for text
             media = [MediaRows(slice(shape.tokens), self._deepstack[: shape.tokens], False)]
-        step = StepInputs(self._cos_sin_views(shape), self._rows.batch(shape), media)
+        step = self._step_inputs(shape, self._rows.batch(shape), media)
         if shape.is_mixed:
             return lambda: decoder(x, step)
         return lambda: decoder.logits(decoder(x, step))
 
-    def _cos_sin_views(self, shape: StepShape) -> dict[RopeSpec, tuple[Tensor, Tensor]]:
+    def _step_inputs(
+        self, shape: StepShape, batch: PagedBatch, media: list[MediaRows]
+    ) -> StepInputs:
         count = shape.tokens
-        return {rope: (cos[:count], sin[:count]) for rope, (cos, sin) in self._cos_sin.items()}
+        cos_sin = {rope: (cos[:count], sin[:count]) for rope, (cos, sin) in self._cos_sin.items()}
+        return StepInputs(cos_sin, batch, media, self._layer_inputs[:count])
 
     def _fill(self, chunks: list[Chunk], shape: StepShape) -> list[MediaRows]:
         """Fills the input buffers, and says which tokens are media."""
@@ -140,6 +144,8 @@ class ForwardPass:
                 scheduled = range(chunk.start, chunk.stop)
                 media += self._media.merge(self._x, offset, row.spans, scheduled)
             offset += chunk.stop - chunk.start
+        if embed := self._decoder.layer_inputs:
+            self._layer_inputs[: shape.tokens] = embed(ids, self._x[: shape.tokens], media)
         return media
 
     def _fill_for_replay(self, chunks: list[Chunk], shape: StepShape) -> None:
@@ -157,5 +163,6 @@ class ForwardPass:
         self._rows.assign(row, self._network.positions([]), None)
         singles = min((shape.sequences - 1) // 2 if shape.is_mixed else length, length - 1)
         later = pairwise(range(length - singles, length + 1))
-        first = Chunk(0, 0, length - singles, [*range(blocks_for(length))])
+        blocks = [*range(blocks_for(length))]
+        first = Chunk(0, 0, length - singles, blocks, new_window_blocks=blocks)
         return [first, *(Chunk(0, start, stop) for start, stop in later)]

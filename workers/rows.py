@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ..engine.protocol import (
-    BLOCK_SIZE,
     MAX_PLANS_IN_FLIGHT,
     Chunk,
     Limits,
@@ -23,8 +22,10 @@ from ..engine.protocol import (
     TokenRules,
 )
 from ..engine.scheduler.blocks import blocks_for
+from ..kernels.delta_net import RecurrentBatch
 from ..kernels.ops import PagedBatch, Prefill
 from ..kernels.sampling import DrawSettings
+from .block_tables import BlockTables
 from .hardware.transfer import upload
 from .models.positions import Positions
 from .sampling.grammar import Grammar
@@ -54,7 +55,7 @@ class Row:
     positions: Positions
     grammar: Grammar | None = None
     sampling_s: float = 0.0  # of a recent slow token, with its mask; it fades as quick ones follow
-    blocks: int = 0  # in its block table
+    state_length: int | None = None  # the tokens that its recurrent state has seen, once it has run
 
     def ends_with(self, chunk: Chunk) -> bool:
         return chunk.stop == self.length
@@ -69,8 +70,12 @@ class StepBuffer:
     def __init__(self, limits: Limits, device: torch.device, pinned: bool = False) -> None:
         sequences, tokens = limits.step_sequences + 1, limits.step_tokens  # and one of padding
         sizes = [sequences + 1, sequences, sequences, *[tokens] * 3, POSITION_AXES * tokens]
+        sizes += [tokens * bool(limits.window), tokens * bool(limits.two_way_tokens)]
+        sizes += [sequences, sequences] * limits.recurrent
         self.whole = torch.zeros(sum(sizes), dtype=torch.int32, device=device, pin_memory=pinned)
-        self.fields = self.whole.split(sizes)
+        fields = self.whole.split(sizes)
+        self.fields, self.recurrent = fields[:7], fields[9:]
+        self.window_slots, self.lookahead = fields[7:9]  # empty if the model has no use for them
 
 
 class RowTable:
@@ -88,11 +93,10 @@ class RowTable:
         # On the device, so the next step reads a sampled token with no host sync.
         self._tokens = torch.empty(height, self._width, dtype=torch.int32, device=device)
         self._tokens[self._spare_row, 0] = 0
-        self._host_tables = np.zeros(
-            (height, blocks_for(max(self._width, limits.step_tokens))), np.int32
-        )
-        self._host_tables[self._spare_row] = limits.kv_blocks
-        self._tables = torch.tensor(self._host_tables, device=device)
+        shape = height, blocks_for(max(self._width, limits.step_tokens))
+        self._tables = BlockTables(*shape, limits.kv_blocks, device)
+        self._windows = BlockTables(*shape, limits.window_blocks, device) if limits.window else None
+        self._two_way = bool(limits.two_way_tokens)
         self._inputs = StepBuffer(limits, device)
         # The host fills one of these while the device may still be reading the other.
         cpu, pinned = torch.device("cpu"), device.type == "cuda"
@@ -104,6 +108,9 @@ class RowTable:
     def assign(self, new: NewRow, positions: Positions, grammar: Grammar | None) -> None:
         tokens, length = self._tokens[new.row], len(new.tokens)
         tokens[:length] = upload(new.tokens, self._device, torch.int32)
+        self._tables.clear(new.row)
+        if self._windows:
+            self._windows.clear(new.row)
         rules = self._rules_on_device(new.sampling.token_rules)
         settings = draw_settings(new.sampling, tokens, new.prompt_length, rules)
         self._rows[new.row] = Row(
@@ -129,7 +136,7 @@ class RowTable:
                 offsets += [chunk.row * self._width + at for at in places]
                 tokens += chunk.draft
         if tokens:
-            self._write(self._tokens, offsets, upload(tokens, self._device, torch.int32))
+            self._write_tokens(offsets, upload(tokens, self._device, torch.int32))
         return expanded
 
     def append(self, chunks: list[Chunk], tokens: Tensor) -> None:
@@ -139,11 +146,11 @@ class RowTable:
             first = chunk.row * self._width + chunk.stop
             offsets += range(first, first + 1 + len(chunk.draft))
             self._rows[chunk.row].length += 1
-        self._write(self._tokens, offsets, tokens.int())
+        self._write_tokens(offsets, tokens.int())
 
     def fill_inputs(self, chunks: list[Chunk], shape: StepShape) -> tuple[Tensor, Tensor, Tensor]:
         """Fills the buffers behind `batch`. Returns each token's id, position and prompt length."""
-        self._extend_tables(chunks)
+        self._tables.extend((each.row, each.new_blocks) for each in chunks if each.new_blocks)
         self._staging.rotate()
         fields = [field.numpy() for field in self._staging[0].fields]
         starts, lengths, table_rows, slots, offsets, prompt_lengths, positions = fields
@@ -155,13 +162,23 @@ class RowTable:
         starts[1 : shape.sequences + 1] = counts.cumsum()
         rows, _, _, prompt_lengths[:count], shifts = sequences.repeat(counts, axis=1)
         at = np.arange(count) + (firsts - starts[: shape.sequences]).repeat(counts)
-        slots[:count] = self._host_tables[rows, at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
+        slots[:count] = self._tables.slots(rows, at)
+        if self._windows:
+            self._windows.extend((each.row, each.new_window_blocks) for each in chunks)
+            self._staging[0].window_slots.numpy()[:count] = self._windows.slots(rows, at)
+        lookahead = self._staging[0].lookahead.numpy()
+        lookahead[:count] = 0
         offsets[:count] = rows * self._width + at * (rows != self._spare_row)
         positions[:, :count] = at + shifts
         for sequence, chunk in enumerate(chunks):
             if (row := self._rows[chunk.row]).has_media_from(chunk.start):
                 own = slice(*starts[sequence : sequence + 2])
                 positions[:, own] = row.positions.between(chunk.start, chunk.stop)
+                if self._two_way:
+                    _mark_images(lookahead[own], chunk, row.spans)
+
+        if recurrent := self._staging[0].recurrent:
+            self._advance_states(chunks, *(field.numpy() for field in recurrent))
 
         self._inputs.whole.copy_(self._staging[0].whole, non_blocking=True)
         *_, offsets, prompt_lengths, positions = self._inputs.fields
@@ -177,14 +194,35 @@ class RowTable:
             for chunk, stop in zip(chunks, stops, strict=True)
             if chunk.stop - chunk.start > 1
         ]
-        return PagedBatch(
+        recurrent = [field[: shape.sequences] for field in self._inputs.recurrent]
+        batch = PagedBatch(
             query_starts=starts[: shape.sequences + 1],
             context_lengths=lengths[: shape.sequences],
             table_rows=table_rows[: shape.sequences],
-            block_tables=self._tables,
+            block_tables=self._tables.on_device,
             slots=slots[: shape.tokens],
             prefills=prefills,
+            recurrent=RecurrentBatch(*recurrent) if recurrent else None,
+            lookahead=self._inputs.lookahead[: shape.tokens] if self._two_way else None,
         )
+        if not self._windows:
+            return batch
+        slots = self._inputs.window_slots[: shape.tokens]
+        windowed = replace(batch, block_tables=self._windows.on_device, slots=slots)
+        return replace(batch, windowed=windowed)
+
+    def _advance_states(
+        self, chunks: list[Chunk], state_lengths: np.ndarray, draft_counts: np.ndarray
+    ) -> None:
+        """Fills a `RecurrentBatch`. Chunks that follow one of their own row are its drafts."""
+        state_lengths[:], draft_counts[:], leader = -1, 0, 0
+        for sequence, chunk in enumerate(chunks):
+            if sequence and chunk.row == chunks[leader].row:
+                draft_counts[leader] += 1
+                continue
+            row, leader = self._rows[chunk.row], sequence
+            state_lengths[sequence] = chunk.start if row.state_length is None else row.state_length
+            row.state_length = chunk.stop
 
     def _describe(self, chunks: list[Chunk], shape: StepShape) -> np.ndarray:
         """[5, sequences]: each one's row, start, stop, prompt length and shift of positions.
@@ -213,18 +251,13 @@ class RowTable:
             self._rules[rules] = DeviceRules.of(rules.value, self._device)
         return self._rules[rules] if rules else DeviceRules()
 
-    def _extend_tables(self, chunks: list[Chunk]) -> None:
-        offsets, blocks = [], []
-        for chunk in chunks:
-            if chunk.new_blocks:
-                row = self._rows[chunk.row]
-                first = chunk.row * self._host_tables.shape[1] + row.blocks
-                offsets += range(first, first + len(chunk.new_blocks))
-                blocks += chunk.new_blocks
-                row.blocks += len(chunk.new_blocks)
-        if blocks:
-            self._host_tables.flat[offsets] = blocks
-            self._write(self._tables, offsets, upload(blocks, self._device, torch.int32))
+    def _write_tokens(self, offsets: list[int], values: Tensor) -> None:
+        self._tokens.view(-1).index_copy_(0, upload(offsets, self._device), values)
 
-    def _write(self, table: Tensor, offsets: list[int], values: Tensor) -> None:
-        table.view(-1).index_copy_(0, upload(offsets, self._device), values)
+
+def _mark_images(lookahead: np.ndarray, chunk: Chunk, spans: list[MediaSpan]) -> None:
+    """Lets each of a chunk's tokens see the rest of its image."""
+    for span in spans:
+        if rows := span.rows_within(chunk.start, chunk.stop):
+            first = span.start + rows.start - chunk.start
+            lookahead[first : first + len(rows)] = np.arange(len(rows))[::-1]

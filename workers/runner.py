@@ -33,13 +33,17 @@ class Runner:
     ) -> None:
         """A step is padded to the smallest of `recorded_shapes` that holds it, if there is one."""
         self._network = network
-        # Padding writes to a spare block and a spare row, after the scheduler's.
-        network.decoder.allocate_cache(limits.kv_blocks + 1, limits.step_sequences + 1)
+        # Padding writes to a spare block and a spare row, after the scheduler's. Snapshots of
+        # recurrent state are the rows after that.
+        self._first_snapshot = limits.step_sequences + 1
+        rows = self._first_snapshot + limits.state_snapshots
+        network.decoder.allocate_cache(limits.kv_blocks + 1, rows, limits.window_blocks + 1)
         self._media = MediaEmbeddings(network.vision, spec, ops, ranks)
         self._rows = RowTable(limits, ops.device)
         self._forward = ForwardPass(
             network, spec, ops, limits, self._rows, self._media, recorded_shapes
         )
+        self._logit_soft_cap = spec.decoder.logit_soft_cap
         self._ops = ops
         self._ranks = ranks
         self._grammars = grammars
@@ -78,6 +82,11 @@ class Runner:
 
     def _sample(self, chunks: list[Chunk]) -> PendingStep:
         logits = self._forward(self._rows.expand_drafts(chunks)).float()
+        if cap := self._logit_soft_cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        for chunk in chunks:
+            if chunk.snapshot is not None:
+                self._network.decoder.copy_state(chunk.row, self._first_snapshot + chunk.snapshot)
         if any(self._rows[chunk.row].grammar for chunk in chunks):
             self._previous.result()  # the masks depend on its tokens; this step's forward is queued
         self._previous = SamplingStep(
@@ -91,4 +100,6 @@ class Runner:
         output = new.tokens[new.prompt_length :]
         grammar = self._grammars.start(sampling.grammar, output) if sampling.grammar else None
         self._rows.assign(new, positions, grammar)
+        if new.snapshot is not None:
+            self._network.decoder.copy_state(self._first_snapshot + new.snapshot, new.row)
         self._report_progress()  # replaying a long output through a grammar takes a while

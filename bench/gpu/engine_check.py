@@ -60,7 +60,7 @@ class _Traffic:
         text_model = replace(spec, vision=None, decoder=replace(spec.decoder, tied_head=True))
         self._weights_bytes = weights_bytes(text_model, plan.device)
         # The linear layers alone, for a token of text and for one of an image.
-        self._text_flops = 2 * sum(half.weight_count(0, 1) for half in spec.decoder.halves)
+        self._text_flops = 2 * spec.decoder.active_weight_count
         self._vision_flops = 2 * spec.vision.layer_parameters * spec.vision.merge_size**2
 
     async def run(self) -> None:

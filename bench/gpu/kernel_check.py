@@ -12,6 +12,9 @@ from ...kernels.checks.random_inputs import RandomInputs, Scheme
 from ...kernels.checks.trials import (
     AttentionTrial,
     CacheTrial,
+    DeltaNetTrial,
+    ExpertsTrial,
+    GateTrial,
     LinearTrial,
     NormTrial,
     RotaryTrial,
@@ -20,7 +23,7 @@ from ...kernels.checks.trials import (
 )
 from ...kernels.cuda import CudaOps
 from ...kernels.formats import BLOCK_SIZE
-from ...kernels.ops import Ops
+from ...kernels.ops import Mask, Ops
 from ...kernels.reference import ReferenceOps
 from .cases import AWQ, Sizes, fp8_scheme, open_card
 from .interpreter import is_interpreted
@@ -77,6 +80,12 @@ def _trials(ops: CudaOps, sizes: Sizes) -> Iterator[Trial]:
         yield AttentionTrial(*sizes.vision_heads[:2], dim)
     yield CacheTrial(*sizes.heads)
     yield ReplayTrial(*sizes.heads)
+    yield GateTrial(width, width, "sigmoid")
+    if not is_interpreted():  # at the sizes of Qwen3.5 and Gemma 4
+        yield DeltaNetTrial(16, 32, 128, 128, 4)
+        yield from (ExpertsTrial(2048, 768, 8, schemes=(each, each)) for each in (None, AWQ))
+        yield CacheTrial(16, 8, 256, mask=Mask(1024, two_way=True))
+        yield CacheTrial(16, 2, 512)
     yield SampleTrial(sizes.vocabulary)
     yield LinearTrial(2 * mlp_width, width, None, True, "silu", True)
     yield LinearTrial(width, mlp_width, AWQ, batches=batches)

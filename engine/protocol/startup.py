@@ -2,11 +2,13 @@
 
 from msgspec import Struct
 
-from ...kernels.formats import Numerics
+from ...kernels.formats import BLOCK_SIZE, Numerics
 from ..checkpoint import Checkpoint
 from ..config import EngineConfig
 from ..specs import ModelSpec
 from .common import Message
+
+MIN_SNAPSHOTS = 4
 
 
 class Device(Message, frozen=True, kw_only=True):
@@ -43,6 +45,29 @@ class Limits(Struct, frozen=True, kw_only=True):
     costly_positions: int | None = None  # attending to this many costs as much as the linear layers
     costly_patches: int | None = None  # the same, in the vision encoder
     max_item_patches: int = 0
+    recurrent: bool = False  # whether a prefix hit also needs a snapshot of recurrent state
+    two_way_tokens: int = 0  # the largest image, if no chunk may end inside one
+    window: int = 0  # of the sliding-window layers, if there are any
+    window_blocks: int = 0  # in their own pool
+
+    @property
+    def blocks_per_window(self) -> int:
+        """The most window blocks that a request holds between steps."""
+        return -(-self.window // BLOCK_SIZE) + 2
+
+    @property
+    def window_blocks_per_step(self) -> int:
+        """How many more a step's requests may hold between them."""
+        return (self.step_tokens + self.step_sequences) // BLOCK_SIZE + 1 if self.window else 0
+
+    @property
+    def least_step_tokens(self) -> int:
+        """A whole image must fit beside one token of every other request."""
+        return self.two_way_tokens and self.two_way_tokens + self.step_sequences
+
+    @property
+    def state_snapshots(self) -> int:
+        return max(self.step_sequences // 4, MIN_SNAPSHOTS) if self.recurrent else 0
 
 
 class Vocabulary(Struct, frozen=True):

@@ -17,6 +17,7 @@ class NewRow(Struct, frozen=True, array_like=True):
     prompt_length: int
     spans: list[MediaSpan]
     sampling: Sampling
+    snapshot: int | None = None  # that its recurrent state starts from
 
 
 class Advance(Struct, frozen=True, array_like=True):
@@ -45,6 +46,8 @@ class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     new_blocks: Sequence[int] = ()  # appended to the row's block table
     # Draft tokens for the positions from `stop` on. Each accepted one yields one more token.
     draft: Sequence[int] = ()
+    snapshot: int | None = None  # that takes a copy of the recurrent state at `stop`
+    new_window_blocks: Sequence[int] = ()  # appended to its table for sliding-window layers
 
 
 class Plan(Message, frozen=True):

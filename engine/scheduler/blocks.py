@@ -80,6 +80,15 @@ class BlockPool:
             if block in self._key_of:
                 del self._block_of[self._key_of.pop(block)]
 
+    def discard(self, keys: Iterable[bytes]) -> None:
+        """Withdraws these keys' blocks from the prefix cache, whether in use or idle."""
+        blocks = [self._block_of[key] for key in keys if key in self._block_of]
+        self.uncache(blocks)
+        for block in blocks:
+            if block in self._idle:
+                del self._idle[block]
+                self._free.append(block)
+
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
         self.uncache([block])

@@ -10,7 +10,7 @@ import msgspec
 from blake3 import blake3
 from msgspec.structs import astuple
 
-from ..protocol import BLOCK_SIZE, Output, PromptTokens, Sample, Submit
+from ..protocol import BLOCK_SIZE, MediaSpan, Output, PromptTokens, Sample, Submit
 from .prompt_lookup import PromptLookup
 
 
@@ -31,6 +31,11 @@ class Prompt:
     def first_span_after(self, position: int) -> int:
         """The index of the first span that reaches beyond `position`."""
         return bisect_right(self.spans, position, key=lambda span: span.stop)
+
+    def span_around(self, position: int) -> MediaSpan | None:
+        """The span that a chunk would cut by ending at this position."""
+        index = self.first_span_after(position)
+        return next((span for span in self.spans[index : index + 1] if span.start < position), None)
 
     def chain_keys(self, key: bytes, tokens: "array[int]", first_block: int) -> Iterator[bytes]:
         """For each full block from `first_block` on, a hash of all that decides its values."""
@@ -120,6 +125,12 @@ class RunningRequest:
     pinned_spans: range = range(0)  # upcoming spans, whose embeddings may not be evicted
     encoder_turn: int = 0  # its place in the encoder's queue; the lowest goes first
     items_this_turn: int = 0
+    snapshot: int | None = None  # that its recurrent state starts from
+    snapshot_points: list[int] = field(default_factory=list)  # ahead of it, in order
+    window_table: list[int] = field(default_factory=list)  # its blocks in sliding-window layers
+    first_window_block: int = 0  # it has given up those before this index
+    sent_window_blocks: int = 0
+    reserved_window_blocks: int = 0
     ended: bool = False
 
     def add_blocks(self, blocks: list[int]) -> None:

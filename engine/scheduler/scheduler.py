@@ -37,6 +37,7 @@ from .prefix_cache import PrefixCache
 from .request import Request, RunningRequest
 from .slow_rows import SlowRows
 from .speculation import drafts_for
+from .windows import Windows
 
 # Admitting a request copies all its tokens to the workers, even cached ones, so a step stops
 # admitting after this many.
@@ -57,7 +58,10 @@ class Scheduler:
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
         self._limits = limits
         self._pool = BlockPool(limits.kv_blocks)
-        self._prefix_cache = PrefixCache(self._pool, prefix_caching)
+        self._windows = Windows(limits, prefix_caching) if limits.window else None
+        self._prefix_cache = PrefixCache(
+            self._pool, prefix_caching, limits.state_snapshots, self._windows
+        )
         self._encoder = EncoderPlanner(limits)
         self._grammars = GrammarCompiles()
         self._slow_rows = SlowRows()
@@ -122,6 +126,11 @@ class Scheduler:
         drafts = {run: draft for run, draft in drafts.items() if run not in self._slow_rows}
         for run, draft in drafts.items():
             chunks[run] = self._with_draft(run, chunks[run], draft)
+        if windows := self._windows:
+            for run, chunk in chunks.items():
+                chunks[run] = replace(chunk, new_window_blocks=windows.extend(run, chunk))
+            for run in chunks:  # only now, or one chunk could write what another reads
+                windows.slide(run)
         evicted = self._encoder.take_evicted()
         freed_rows, self._freed_rows = self._freed_rows, []
         plan = Plan(evicted, encode, new_rows, list(chunks.values()), grammars, freed_rows)
@@ -162,10 +171,17 @@ class Scheduler:
         """Gives each run a block for its next token, preempting the last in line if need be."""
         for run in self._running:  # which a preemption shortens from its end
             while run.capacity < run.num_needed and not run.ended:
-                if self._pool.available:
-                    run.add_blocks(self._pool.allocate(1))
-                else:
+                if not (self._pool.available and self._add_blocks(run, 1)):
                     self._preempt(self._running[-1])
+
+    def _add_blocks(self, run: RunningRequest, count: int) -> int:
+        """Of these available blocks, gives it as many as its sliding windows have room for."""
+        if self._windows:
+            count = self._windows.room_for(run, count)
+        run.add_blocks(self._pool.allocate(count))
+        if self._windows:
+            self._windows.reserve(run)
+        return count
 
     def _preempt(self, run: RunningRequest) -> None:
         request = run.request
@@ -219,16 +235,24 @@ class Scheduler:
         """
         needed = blocks_for(len(request.tokens)) - len(hits) + len(self._running)
         missing = needed - self._pool.available_after_sharing(hits)
-        if self._free_rows and missing <= 0:
+        missing_windows = self._missing_window_blocks(request)
+        if self._free_rows and missing <= 0 and missing_windows <= 0:
             return []
         later = self._running[bisect_left(self._running, request.place, key=_run_place) :]
         victims = [run for run in reversed(later) if request.displaces(run.request)]
         freed = self._pool.freed_by_each((run.block_table for run in victims), hits)
         for count, blocks in enumerate(freed, 1):
             missing -= blocks + 1
-            if missing <= 0:
+            missing_windows -= victims[count - 1].reserved_window_blocks
+            if missing <= 0 and missing_windows <= 0:
                 return victims[:count]
         return None
+
+    def _missing_window_blocks(self, request: Request) -> int:
+        if not (windows := self._windows):
+            return 0
+        needed = windows.share_of(blocks_for(len(request.tokens))) + len(self._running)
+        return needed - windows.unreserved
 
     def _start(self, request: Request, hits: list[int]) -> RunningRequest:
         self._pool.share(hits)
@@ -236,9 +260,11 @@ class Scheduler:
         row, cached_tokens = self._free_rows.pop(), len(hits) * BLOCK_SIZE
         run = RunningRequest(request, row, cached_tokens, len(request.tokens), len(hits))
         run.add_blocks(blocks)
+        if self._windows:
+            self._windows.admit(run)
         insort(self._running, run, key=_run_place)
         self._prefilling.add(request.id)
-        self._prefix_cache.mark_in_progress(run)
+        self._prefix_cache.admit(run)
         has_media = self._encoder.admit(run)
         self._events.append(Admitted(request.id, cached_tokens, has_media))
         return run
@@ -249,18 +275,24 @@ class Scheduler:
         runs = [run for run in runs if run.num_scheduled < ready_until.get(run, run.num_needed)]
         runs = self._slow_rows.take_turns(runs)
         wanted = {
-            run: ready_until.get(run, run.num_needed) - run.num_scheduled
+            run: min([ready_until.get(run, run.num_needed), *run.snapshot_points])
+            - run.num_scheduled
             for run in runs
             if run.num_scheduled < run.request.prompt_length
             or run.num_scheduled + 1 < run.num_needed
         }
         lengths = chunk_lengths(wanted, len(runs) - len(wanted), self._limits) if wanted else {}
+        if not all(lengths.values()):
+            runs = [run for run in runs if lengths.get(run, 1)]
+            lengths = {run: length for run, length in lengths.items() if length}
         for run, length in lengths.items():
             self._encoder.unpin_before(run, run.num_scheduled + length)
         chunks = {}
         for run in runs:
             stop = run.num_scheduled + lengths.get(run, 1)
-            chunks[run] = Chunk(run.row, run.num_scheduled, stop, run.unsent_blocks)
+            due = stop in run.snapshot_points
+            snapshot = self._prefix_cache.take_snapshot(run) if due else None
+            chunks[run] = Chunk(run.row, run.num_scheduled, stop, run.unsent_blocks, (), snapshot)
             run.num_scheduled, run.unsent_blocks = stop, ()
             if stop == run.num_needed < run.request.max_length - 1:
                 run.num_needed += 1
@@ -272,7 +304,7 @@ class Scheduler:
         """A draft is shortened rather than take the block that another run needs next."""
         wanted = blocks_for(chunk.stop + len(draft)) - len(run.block_table)
         spare = self._pool.available - len(self._running)
-        run.add_blocks(self._pool.allocate(max(min(wanted, spare), 0)))
+        self._add_blocks(run, max(min(wanted, spare), 0))
         new_blocks, run.unsent_blocks = (*chunk.new_blocks, *run.unsent_blocks), ()
         return replace(chunk, new_blocks=new_blocks, draft=draft[: run.capacity - chunk.stop])
 
@@ -305,7 +337,7 @@ class Scheduler:
     def _fail(self, run: RunningRequest, fault: Fault) -> Output:
         corrupt = fault == "corrupt"  # the NaNs may be in its KV blocks or its embeddings
         if corrupt:
-            self._pool.uncache(run.block_table)
+            self._prefix_cache.discard(run)
         self._end(run)
         for span in run.request.spans if corrupt else ():
             self._encoder.cache.discard(span.digest)
@@ -320,6 +352,8 @@ class Scheduler:
         self._free_rows.append(run.row)
         self._freed_rows.append(run.row)
         self._pool.release(run.block_table)
+        if self._windows:
+            self._windows.release(run)
         self._prefix_cache.release(run)
         self._encoder.release(run)
         self._slow_rows.forget(run)
@@ -329,4 +363,5 @@ class Scheduler:
 def _new_row(run: RunningRequest) -> NewRow:
     request = run.request
     tokens = request.tokens.tolist()
-    return NewRow(run.row, tokens, request.prompt_length, request.spans, request.sampling)
+    spans, sampling = request.spans, request.sampling
+    return NewRow(run.row, tokens, request.prompt_length, spans, sampling, run.snapshot)

@@ -13,17 +13,26 @@ SAMPLER_BYTES_PER_LOGIT = 16
 def weights_bytes(spec: ModelSpec, device: Device, rank: int = 0, ranks: int = 1) -> int:
     decoder, numerics = spec.decoder, device.numerics
     layer_weights = sum(half.weight_count(rank, ranks) for half in decoder.halves)
+    gate_weights = sum(half.gate_weight_count(rank, ranks) for half in decoder.halves)
     table = decoder.vocab_size * decoder.width // ranks
-    embedding_bytes = 0 if decoder.tied_head else 4 if spec.stored_dtype == "float32" else 2
+    stored_bytes = 4 if spec.stored_dtype == "float32" else 2
+    embedding_bytes = 0 if decoder.tied_head else stored_bytes
     return int(
         layer_weights * _format(spec, numerics, "decoder").bytes_per_weight
+        + gate_weights * numerics.weights["gate"].bytes_per_weight
         + table * (embedding_bytes + numerics.weights["head"].bytes_per_weight)
+        + decoder.vocab_size * decoder.layer_inputs_width // ranks * stored_bytes
         + (_vision_bytes(spec, spec.vision, numerics, rank) if spec.vision else 0)
     )
 
 
 def kv_bytes_per_token(spec: ModelSpec, device: Device, rank: int = 0, ranks: int = 1) -> int:
     return sum(half.bytes_per_token(device.numerics, rank, ranks) for half in spec.decoder.halves)
+
+
+def window_bytes_per_token(spec: ModelSpec, device: Device, rank: int = 0, ranks: int = 1) -> int:
+    halves = spec.decoder.halves
+    return sum(half.bytes_per_window_token(device.numerics, rank, ranks) for half in halves)
 
 
 def activation_bytes(spec: ModelSpec, device: Device, limits: Limits, ranks: int = 1) -> int:
@@ -35,6 +44,7 @@ def activation_bytes(spec: ModelSpec, device: Device, limits: Limits, ranks: int
     spec = with_max_item(spec, limits.max_item_patches)
     decoder, vision, numerics = spec.decoder, spec.vision, device.numerics
     values = limits.step_tokens * max(layer.activations_per_token for layer in decoder.layers)
+    values += limits.step_tokens * 3 * decoder.layer_inputs_width
     peak = values * numerics.activation_bytes
     peak += limits.step_sequences * decoder.vocab_size * SAMPLER_BYTES_PER_LOGIT
     if vision:
@@ -42,12 +52,13 @@ def activation_bytes(spec: ModelSpec, device: Device, limits: Limits, ranks: int
         encoder = max(batch, vision.max_item_patches) * vision.activations_per_patch
         peak = max(encoder * numerics.activation_bytes, paused_bytes(vision, numerics) + peak)
     per_row = sum(half.bytes_per_row(numerics, 0, ranks) for half in decoder.halves)
-    return peak + limits.step_sequences * per_row
+    return peak + (limits.step_sequences + limits.recurrent + limits.state_snapshots) * per_row
 
 
 def table_bytes(limits: Limits, context: int) -> int:
     """Each row's token ids and block table, in int32, for a context of this length."""
-    return (limits.step_sequences + 1) * 4 * (context + context // BLOCK_SIZE + 1)
+    tables = 2 if limits.window else 1
+    return (limits.step_sequences + 1) * 4 * (context + tables * (context // BLOCK_SIZE + 1))
 
 
 def with_max_item(spec: ModelSpec, patches: int) -> ModelSpec:

@@ -12,6 +12,7 @@ from .footprint import with_max_item
 from .step_limits import encoder_cache_tokens
 
 USABLE_TOKENS, USABLE_SEQUENCES = 1024, 64
+USABLE_RECURRENT_SEQUENCES = 8
 # An image of the first size shows a page at 180 dpi. The second is the least that Qwen suggests.
 SHARP_IMAGE_TOKENS, USABLE_IMAGE_TOKENS = 4096, 1280
 
@@ -55,10 +56,14 @@ def lower_limits(
 
     sharp = default_floors(SHARP_IMAGE_TOKENS, limits.step_tokens, limits.step_sequences)
     usable = default_floors(USABLE_IMAGE_TOKENS, USABLE_TOKENS, USABLE_SEQUENCES)
+    # A row of recurrent state takes as much memory as thousands of tokens of context.
+    few_rows = default_floors(USABLE_IMAGE_TOKENS, USABLE_TOKENS, USABLE_RECURRENT_SEQUENCES)
+    one_row = default_floors(USABLE_IMAGE_TOKENS, USABLE_TOKENS, 1)
     stages = [
         (goals.ample, sharp),
         (goals.ample, default_floors(SHARP_IMAGE_TOKENS, USABLE_TOKENS, USABLE_SEQUENCES)),
         (goals.usable, usable),
+        *[(goals.usable, few_rows), (goals.possible, one_row)] * limits.recurrent,
         # From here on, budgets that the options set are lowered too.
         (goals.possible, usable._replace(tokens=USABLE_TOKENS, sequences=USABLE_SEQUENCES)),
         (goals.possible, _Floors(usable.item_patches, 1, BLOCK_SIZE, BLOCK_SIZE)),
@@ -106,7 +111,7 @@ def _halved(
     config: EngineConfig, spec: ModelSpec, device: Device, limits: Limits, floors: _Floors
 ) -> Iterator[Limits]:
     """The limits with each budget halved in turn, as far as its floor."""
-    tokens = _half(limits.step_tokens, floors.tokens)
+    tokens = _half(limits.step_tokens, max(floors.tokens, limits.least_step_tokens))
     yield replace(limits, step_tokens=tokens, step_sequences=min(limits.step_sequences, tokens))
     yield replace(limits, step_sequences=_half(limits.step_sequences, floors.sequences))
     if not spec.vision:

@@ -2,6 +2,7 @@
 
 from bisect import bisect
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from .footprint import (
     kv_bytes_per_token,
     table_bytes,
     weights_bytes,
+    window_bytes_per_token,
     with_max_item,
 )
 from .lowering import Goals, describe_lowered, lower_limits, lowered
@@ -29,6 +31,8 @@ CACHE_SHARE = 1 / 16  # at most, of free memory, for each of the three media bud
 KEPT_MEDIA_SHARE, SPARE_MEDIA_SHARE = 3 / 4, 1 / 8
 DEFAULT_KV_BYTES = 2 * GIB  # on a CPU, whose memory is shared; raised to hold one whole context
 USABLE_CONTEXT = 8192
+# The two pools of a sliding-window model run out together when requests are this many windows long.
+USUAL_WINDOWS = 2
 MIN_CONTEXT = 64  # a model does not fit if the KV cache cannot hold this many tokens
 
 
@@ -42,18 +46,21 @@ class MemoryPlan:
     kv_bytes_per_token: int
     longest_context: int  # that the model and the memory allow
     adjustments: list[str]  # a message for each default that was lowered to fit
+    window_bytes_per_token: int = 0
 
     @property
     def kv_bytes(self) -> int:
-        return self.limits.kv_blocks * BLOCK_SIZE * self.kv_bytes_per_token
+        windows = self.limits.window_blocks * self.window_bytes_per_token
+        return (self.limits.kv_blocks * self.kv_bytes_per_token + windows) * BLOCK_SIZE
 
     def describe(self) -> list[str]:
         device, limits = self.device, self.limits
+        windows = f", {limits.window_blocks * BLOCK_SIZE} in sliding windows" * bool(limits.window)
         return [
             f"Device: {device.name}; precision: {device.precision}; kernels: {device.kernels}",
             f"Memory: {size(self.weights_bytes)} weights, {size(self.activation_bytes)} "
             f"activations, {size(self.media_bytes)} images, {size(self.kv_bytes)} KV cache "
-            f"({limits.kv_blocks * BLOCK_SIZE} tokens), of {size(device.free_bytes)} free",
+            f"({limits.kv_blocks * BLOCK_SIZE} tokens{windows}), of {size(device.free_bytes)} free",
             f"Context length: {limits.max_model_len} tokens",
             f"A step: up to {limits.step_tokens} tokens and {limits.step_sequences} sequences",
             *self.adjustments,
@@ -94,6 +101,11 @@ def plan_memory(
     memory, requested = _Memory(config, spec, device), requested_limits(config, spec, device)
     limits = lower_limits(config, spec, device, requested, memory.goals(), memory.step_bytes)
     adjustments = describe_lowered(spec, requested, limits)
+    if limits.step_tokens > (config.max_num_batched_tokens or limits.step_tokens):
+        adjustments.append(
+            f"Raised --max-num-batched-tokens to {limits.step_tokens}, since this model takes all "
+            "the tokens of an image in one step"
+        )
     if extra_kv_bytes:
         memory.per_token += extra_kv_bytes
         adjustments.append(
@@ -103,7 +115,9 @@ def plan_memory(
     activations = measured_bytes - weights if measured_bytes else memory.activation_bytes(limits)
     room = memory.room - activations - media
 
-    if room < MIN_CONTEXT * per_token + table_bytes(limits, MIN_CONTEXT):
+    if room < memory.least_kv_bytes(limits, blocks_for(MIN_CONTEXT)) + table_bytes(
+        limits, MIN_CONTEXT
+    ):
         raise StartupError(
             f"{config.model} does not fit in the {size(device.free_bytes)} of free memory: in "
             f"{device.precision} it needs {size(device.free_bytes - room)} before any KV cache, "
@@ -114,13 +128,14 @@ def plan_memory(
     context = config.max_model_len or longest
     if not longest:
         raise StartupError(
-            f"The KV cache is too small for one block of {size(per_token * BLOCK_SIZE)}. "
+            f"The KV cache is too small for one block of {size(memory.least_kv_bytes(limits, 1))}. "
             "Raise --kv-cache-gb or --cache-max-entry-count."
         )
     if context > longest:
+        needed, there = (memory.least_kv_bytes(limits, blocks_for(n)) for n in (context, longest))
         raise StartupError(
-            f"--max-model-len {context} needs {size(context * per_token)} of KV cache, and there "
-            f"is {size(longest * per_token)}. Use --max-model-len {longest} or less, or make room."
+            f"--max-model-len {context} needs {size(needed)} of KV cache, and there "
+            f"is {size(there)}. Use --max-model-len {longest} or less, or make room."
         )
     if not config.max_model_len and longest < max_positions:
         adjustments.append(lowered("--max-model-len", max_positions, longest))
@@ -131,12 +146,23 @@ def plan_memory(
             f"--kv-cache-gb {config.kv_cache_gb:g} is more than the model leaves free. "
             f"Use --kv-cache-gb {max(room - tables, 0) * 100 // GIB / 100} or less."
         )
-    blocks = memory.kv_blocks(room - tables)
+    blocks = memory.kv_blocks(limits, room - tables)
     if not (config.kv_cache_gb or config.cache_max_entry_count):
         blocks = min(blocks, blocks_for(memory.enough_kv_tokens(limits, context)))
     limits = replace(limits, max_model_len=context, kv_blocks=blocks)
+    limits = replace(limits, window_blocks=memory.window_blocks(limits, room - tables))
     activations += tables
-    return MemoryPlan(device, limits, weights, activations, media, per_token, longest, adjustments)
+    return MemoryPlan(
+        device,
+        limits,
+        weights,
+        activations,
+        media,
+        per_token,
+        longest,
+        adjustments,
+        memory.per_window_token,
+    )
 
 
 class _Memory:
@@ -147,6 +173,7 @@ class _Memory:
         self._ranks = ranks = config.tensor_parallel_size
         self.weights = max(weights_bytes(spec, device, rank, ranks) for rank in range(ranks))
         self.per_token = kv_bytes_per_token(spec, device, 0, ranks)
+        self.per_window_token = window_bytes_per_token(spec, device, 0, ranks)
         # On a GPU, the worker has already set headroom aside.
         usable = device.free_bytes * (1 if device.is_gpu else 1 - HEADROOM_SHARE)
         self.room = int(usable) - self.weights
@@ -164,16 +191,41 @@ class _Memory:
     def step_bytes(self, limits: Limits) -> int:
         return self.activation_bytes(limits) + self.media_bytes(limits)
 
-    def kv_blocks(self, room: int) -> int:
+    def least_kv_bytes(self, limits: Limits, blocks: int, usual: bool = False) -> int:
+        """For these blocks, and the window blocks that one request needs, or that usual ones do."""
+        windows = max(min(blocks, limits.blocks_per_window), usual * blocks // USUAL_WINDOWS)
+        windows += limits.window_blocks_per_step
+        return (blocks * self.per_token + windows * self.per_window_token) * BLOCK_SIZE
+
+    def kv_blocks(self, limits: Limits, room: int) -> int:
+        allowed = self._allowed_kv_bytes(room)
+        counts = range(1, allowed // (self.per_token * BLOCK_SIZE) + 1)
+        most, balanced = (
+            bisect(counts, allowed, key=partial(self.least_kv_bytes, limits, usual=usual))
+            for usual in (False, True)
+        )
+        return max(balanced, min(most, blocks_for(self._config.max_model_len or 0)))
+
+    def window_blocks(self, limits: Limits, room: int) -> int:
+        """What `limits.kv_blocks` leave room for, and no more than could be of use."""
+        if not limits.window:
+            return 0
+        config, block_bytes = self._config, self.per_window_token * BLOCK_SIZE
+        left = self._allowed_kv_bytes(room) - limits.kv_blocks * BLOCK_SIZE * self.per_token
+        useful = min(limits.kv_blocks, 2 * limits.step_sequences * limits.blocks_per_window)
+        if not (self._device.is_gpu or config.kv_cache_gb or config.cache_max_entry_count):
+            useful = min(useful, max(DEFAULT_KV_BYTES // block_bytes, limits.blocks_per_window))
+        return min(left // block_bytes, useful + limits.window_blocks_per_step)
+
+    def _allowed_kv_bytes(self, room: int) -> int:
         config = self._config
-        allowed = (config.kv_cache_gb or 0) * GIB or room * (config.cache_max_entry_count or 1)
-        return int(allowed) // (self.per_token * BLOCK_SIZE)
+        return int((config.kv_cache_gb or 0) * GIB or room * (config.cache_max_entry_count or 1))
 
     def longest_context(self, limits: Limits, room: int) -> int:
         """The longest whose KV blocks fit in `room` beside the tables for that length."""
 
         def too_long(blocks: int) -> bool:
-            return blocks > self.kv_blocks(room - table_bytes(limits, blocks * BLOCK_SIZE))
+            return blocks > self.kv_blocks(limits, room - table_bytes(limits, blocks * BLOCK_SIZE))
 
         most = self._spec.decoder.max_positions
         return min(bisect(range(1, blocks_for(most) + 1), False, key=too_long) * BLOCK_SIZE, most)
@@ -194,7 +246,7 @@ class _Memory:
             room = self.room - self.step_bytes(limits) - table_bytes(limits, context)
             if config.kv_cache_gb:
                 return room >= config.kv_cache_gb * GIB
-            return self.kv_blocks(room) >= blocks_for(max(context, kv_tokens))
+            return self.kv_blocks(limits, room) >= blocks_for(max(context, kv_tokens))
 
         def ample(limits: Limits) -> bool:
             if holds(limits, longest, self.enough_kv_tokens(limits, longest)):

@@ -29,6 +29,8 @@ class Precision(NamedTuple):
 def choose_precision(config: EngineConfig, spec: ModelSpec, has_bfloat16: bool = True) -> Precision:
     on_gpu = config.device == "cuda"
     numerics = _gpu_numerics(config, spec, has_bfloat16) if on_gpu else _cpu_numerics(config, spec)
+    if numerics.dtype == "float16" and spec.decoder.overflows_float16:
+        raise StartupError("This model overflows float16. Use --dtype bfloat16 or float32.")
     numerics = numerics.with_int8_kv(config.kv_cache_dtype == "int8" or config.quant_policy == 8)
     return Precision(numerics, spec.quantization.name if spec.quantization else "")
 
@@ -39,6 +41,8 @@ def _gpu_numerics(config: EngineConfig, spec: ModelSpec, has_bfloat16: bool) -> 
     if config.dtype == "bfloat16" and not has_bfloat16:
         raise StartupError("This GPU has no bfloat16. Use --dtype float16.")
     default = "bfloat16" if has_bfloat16 and spec.stored_dtype != "float16" else "float16"
+    if spec.decoder.overflows_float16:
+        default = "bfloat16" if has_bfloat16 else "float32"
     numerics = Numerics.unquantized(default if config.dtype == "auto" else config.dtype)
     if not _quantizes_to_fp8(config, spec):
         return numerics

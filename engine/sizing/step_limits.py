@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from ..config import EngineConfig
 from ..protocol import Device, Limits
-from ..specs import ModelSpec
+from ..specs import DecoderSpec, ModelSpec, MoeSpec
 
 # The defaults of --max-num-batched-tokens and --max-num-seqs.
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
@@ -26,8 +26,10 @@ def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> L
     tokens = config.max_num_batched_tokens or (GPU_STEP_TOKENS if on_gpu else CPU_STEP_TOKENS)
     sequences = config.max_num_seqs or (GPU_STEP_SEQUENCES if on_gpu else CPU_STEP_SEQUENCES)
     decoder, flops = spec.decoder, device.step_flops * config.tensor_parallel_size
-    token_flops = 2 * sum(half.weight_count(0, 1) for half in decoder.halves)
-    position_flops = 4 * sum(each.heads * each.head_dim for each in decoder.attentions)
+    token_flops = 2 * decoder.active_weight_count
+    position_flops = 4 * sum(
+        each.heads * each.head_dim for each in decoder.attentions if not each.window
+    )
     position_cost = position_flops * (1 if on_gpu else CPU_ATTENTION_SLOWDOWN)
     prefill_tokens = max(int(flops / token_flops), MIN_CPU_PREFILL_TOKENS)
     limits = Limits(
@@ -36,7 +38,9 @@ def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> L
         step_tokens=tokens,
         step_sequences=min(sequences, tokens),
         draft_tokens=config.num_speculative_tokens,
-        step_cost_tokens=GPU_STEP_COST_TOKENS if on_gpu else CPU_STEP_COST_TOKENS,
+        step_cost_tokens=_step_cost_tokens(decoder, on_gpu),
+        recurrent=decoder.is_recurrent,
+        window=decoder.window,
         dynamic_rope_from=decoder.dynamic_rope_from,
         prefill_tokens_while_streaming=(
             None if on_gpu or config.max_num_batched_tokens else prefill_tokens
@@ -49,8 +53,11 @@ def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> L
     full_attention_layers = (
         len(vision.full_attention_layers) if vision.window_size else vision.layers
     )
+    if decoder.is_two_way:
+        limits = replace(limits, two_way_tokens=vision.max_item_tokens)
     return replace(
         limits,
+        step_tokens=max(tokens, limits.least_step_tokens),
         step_items=config.vision_max_batch_size,
         step_patches=min(patches * IDLE_VISION_FACTOR, MAX_STEP_PATCHES),
         step_patches_while_streaming=min(patches, MAX_STEP_PATCHES),
@@ -60,6 +67,14 @@ def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> L
         max_item_patches=vision.max_item_patches,
         encoder_cache_tokens=encoder_cache_tokens(config, spec, device),
     )
+
+
+def _step_cost_tokens(decoder: DecoderSpec, on_gpu: bool) -> int:
+    """A further token reads experts of its own, so it is cheap only in the other weights."""
+    dense = GPU_STEP_COST_TOKENS if on_gpu else CPU_STEP_COST_TOKENS
+    routed = sum(half.routed_weight_count for half in decoder.halves if isinstance(half, MoeSpec))
+    share = routed / (decoder.active_weight_count + decoder.vocab_size * decoder.width)
+    return round(dense * (1 - share) / (1 + dense * share))
 
 
 def encoder_cache_tokens(config: EngineConfig, spec: ModelSpec, device: Device) -> int:

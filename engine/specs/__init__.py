@@ -9,12 +9,21 @@ from ..checkpoint import Checkpoint
 from ..config import EngineConfig
 from ..errors import StartupError
 from .cogvlm2 import read_cogvlm2
-from .decoder import AttentionSpec, DecoderSpec, DenseMlpSpec, HalfSpec, LayerSpec
+from .decoder import (
+    AttentionSpec,
+    DecoderSpec,
+    DeltaNetSpec,
+    DenseMlpSpec,
+    HalfSpec,
+    LayerSpec,
+    MoeSpec,
+)
+from .gemma import limit_image_tokens, read_gemma3, read_gemma4
 from .internvl import read_internvl, read_internvl_hf
 from .llama import read_text_model
 from .model import ModelSpec, VisionSpec
 from .quantization import QuantizationSpec, read_quantization
-from .qwen_vl import limit_pixels, read_qwen2_5_vl, read_qwen2_vl, read_qwen3_vl
+from .qwen_vl import limit_pixels, read_qwen2_5_vl, read_qwen2_vl, read_qwen3_5, read_qwen3_vl
 from .rope import RopeSpec, with_dynamic_scaling
 from .settings import Settings, decoder_section, read_config
 from .smolvlm import read_smolvlm
@@ -22,10 +31,12 @@ from .smolvlm import read_smolvlm
 __all__ = [
     "AttentionSpec",
     "DecoderSpec",
+    "DeltaNetSpec",
     "DenseMlpSpec",
     "HalfSpec",
     "LayerSpec",
     "ModelSpec",
+    "MoeSpec",
     "QuantizationSpec",
     "RopeSpec",
     "VisionSpec",
@@ -35,6 +46,9 @@ __all__ = [
 
 READERS: dict[str, Callable[[Settings], ModelSpec]] = {
     "CogVLMForCausalLM": read_cogvlm2,
+    "Gemma3ForCausalLM": read_gemma3,
+    "Gemma3ForConditionalGeneration": read_gemma3,
+    "Gemma4ForConditionalGeneration": read_gemma4,
     "Idefics3ForConditionalGeneration": read_smolvlm,
     "InternVLChatModel": read_internvl,
     "InternVLForConditionalGeneration": read_internvl_hf,
@@ -44,6 +58,9 @@ READERS: dict[str, Callable[[Settings], ModelSpec]] = {
     "Qwen2_5_VLForConditionalGeneration": read_qwen2_5_vl,
     "Qwen3ForCausalLM": read_text_model,
     "Qwen3VLForConditionalGeneration": read_qwen3_vl,
+    "Qwen3VLMoeForConditionalGeneration": read_qwen3_vl,
+    "Qwen3_5ForConditionalGeneration": read_qwen3_5,
+    "Qwen3_5MoeForConditionalGeneration": read_qwen3_5,
     "SmolVLMForConditionalGeneration": read_smolvlm,
 }
 
@@ -71,12 +88,14 @@ def _read(checkpoint: Checkpoint, options: EngineConfig) -> ModelSpec:
             f"Supported: {', '.join(READERS)}."
         )
     spec = READERS[architecture](config)
-    decoder, vision = spec.decoder, spec.vision
+    decoder, vision = spec.decoder.with_draft_tokens(options.num_speculative_tokens), spec.vision
     if (factor := options.rope_scaling_factor or 1) != 1:
         decoder = _scale_rope(decoder, factor)
     if vision and vision.native_resolution:
         published = checkpoint.image_settings(required=False)
         vision = limit_pixels(vision, options.mm_processor_kwargs, published)
+    if vision and spec.family == "gemma4":
+        vision = limit_image_tokens(vision, options.mm_processor_kwargs)
     if vision:
         vision = vision.for_ranks(options.tensor_parallel_size, options.mm_encoder_tp_mode)
     return ModelSpec(

@@ -52,6 +52,12 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     qk_norm: bool = False  # one RMSNorm across all heads
     transposed_tokens: bool = False  # a tile's tokens are in column-major order
 
+    # Gemma 4
+    position_table_length: Count | None = None  # learned positions of rows, and as many of columns
+    rope_base: Amount = 10_000.0
+    clipped: bool = False  # each linear layer clamps its input and its output
+    standardized: bool = False  # the output has a learned shift and scale
+
     # Qwen2.5-VL
     window_size: Count | None = None  # the side of an attention window, in tokens
     full_attention_layers: tuple[Index, ...] = ()

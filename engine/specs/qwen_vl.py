@@ -1,4 +1,4 @@
-"""Reads the configs of Qwen2-VL, Qwen2.5-VL and Qwen3-VL."""
+"""Reads the configs of Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
 
 import math
 from typing import Any
@@ -9,6 +9,7 @@ from ..errors import StartupError
 from .decoder import DecoderSpec
 from .llama import read_decoder
 from .model import ModelSpec, VisionSpec
+from .qwen_layers import with_delta_nets, with_experts
 from .settings import Settings, decoder_section, read_activation, require
 
 FRAMES_PER_ITEM = 2
@@ -36,6 +37,8 @@ QWEN3_DEFAULTS = DEFAULTS | {
 }
 SECTIONED_ROPE = {"rope_theta": 1e6, "mrope_section": [16, 24, 24]}
 INTERLEAVED_ROPE = {"rope_theta": 5e5, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+PARTIAL_ROPE = {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+QWEN3_5_TEXT_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "intermediate_size": 1}
 
 
 def read_qwen2_vl(config: Settings) -> ModelSpec:
@@ -63,14 +66,25 @@ def read_qwen2_5_vl(config: Settings) -> ModelSpec:
 
 def read_qwen3_vl(config: Settings) -> ModelSpec:
     decoder = _read_decoder(config, "qwen3", INTERLEAVED_ROPE)
-    vision = QWEN3_DEFAULTS | config["vision_config"]
+    return _with_qwen3_vision("qwen3_vl", decoder, config["vision_config"])
+
+
+def read_qwen3_5(config: Settings) -> ModelSpec:
+    decoder = _read_decoder(QWEN3_5_TEXT_DEFAULTS | config, "qwen3_5", PARTIAL_ROPE)
+    decoder = with_delta_nets(decoder, decoder_section(config))
+    vision = config["vision_config"] | {"deepstack_visual_indexes": []}
+    return _with_qwen3_vision("qwen3_5", decoder, vision)
+
+
+def _with_qwen3_vision(family: str, decoder: DecoderSpec, vision: Settings) -> ModelSpec:
+    vision = QWEN3_DEFAULTS | vision
     encoder = _read_vision(
         vision,
         decoder,
         position_table_size=math.isqrt(vision["num_position_embeddings"]),
         deepstack_layers=vision["deepstack_visual_indexes"],
     )
-    return ModelSpec(family="qwen3_vl", decoder=decoder, vision=encoder)
+    return ModelSpec(family=family, decoder=decoder, vision=encoder)
 
 
 def limit_pixels(vision: VisionSpec, *sources: Settings) -> VisionSpec:
@@ -93,7 +107,8 @@ def limit_pixels(vision: VisionSpec, *sources: Settings) -> VisionSpec:
 def _read_decoder(config: Settings, kind: str, default_rope: Settings) -> DecoderSpec:
     text = config | decoder_section(config)  # fine-tunes have flat and nested settings together
     rope = default_rope | config.get("rope_parameters", {}) | text.get("rope_parameters", {})
-    return read_decoder(text | {"rope_parameters": rope}, kind)
+    decoder = read_decoder(text | {"rope_parameters": rope}, kind)
+    return with_experts(decoder, text) if "Moe" in config["architectures"][0] else decoder
 
 
 def _read_vision(vision: Settings, decoder: DecoderSpec, **details: Any) -> VisionSpec:

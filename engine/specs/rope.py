@@ -58,12 +58,19 @@ class RopeSpec(Struct, frozen=True):
     # M-RoPE: how many frequencies encode time, row and column, and whether the three alternate.
     sections: tuple[Count, Count, Count] | None = None
     interleaved: bool = False
+    unrotated: int = 0  # the further channels of a head, whose angles are 0
+    still_pairs: int = 0  # proportional RoPE: this many of the lowest frequencies are 0
 
     def __post_init__(self) -> None:
-        if self.dim % 2:
+        if self.dim % 2 or self.unrotated % 2 or self.unrotated < 0:
             raise ValueError(f"RoPE needs heads of even size, not {self.dim}")
         if self.sections and 2 * sum(self.sections) != self.dim:
             raise ValueError(f"mrope_section must add up to {self.dim // 2}, half a head")
+
+    @property
+    def pairs(self) -> int:
+        """The width of its table."""
+        return (self.dim + self.unrotated) // 2
 
     @property
     def dynamic_from(self) -> int | None:
@@ -77,16 +84,26 @@ class RopeSpec(Struct, frozen=True):
         return int(self.scaling.factor * self.scaling.trained_positions)
 
 
-def read_rope(config: Settings, head_dim: int) -> RopeSpec:
+def read_rope(config: Settings, head_dim: int, may_be_partial: bool = False) -> RopeSpec:
     rope = config.get("rope_parameters", {})
-    require(config | rope, "partial_rotary_factor", 1.0, None)
+    if not may_be_partial:
+        require(config | rope, "partial_rotary_factor", 1.0, None)
+    dim = int(head_dim * ((config | rope).get("partial_rotary_factor") or 1))
     return RopeSpec(
-        dim=head_dim,
+        dim=dim,
+        unrotated=head_dim - dim,
         base=rope.get("rope_theta") or 10_000.0,
         scaling=_read_scaling(rope, config["max_position_embeddings"]),
         sections=rope.get("mrope_section"),
         interleaved=rope.get("mrope_interleaved", False),
     )
+
+
+def read_proportional_rope(config: Settings, head_dim: int) -> RopeSpec:
+    rope = config["rope_parameters"]
+    turning = int(rope.get("partial_rotary_factor", 1) * head_dim // 2)
+    require(rope, "factor", 1)
+    return RopeSpec(head_dim, rope["rope_theta"], still_pairs=max(head_dim // 2 - turning, 0))
 
 
 def with_dynamic_scaling(rope: RopeSpec, positions: int, factor: float) -> RopeSpec:

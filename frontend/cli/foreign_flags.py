@@ -208,12 +208,15 @@ REFUSED = {
 # These change only the answers that use one feature, so the server starts. The key is the warning.
 # Literal values are accepted in silence.
 WARNED = {
-    "Only Hermes tool calls (JSON in <tool_call> tags) are parsed, and any others stay in "
-    "content. A tool_choice that is required, or names a function, forces that format": (
-        "--tool-call-parser hermes|qwen|qwen2d5|qwen3"
+    "Tool calls are parsed in the format of the chat template, if that is Hermes', Qwen3.5's, "
+    "Gemma 4's, Llama 3's or InternLM2's, and any others stay in content. A tool_choice that is "
+    "required, or names a function, forces a format that is parsed": (
+        "--tool-call-parser hermes|qwen|qwen2d5|qwen3|qwen3_coder|qwen3coder|qwen3_xml|gemma4"
+        "|llama3|llama3_json|internlm|intern-s1"
     ),
-    "Reasoning is always split off at <think> tags, and at no others, which stay in content": (
-        "--reasoning-parser default|deepseek_r1|deepseek-r1|intern-s1|qwen3|qwen-qwq"
+    "Reasoning is always split off at <think> tags or Gemma 4's, and at no others, "
+    "which stay in content": (
+        "--reasoning-parser default|deepseek_r1|deepseek-r1|intern-s1|qwen3|qwen-qwq|gemma4"
     ),
     "Structured output always uses llguidance with its own settings, so whitespace may differ. "
     "A request's regex or grammar can fix it": (

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ...engine.errors import StartupError
 from ...engine.protocol import BLOCK_SIZE, Device, Limits
-from ...engine.sizing.footprint import kv_bytes_per_token, weights_bytes
+from ...engine.sizing.footprint import kv_bytes_per_token, weights_bytes, window_bytes_per_token
 from ...engine.sizing.memory import GIB, size
 from ...engine.specs import ModelSpec
 from ..http.config import ServerConfig
@@ -53,6 +53,7 @@ def run(words: list[str]) -> int:
         "media_bytes": memory.media_bytes,
         "kv_cache_bytes": memory.kv_bytes,
         "kv_bytes_per_token": in_all(kv_bytes_per_token),
+        "window_bytes_per_token": in_all(window_bytes_per_token),
         "kv_cache_tokens": memory.limits.kv_blocks * BLOCK_SIZE,
         "max_model_len": memory.limits.max_model_len,
         "max_num_batched_tokens": memory.limits.step_tokens,

@@ -2,6 +2,8 @@
 
 from .base import Preprocessor
 from .cogvlm2 import CogVLM2
+from .gemma3 import Gemma3
+from .gemma4 import Gemma4
 from .internvl import InternVL
 from .layout import ItemShape, Layout, Size, VideoHeader
 from .part_settings import PartSettings
@@ -14,9 +16,12 @@ __all__ = ["FAMILIES", "ItemShape", "Layout", "PartSettings", "Preprocessor", "S
 # By ModelSpec.family, for every model that has a vision tower.
 FAMILIES: dict[str, type[Preprocessor]] = {
     "cogvlm2": CogVLM2,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
     "internvl": InternVL,
     "qwen2_vl": Qwen2VL,
     "qwen2_5_vl": Qwen2VL,
+    "qwen3_5": Qwen3VL,
     "qwen3_vl": Qwen3VL,
     "smolvlm": SmolVLM,
 }

@@ -22,7 +22,9 @@ class PromptConventions(Struct, frozen=True):
 
     placeholder: ClassVar[str]  # the control token that a chat template writes for an image
     image_text: ClassVar[str] = ""  # an image in a prompt: the placeholder and any tokens around it
-    video_placeholder: ClassVar[str] = ""  # the same two for a video
+    filler: ClassVar[str] = ""  # the token that an image's embeddings replace, if it is another
+    image_caption: ClassVar[tuple[str, str]] = ("", "")  # plain text around every `image_text`
+    video_placeholder: ClassVar[str] = ""  # `placeholder` and `image_text`, for a video
     video_text: ClassVar[str] = ""
     other_spellings: ClassVar[tuple[str, ...]] = ()  # that users may type in place of `image_text`
     end_tokens: ClassVar[tuple[str, ...]] = ()  # stop tokens, in addition to the checkpoint's EOS

@@ -60,12 +60,16 @@ def is_lenient(subgrammar: Subgrammar) -> bool:
     )
 
 
-def arguments_grammar(name: str, function: Function) -> Subgrammar:
-    """A tool's arguments, as one JSON object."""
+def parameters_of(function: Function) -> Schema:
     schema = {"type": "object"} | (function.get("parameters") or NO_ARGUMENTS)
     if schema["type"] != "object":
         raise ValueError(f'the parameters of {function["name"]!r} must have the type "object".')
-    return json_grammar(name, schema, lenient=not function.get("strict"))
+    return schema
+
+
+def arguments_grammar(name: str, function: Function) -> Subgrammar:
+    """A tool's arguments, as one JSON object."""
+    return json_grammar(name, parameters_of(function), lenient=not function.get("strict"))
 
 
 def quoted(text: str) -> str:

@@ -11,10 +11,10 @@ from ..errors import InvalidValue
 from ..params.structured import Schema, Structure
 from ..params.tool_choice import ToolUse
 from ..text.reasoning import Reasoning
-from ..text.tags import END_THINK, THINK
 from ..text.tokenizer import Tokenizer
 from ..threads import input_deadline
-from ..tool_formats import hermes
+from ..tool_formats.base import ToolFormat
+from ..tool_formats.hermes import HERMES
 from .checker import GrammarChecker
 from .rules import (
     ANY_TEXT,
@@ -34,9 +34,13 @@ LENIENT = 'To enforce only what can be, put "x-guidance": {"lenient": true} in t
 
 
 class GrammarWriter:
-    def __init__(self, tokenizer: Tokenizer, checker: GrammarChecker) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, checker: GrammarChecker, tool_format: ToolFormat = HERMES
+    ) -> None:
         self._tags = TagRules(tokenizer.token_id)
+        self._reasoning_tags = tokenizer.reasoning_tags
         self._checker = checker
+        self._tool_format = tool_format
 
     async def write(self, structure: Structure | None, tools: ToolUse) -> str | None:
         """A grammar that is known to compile; None if the output is unconstrained."""
@@ -54,12 +58,13 @@ class GrammarWriter:
         """Extends `grammar` to allow unconstrained reasoning before the constrained answer."""
         if reasoning is Reasoning.NEVER:
             return grammar
-        thought = "thought /\\n{1,2}/?"
+        tags, thought = self._reasoning_tags, "thought /\\n{1,2}/?"
         if reasoning is Reasoning.POSSIBLE:
-            thought = f"({self._tags.tag(THINK)} {thought})?"
+            label = quoted(tags.label) if tags.label else ""
+            thought = f"({self._tags.tag(tags.start)} {label} {thought})?"
         rules = [
             f"start: {thought} @{ROOT}",
-            *self._tags.text_through("thought", END_THINK),
+            *self._tags.text_through("thought", tags.end),
             ANY_TEXT,
         ]
         subgrammars = msgspec.json.decode(grammar, type=dict[str, list[msgspec.Raw]])["grammars"]
@@ -71,7 +76,7 @@ class GrammarWriter:
         def build() -> list[Subgrammar]:
             if tools.functions or not structure:
                 answer = _structure_grammar("answer", structure) if structure else None
-                return hermes.call_grammar(tools, answer, self._tags)
+                return self._tool_format.grammar(tools, answer, self._tags)
             return [_structure_grammar(ROOT, structure)]
 
         try:

@@ -27,6 +27,8 @@ class Abilities:
     tools: bool
     tool_calls: bool
     tool_results: bool
+    written_call: str = ""  # a conversation with a tool call, as it is rendered
+    any_role: bool = False  # whether it writes a role as it is given
 
 
 def probe(render: Render, placeholders: Mapping[str, str]) -> Abilities:
@@ -68,7 +70,8 @@ def probe(render: Render, placeholders: Mapping[str, str]) -> Abilities:
     question = turn("user")
     parameters = {"type": "object", "properties": {}}
     function = {"name": "look", "description": PROBE, "parameters": parameters}
-    tool_calls = PROBE in attempt(question, call(PROBE))
+    written_call = attempt(question, call(PROBE))
+    tool_calls = PROBE in written_call
     # A template that treats "tool" like any made-up role does not really support it.
     knows_role = result("tool").lower() != result("stranger").lower().replace("stranger", "tool")
     with_system = attempt(turn("system", PROBE), question)
@@ -88,6 +91,8 @@ def probe(render: Render, placeholders: Mapping[str, str]) -> Abilities:
         tools=PROBE in attempt(question, tools=[{"type": "function", "function": function}]),
         tool_calls=tool_calls,
         tool_results=PROBE in result("tool") and (tool_calls or knows_role),
+        written_call=written_call,
+        any_role="stranger\n" in result("stranger"),
     )
 
 

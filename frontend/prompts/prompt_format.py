@@ -10,8 +10,8 @@ from ...engine.specs import ModelSpec, read_config
 from ..chat_messages import MediaPart
 from ..errors import InvalidValue
 from ..families import FAMILIES, Preprocessor
-from ..text.tags import END_THINK, THINK
 from ..text.tokenizer import Tokenizer
+from ..tool_formats.hermes import HERMES
 from .control_tokens import control_ids
 from .media_io import frame_settings
 from .template import ChatTemplate
@@ -40,8 +40,10 @@ class PromptFormat:
             self.tokenizer, self.template, self.preprocessor, self.vocab_size
         )
         self.prompt_tokenizer.check_agreement(model_config)
-        self.may_reason = self.tokenizer.token_id(THINK) is not None or bool(
-            file and (THINK in file.jinja or END_THINK in file.jinja)
+        self.tool_format = self.template.tool_format if self.template else HERMES
+        tags = self.tokenizer.reasoning_tags
+        self.may_reason = self.tokenizer.token_id(tags.start) is not None or bool(
+            file and (tags.start in file.jinja or tags.end in file.jinja)
         )
 
     def limit_items(self, patches: int) -> None:

@@ -13,7 +13,7 @@ from ...engine.errors import StartupError
 from ..chat_messages import Message, Part
 from ..errors import InvalidValue
 from ..text.tokenizer import ESCAPE_MARKER, Tokenizer
-from ..tool_formats.hermes import with_calls_written, with_results_from_user, with_tools_described
+from ..tool_formats.choice import choose_format
 from .abilities import Turn, probe
 from .template_files import TemplateFile
 
@@ -48,6 +48,9 @@ class ChatTemplate:
                 f"The chat template in {self.path} cannot render a user's message: "
                 f"{fault}. Mend it, or give another with --chat-template."
             ) from None
+        self.tool_format, self._tool_prompt = choose_format(
+            self._can.written_call, self._can.any_role, tokenizer.token_id
+        )
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """The prompt, in which all that the client wrote is escaped. Tools are a variable."""
@@ -83,13 +86,13 @@ class ChatTemplate:
         return replace(message, parts=tuple(_map_strings(escape, message.parts)), fields=fields)
 
     def _adapted(self, messages: list[Message], tools: list[Any] | None) -> list[Message]:
-        can = self._can
+        can, prompt = self._can, self._tool_prompt
         if tools and not can.tools:
-            messages = with_tools_described(messages, tools, can.default_system)
+            messages = prompt.with_tools(messages, tools, can.default_system)
         if not can.tool_calls:
-            messages = [with_calls_written(m) if "tool_calls" in m.fields else m for m in messages]
+            messages = [prompt.with_calls(m) if "tool_calls" in m.fields else m for m in messages]
         if not can.tool_results:
-            messages = with_results_from_user(messages)
+            messages = prompt.with_results(messages)
         return [
             replace(message, role="user")
             if message.role == "system" and not (can.later_system if index else can.first_system)

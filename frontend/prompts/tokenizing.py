@@ -10,7 +10,6 @@ from ...engine.protocol import MediaSpan
 from ..chat_messages import MediaPart, Message, media_in, strings_in
 from ..errors import ImagePlaceholderMismatch, InvalidValue, RequestError
 from ..families import Layout, Preprocessor
-from ..text.tags import END_THINK, THINK
 from ..text.tokenizer import Tokenizer, any_of
 from .placeholders import Placeholders, counted
 from .template import ChatTemplate
@@ -43,6 +42,9 @@ class PromptTokenizer:
         self._placeholders = preprocessor and Placeholders(preprocessor)
         names = (preprocessor.placeholder, preprocessor.video_placeholder) if preprocessor else ()
         self._placeholder_ids = {i for i in map(tokenizer.token_id, names) if i is not None}
+        filler = preprocessor and preprocessor.filler and tokenizer.token_id(preprocessor.filler)
+        self._item_ids = {filler} if filler else self._placeholder_ids  # in a layout's text
+        self._image_caption = preprocessor.image_caption if preprocessor else ("", "")
         self._encode_layout = functools.lru_cache(maxsize=256)(tokenizer.encode)
 
     def chat(
@@ -67,7 +69,9 @@ class PromptTokenizer:
         if not literal:
             messages = self.place_images(messages)
         text, images = self._template.render(messages, variables), media_in(messages)
-        captions = [layouts[part].caption if part in layouts else ("", "") for part in images]
+        captions = [
+            layouts[part].caption if part in layouts else self._image_caption for part in images
+        ]
         if any(map(any, captions)):
             text = self._with_captions(text, iter(captions))
         # As in transformers, a processor adds the start token and a bare tokenizer does not.
@@ -99,7 +103,8 @@ class PromptTokenizer:
             if count := self._count_if_far_too_long(texts, limit):
                 return TokenizedPrompt(None, count, images, texts)
             if self._placeholders and self._preprocessor:
-                image_text, escape = self._preprocessor.image_text, self._tokenizer.escape
+                image_text = self._preprocessor.image_text.join(self._image_caption)
+                escape = self._tokenizer.escape
                 prompt = self._placeholders.pattern.sub(
                     lambda typed: escape(typed[0]) if literal and not images else image_text, prompt
                 )
@@ -125,18 +130,20 @@ class PromptTokenizer:
         assert self._preprocessor
         counts, repeated = iter(counts), []
         image = self._tokenizer.encode(self._preprocessor.image_text)
+        between = self._tokenizer.encode("".join(reversed(self._image_caption)))
         cut = next(i for i, token in enumerate(image, 1) if token in self._placeholder_ids)
         for token in tokens:
             repeated.append(token)
             if token in self._placeholder_ids:
-                repeated += (image[cut:] + image[:cut]) * (next(counts) - 1)
+                repeated += (image[cut:] + between + image[:cut]) * (next(counts) - 1)
         return repeated
 
     def opens_reasoning(self, tokens: list[int]) -> bool:
         """Whether the prompt's last turn has a <think> that it does not close."""
-        opening, closing = map(self._tokenizer.token_id, (THINK, END_THINK))
+        start, end = self._tokenizer.reasoning_tags.start, self._tokenizer.reasoning_tags.end
+        opening, closing = map(self._tokenizer.token_id, (start, end))
         if opening is None:  # a user could have typed it, so trust only the prompt's very end
-            return self._tokenizer.decode(tokens[-2 * len(THINK) :]).rstrip().endswith(THINK)
+            return self._tokenizer.decode(tokens[-2 * len(start) :]).rstrip().endswith(start)
         marks = self._tokenizer.special_ids | {opening, closing}
         return next((token for token in reversed(tokens) if token in marks), None) == opening
 
@@ -157,7 +164,7 @@ class PromptTokenizer:
             layout = next(layouts)
             items = iter(layout.items)
             for marker in self._encode_layout(layout.text):
-                if marker in self._placeholder_ids:
+                if marker in self._item_ids:
                     item = next(items)
                     place = len(expanded), item.tokens, item.grid, item.seconds
                     spans.append(MediaSpan(next(digests), *place))
@@ -171,14 +178,15 @@ class PromptTokenizer:
         if not self._preprocessor:
             return
         placeholder = self._preprocessor.placeholder
-        found, path = self._tokenizer.token_id(placeholder), self._tokenizer.path
+        filler = self._preprocessor.filler or placeholder
+        found, path = self._tokenizer.token_id(filler), self._tokenizer.path
         expected = config.get("image_token_id", found)
         layouts = [self._preprocessor.layout(*size) for size in [(640, 480), (300, 900)]]
         tokens = self._tokenizer.encode("".join(layout.text for layout in layouts))
         items = sum(len(layout.items) for layout in layouts)
-        if self._count_placeholders(tokens) != items or expected != found:
+        if sum(map(tokens.count, self._item_ids)) != items or expected != found:
             raise StartupError(
-                f"{path} does not encode {placeholder} as the model's "
+                f"{path} does not encode {filler} as the model's "
                 f"image token (id {expected}). Use the tokenizer that came with the model."
             )
         if max(tokens) >= self._vocab_size:

@@ -33,4 +33,7 @@ def reply_format(
     stop_strings = params.stop_strings + ([] if constrained else model.stop_strings)
     reasoning = Reasoning.after(prompt.opens_reasoning, model.may_reason)
     named = replace(tools, functions=[{"name": each["name"]} for each in tools.functions])
-    return replace(raw, stop_strings=stop_strings, reasoning=reasoning, tools=named)
+    calls = model.tool_format.for_tools(tools.functions)
+    return replace(
+        raw, stop_strings=stop_strings, reasoning=reasoning, tools=named, tool_format=calls
+    )

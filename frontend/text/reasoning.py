@@ -5,7 +5,7 @@ The result never depends on how the text is chunked, and only whitespace around 
 
 from enum import Enum, auto
 
-from .tags import END_THINK, THINK, hold_back_partial_tag
+from .tags import THINK_TAGS, ReasoningTags, hold_back_partial_tag
 
 
 class Reasoning(Enum):
@@ -22,9 +22,10 @@ class Reasoning(Enum):
 
 
 class ReasoningParser:
-    def __init__(self, state: Reasoning) -> None:
+    def __init__(self, state: Reasoning, tags: ReasoningTags = THINK_TAGS) -> None:
         self.has_opened = state is Reasoning.OPEN
         self._state = state
+        self._start, self._end = tags.start + tags.label, tags.end
         self._held = ""
         self._has_emitted_reasoning = False
 
@@ -37,19 +38,19 @@ class ReasoningParser:
         text, self._held, reasoning = self._held + text, "", ""
         if self._state is Reasoning.POSSIBLE:
             opening = text.lstrip()
-            if opening.startswith(THINK):
-                self._state, text = Reasoning.OPEN, opening.removeprefix(THINK)
+            if opening.startswith(self._start):
+                self._state, text = Reasoning.OPEN, opening.removeprefix(self._start)
                 self.has_opened = True
-            elif THINK.startswith(opening):
+            elif self._start.startswith(opening):
                 self._held, text = text, ""
             else:
                 self._state = Reasoning.NEVER
         if self._state is Reasoning.OPEN:
-            reasoning, end, text = text.partition(END_THINK)
+            reasoning, end, text = text.partition(self._end)
             if end:
                 self._state, reasoning = Reasoning.ENDED, reasoning.rstrip()
             else:
-                reasoning, self._held = hold_back_partial_tag(reasoning, END_THINK)
+                reasoning, self._held = hold_back_partial_tag(reasoning, self._end)
         if self._state is Reasoning.ENDED and (text := text.lstrip("\n")):
             self._state = Reasoning.NEVER
         return self._lstrip_first(reasoning), text

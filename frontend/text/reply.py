@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from ..outputs import Delta
 from ..params.tool_choice import ToolUse
-from ..tool_formats.hermes import ToolCallParser
+from ..tool_formats.base import ToolFormat
+from ..tool_formats.hermes import HERMES
+from ..tool_formats.parser import ToolCallParser
 from .detokenizer import Detokenizer
 from .loops import LoopDetector, LoopRule
 from .reasoning import Reasoning, ReasoningParser
-from .tags import END_THINK
 from .tokenizer import Tokenizer
 
 
@@ -26,6 +27,7 @@ class ReplyFormat:
     keep_reasoning: bool = True
     return_token_ids: bool = False
     loop_rule: LoopRule | None = None
+    tool_format: ToolFormat = HERMES
 
 
 class ReplyReader:
@@ -44,11 +46,11 @@ class ReplyReader:
         self._detokenizer = Detokenizer(
             tokenizer, form.stop_strings, min_tokens, prompt, form.kept_stops, form.hidden_ids
         )
-        self._reasoning = ReasoningParser(form.reasoning)
-        self._calls = ToolCallParser(names, form.tools.parallel)
+        self._reasoning = ReasoningParser(form.reasoning, tokenizer.reasoning_tags)
+        self._calls = ToolCallParser(names, form.tools.parallel, form.tool_format)
         self._counting = not self._reasoning.is_past_reasoning
         self._counted = 0
-        self._end_think = tokenizer.token_id(END_THINK)
+        self._end_think = tokenizer.token_id(tokenizer.reasoning_tags.end)
         self._plain = form.reasoning is Reasoning.NEVER and not names  # there is nothing to parse
 
     @property

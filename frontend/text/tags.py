@@ -1,6 +1,20 @@
 """Finding tags such as <think> in streamed text, where a chunk may end inside one."""
 
+from dataclasses import dataclass
+
 THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class ReasoningTags:
+    start: str
+    end: str
+    label: str = ""  # plain text that follows `start`
+
+
+THINK_TAGS = ReasoningTags(THINK, END_THINK)
+CHANNEL_TAGS = ReasoningTags("<|channel>", "<channel|>", "thought")  # Gemma 4's
+REASONING_TAGS = (THINK_TAGS, CHANNEL_TAGS)
 
 
 def hold_back_partial_tag(text: str, tag: str) -> tuple[str, str]:

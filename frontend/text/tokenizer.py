@@ -17,8 +17,8 @@ import tokenizers
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import StartupError
-from ..tool_formats import hermes
-from .tags import END_THINK, THINK
+from ..tool_formats.choice import TOOL_TAGS
+from .tags import REASONING_TAGS
 from .tokenizer_files import TokenizerFile, find_tokenizer, read_tokenizer
 
 # Digits survive whatever a template does to a string: JSON, repr, a change of case.
@@ -26,7 +26,7 @@ ESCAPE_MARKER, ALIAS_KEY = (str(10**23 + secrets.randbelow(9 * 10**23)) for _ in
 MARKUP = re.compile(r"<.+>|\[.+\]")
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 # The output parsers look for these, so decoding keeps them even if they are marked special.
-OUTPUT_TAGS = (THINK, END_THINK, *hermes.OUTPUT_TAGS)
+OUTPUT_TAGS = TOOL_TAGS.union(*((tags.start, tags.end) for tags in REASONING_TAGS))
 COUNT_CHUNK_CHARACTERS = 1 << 15
 MAX_TOKENS_PER_SPLIT = 8  # a generous bound on the tokens gained by splitting a text in two
 
@@ -66,6 +66,8 @@ class Tokenizer:
             ) from None
         ends = map(self.token_id, [self.named_tokens.get("eos_token", ""), *end_tokens])
         self.eos_token_ids = frozenset(token for token in ends if token is not None)
+        known = (tags for tags in REASONING_TAGS if self.token_id(tags.start) is not None)
+        self.reasoning_tags = next(known, REASONING_TAGS[0])
 
     def to_json(self) -> str:
         """A tokenizer.json with every added token under its own name and id, for grammars."""

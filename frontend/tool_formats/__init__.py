@@ -1,1 +1,1 @@
-"""The formats in which models call tools. Each owns its prompt, its parser and its grammar."""
+"""The formats in which models call tools. Each owns its syntax, its grammar and any prompt."""

@@ -104,6 +104,8 @@ class _Checker:
             trial = kind.of(spec, self._kernels)
             backend = self._backend(trial)
             run = trial.restrict_to_tested(getattr(backend, name), checked)
+            if backend is self._reference and trial.reference_syncs:
+                run = self._noting_sync(run)
             return BoundLayer(run, getattr(backend, f"pack_{name}")(spec), backend)
 
         return pack

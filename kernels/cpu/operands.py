@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..ops import Norm
+from ..delta_net import DeltaLayer, DeltaState
+from ..ops import Norm, PagedBatch
+from .allocators import LINE_BYTES
 from .native import CData, api, ffi, pointer
 
 NORM_KINDS = {"rms": api.RMS_NORM, "layer": api.LAYER_NORM}
@@ -67,6 +69,49 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> dict[str, object]:
         "dim": dim,
         "cos_stride": cos.stride(0),
         "sin_stride": sin.stride(0),
+    }
+
+
+def delta_net(
+    x: Tensor, gates: Tensor, layer: DeltaLayer, state: DeltaState, batch: PagedBatch
+) -> dict[str, object]:
+    key_heads, count, key_dim, value_dim, taps = layer.sizes
+    require_head_shape(count, key_heads, max(key_dim, value_dim))
+    if value_dim % 64 or not 0 < taps <= api.MAX_TAPS:
+        raise ValueError(f"A delta net cannot have {taps} taps and values of {value_dim}.")
+    if state.matrices.data_ptr() % LINE_BYTES or not all(
+        map(Tensor.is_contiguous, (*state, layer.conv))
+    ):
+        raise ValueError("A delta net's state must be aligned, and it and its taps contiguous.")
+    assert batch.recurrent
+    channels = 2 * key_heads * key_dim + count * value_dim
+    (rows, ring, _), sequences = state.recent.shape, len(batch.context_lengths)
+    by_sequence = {
+        "context_lengths": batch.context_lengths,
+        "table_rows": batch.table_rows,
+        "state_lengths": batch.recurrent.state_lengths,
+        "draft_counts": batch.recurrent.draft_counts,
+    }
+    return {name: indices(name, each, sequences) for name, each in by_sequence.items()} | {
+        "x": floats("x", x, None, channels),
+        "gates": floats("gates", gates, len(x), 2 * count),
+        "conv": floats("conv", layer.conv, taps, channels),
+        "rates": floats("rates", layer.rates, count),
+        "biases": floats("biases", layer.biases, count),
+        "matrices": floats("matrices", state.matrices, rows, count, key_dim, value_dim),
+        "recent": floats("recent", state.recent, rows, ring, channels + 2 * count),
+        "query_starts": indices("query_starts", batch.query_starts, sequences + 1),
+        "sequences": sequences,
+        "tokens": len(x),
+        "rows": rows,
+        "ring": ring,
+        "x_stride": x.stride(0),
+        "gate_stride": gates.stride(0),
+        "key_heads": key_heads,
+        "heads": count,
+        "key_dim": key_dim,
+        "value_dim": value_dim,
+        "taps": taps,
     }
 
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..formats import Numerics
-from ..ops import LinearSpec, Norm, Ops, PagedBatch
+from ..delta_net import DeltaLayer, DeltaState
+from ..formats import Gate, Numerics
+from ..ops import CAUSAL, ExpertsSpec, LinearSpec, Mask, Norm, Ops, PagedBatch
 from ..sampling import Draw, draw_table
 from . import native, operands
 from .allocators import LINE_BYTES, BufferPool, Bytes, map_pages
 from .native import Call, CData, Isa, Launcher, Program, api, call, pointer
-from .packing import PackedLayer, Packer
+from .packing import PackedExperts, PackedLayer, Packer
 from .recording import Recording, RefuseHostReads, RefuseTorchOps, Replay
 
 # Smaller outputs come from malloc, which reuses their memory by itself.
@@ -77,21 +78,68 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
         self._launch(kernel, ids, layer)
         return y
 
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+    def pack_experts(self, spec: ExpertsSpec) -> PackedExperts:
+        return self._packer.pack_experts(spec)
+
+    def experts(
+        self, x: Tensor, layer: PackedExperts, scores: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        tokens, width, count = len(x), layer.down[0].outputs, len(layer.down)
+        y = self._empty(tokens, width) if residual is None else residual
+        operands.require_writable("residual", y)
+        kernel = call(
+            api.EXPERTS,
+            gate_up=layer.gate_up,
+            down=layer.down,
+            x=operands.floats("x", x, tokens, width),
+            scores=operands.floats("scores", scores, tokens, count),
+            y=operands.floats("residual", y, tokens, width),
+            count=count,
+            top_k=layer.top_k,
+            tokens=tokens,
+            x_stride=x.stride(0),
+            score_stride=scores.stride(0),
+            y_stride=y.stride(0),
+            add_to_y=residual is not None,
+        )
+        self._launch(kernel, x, scores, y, layer)
+        return y
+
+    def gate(self, x: Tensor, gates: Tensor, kind: Gate) -> None:
+        operands.require_writable("x", x)
+        tokens, width = x.shape
+        gate_width = 1 if gates.shape[-1] == 1 else width
+        kernel = call(
+            api.GATE,
+            x=operands.floats("x", x, tokens, width),
+            gates=operands.floats("gates", gates, tokens, gate_width),
+            kind=getattr(api, f"{kind.upper()}_GATE"),
+            tokens=tokens,
+            width=width,
+            gate_width=gate_width,
+            x_stride=x.stride(0),
+            gate_stride=gates.stride(0),
+        )
+        self._launch(kernel, x, gates)
+
+    def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         by_head = x[:, None] if x.ndim == 2 else x
         source = operands.heads("x", by_head, None, None, None)
         tokens, heads, width = by_head.shape
-        y = self._empty(*x.shape)
+        y = self._empty(*x.shape) if residual is None else residual
+        if not y.is_contiguous():
+            raise ValueError("A norm's residual must be contiguous.")
         kernel = call(
             api.NORMALIZE,
             norm=operands.norm(norm, width),
             x=source,
-            y=pointer(y.data_ptr()),
+            y=operands.floats("residual", y, *x.shape),
             tokens=tokens,
             heads=heads,
             width=width,
+            add_to_y=residual is not None,
         )
-        self._launch(kernel, x, norm)
+        self._launch(kernel, x, y, norm)
         return y
 
     def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -151,6 +199,7 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
         sin: Tensor,
         cache: PagedCache,
         slots: Tensor,
+        mask: Mask = CAUSAL,
     ) -> None:
         rope, layout = operands.rope(q, cos, sin), cache.layout
         operands.floats("q", q, None, None, layout.dim)
@@ -165,11 +214,14 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
         )
         self._launch(kernel, q, k, v, cos, sin, cache, slots)
 
-    def paged_attention(self, q: Tensor, cache: PagedCache, batch: PagedBatch) -> Tensor:
+    def paged_attention(
+        self, q: Tensor, cache: PagedCache, batch: PagedBatch, mask: Mask = CAUSAL
+    ) -> Tensor:
         queries = operands.heads("q", q, None, None, cache.layout.dim)
         tokens, heads, dim = q.shape
         operands.require_head_shape(heads, cache.layout.heads, dim)
         sequences, tables = batch.context_lengths.numel(), batch.block_tables
+        ahead = batch.lookahead if mask.two_way else None
         y = self._empty(tokens, heads * dim)
         kernel = call(
             api.PAGED_ATTENTION,
@@ -186,9 +238,21 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
             table_height=tables.shape[0],
             table_width=tables.shape[1],
             table_stride=tables.stride(0),
+            lookahead=pointer(0) if ahead is None else operands.indices("lookahead", ahead, tokens),
+            window=mask.window,
+            soft_cap=mask.soft_cap,
         )
         self._launch(kernel, q, cache, batch)
         return y
+
+    def delta_net(
+        self, x: Tensor, gates: Tensor, layer: DeltaLayer, state: DeltaState, batch: PagedBatch
+    ) -> Tensor:
+        arguments = operands.delta_net(x, gates, layer, state, batch)
+        y = self._empty(len(x), len(layer.rates) * layer.value_dim)
+        kernel = call(api.DELTA_NET, y=pointer(y.data_ptr()), **arguments)
+        self._launch(kernel, x, gates, layer, state, batch)
+        return y.view(len(x), -1, layer.value_dim)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], bitmask: Tensor | None) -> Tensor:
         operands.require_writable("logits", logits)

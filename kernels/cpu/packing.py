@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import CODES_GROUP_BYTES, MAX_C_CODES_GROUP, Numerics, WeightFormat
-from ..ops import LinearSpec
+from ..ops import ExpertsSpec, LinearSpec
 from ..quantized import Fp8Weight, QuantizedWeight
 from . import native, operands
 from .allocators import Bytes, WeightSlabs
@@ -36,6 +36,14 @@ class PackedLayer:
     indices: Tensor | None  # the layout's `order` or `outliers`, which must stay alive
 
 
+@dataclass(frozen=True, slots=True)
+class PackedExperts:
+    gate_up: CData  # an array of api.h's Layer
+    down: CData
+    top_k: int
+    layers: list[PackedLayer]  # which own the memory
+
+
 class Packer:
     def __init__(self, launcher: Launcher, numerics: Numerics) -> None:
         self._launcher = launcher
@@ -53,6 +61,20 @@ class Packer:
         if isinstance(spec.weight, QuantizedWeight):
             return self._pack_codes(spec, spec.weight, bias_source)
         return self._pack_floats(spec, spec.weight, bias_source)
+
+    def pack_experts(self, spec: ExpertsSpec) -> PackedExperts:
+        hidden, width = spec.gate_up[0].weight.shape
+        shapes = {
+            (a.weight.shape, a.gated, b.weight.shape)
+            for a, b in zip(spec.gate_up, spec.down, strict=True)
+        }
+        if shapes != {((hidden, width), True, (width, hidden // 2))}:
+            raise ValueError("Experts must be gated MLPs of one shape.")
+        if not 0 < spec.top_k <= len(spec.down):
+            raise ValueError(f"A token cannot take {spec.top_k} of {len(spec.down)} experts.")
+        first, second = ([*map(self.pack, each)] for each in (spec.gate_up, spec.down))
+        gate_up, down = (ffi.new("Layer[]", [x.layout for x in each]) for each in (first, second))
+        return PackedExperts(gate_up, down, spec.top_k, first + second)
 
     def _pack_floats(self, spec: LinearSpec, weight: Tensor, bias: CData) -> PackedLayer:
         weight = (weight if weight.dtype in READABLE_DTYPES else weight.float()).contiguous()

@@ -117,11 +117,11 @@ def epilogue(
 @triton.jit
 def _apply(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
-        x *= _sigmoid(x)
+        x *= sigmoid(x)
     elif ACTIVATION == "quick_gelu":
-        x *= _sigmoid(1.702 * x)
+        x *= sigmoid(1.702 * x)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        x *= _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        x *= sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     else:
@@ -130,5 +130,5 @@ def _apply(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
+def sigmoid(x: tl.tensor) -> tl.tensor:
     return tl.sigmoid(tl.maximum(x, -80))  # below that, its exponential overflows

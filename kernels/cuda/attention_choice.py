@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..formats import BLOCK_SIZE
-from ..ops import PagedBatch, Prefill
+from ..ops import CAUSAL, Mask, PagedBatch, Prefill
 from .attention import attention
 from .paged import paged_attention
 from .tiling import GpuInfo
@@ -46,11 +46,11 @@ class AttentionKernels:
         attend = self._best_vision(q.shape[2]) if long and self._timer else self._triton_vision
         return attend(q, k, v, bounds)
 
-    def paged(self, q: Tensor, kv_cache: Tensor, batch: PagedBatch) -> Tensor:
+    def paged(self, q: Tensor, kv_cache: Tensor, batch: PagedBatch, mask: Mask = CAUSAL) -> Tensor:
         long = 0 < MIN_LONG_PREFILL * len(batch.prefills) <= len(q)
-        if long and self.may_gather and kv_cache.dtype != torch.int8:
+        if long and self.may_gather and kv_cache.dtype != torch.int8 and mask == CAUSAL:
             return self._best_paged(q.shape[1], *kv_cache.shape[3:])(q, kv_cache, batch)
-        return self._triton_paged(q, kv_cache, batch)
+        return self._triton_paged(q, kv_cache, batch, mask=mask)
 
     def _gathered(self, q: Tensor, kv_cache: Tensor, batch: PagedBatch) -> Tensor:
         out = self._triton_paged(q, kv_cache, batch, prefill=False)

@@ -11,7 +11,7 @@ from .rounding import quantize_rows, row_amax
 from .tiling import ceil_div, next_power_of_two
 from .untyped_triton import tl, triton
 
-HEADS_PER_PROGRAM = 32
+HEADS_PER_PROGRAM, VALUES_PER_PROGRAM = 32, 4096  # at most
 
 
 def cache_layout(cache: Tensor, dim: int) -> dict[str, int]:
@@ -20,9 +20,13 @@ def cache_layout(cache: Tensor, dim: int) -> dict[str, int]:
     return sizes | {"BLOCK_STRIDE": cache.stride(1)}
 
 
+def _rows(dim: int) -> int:
+    return min(HEADS_PER_PROGRAM, VALUES_PER_PROGRAM // next_power_of_two(dim))
+
+
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     tokens, heads, dim = x.shape
-    _rope[(ceil_div(tokens * heads, HEADS_PER_PROGRAM),)](
+    _rope[(ceil_div(tokens * heads, _rows(dim)),)](
         x,
         cos,
         sin,
@@ -33,7 +37,7 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> None:
         HEAD_STRIDE=x.stride(1),
         HEADS=heads,
         HALF=dim // 2,
-        ROWS=HEADS_PER_PROGRAM,
+        ROWS=_rows(dim),
         COLUMNS=next_power_of_two(dim // 2),
     )
 
@@ -42,7 +46,7 @@ def rope_and_cache(
     q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, slots: Tensor
 ) -> None:
     tokens, heads, dim = q.shape
-    _rope_and_cache[(ceil_div(tokens * heads, HEADS_PER_PROGRAM), 2)](
+    _rope_and_cache[(ceil_div(tokens * heads, _rows(dim)), 2)](
         q,
         k,
         v,
@@ -60,7 +64,7 @@ def rope_and_cache(
         K_HEAD_STRIDE=k.stride(1),
         V_HEAD_STRIDE=v.stride(1),
         HEADS=heads,
-        ROWS=HEADS_PER_PROGRAM,
+        ROWS=_rows(dim),
         COLUMNS=next_power_of_two(dim // 2),
         **cache_layout(cache, dim),
     )

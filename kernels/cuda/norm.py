@@ -21,6 +21,11 @@ def prepare(x: Tensor, norm: Norm | None, order: Tensor | None = None) -> Tensor
     return out
 
 
+def add_normalized(x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
+    _launch(x, norm, None, residual, None, adds=True)
+    return residual
+
+
 def prepare_int8(x: Tensor, norm: Norm | None, order: Tensor | None) -> tuple[Tensor, Tensor]:
     """Like `prepare`, but quantized to int8, with a scale for each row."""
     codes, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
@@ -43,6 +48,7 @@ def _launch(
     out: Tensor,
     scales: Tensor | None,
     fp8_group: int | None = None,
+    adds: bool = False,
 ) -> None:
     heads, head_stride = (x.shape[1], x.stride(1)) if x.ndim == 3 else (1, 0)
     count, columns = len(x) * heads, next_power_of_two(x.shape[-1])
@@ -59,6 +65,7 @@ def _launch(
         x.stride(0),
         eps,
         CENTERS=norm is not None and norm.kind == "layer",
+        ADDS=adds,
         FP8_GROUP=fp8_group,
         HEADS=heads,
         HEAD_STRIDE=head_stride,
@@ -81,6 +88,7 @@ def _prepare(
     token_stride: tl.tensor,
     eps: tl.tensor,
     CENTERS: tl.constexpr,
+    ADDS: tl.constexpr,
     FP8_GROUP: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
@@ -102,6 +110,8 @@ def _prepare(
         x *= tl.load(weight + inputs, in_row, 0)
     if bias is not None:
         x += tl.load(bias + inputs, in_row, 0)
+    if ADDS:
+        x += tl.load(out + rows[:, None] * WIDTH + columns, mask, 0)
     if FP8_GROUP is not None:
         GROUPS: tl.constexpr = (WIDTH + FP8_GROUP - 1) // FP8_GROUP
         SPAN: tl.constexpr = COLUMNS // FP8_GROUP

@@ -9,15 +9,19 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..formats import Numerics
-from ..ops import LinearSpec, Norm, Ops, PagedBatch
+from ..delta_net import DeltaLayer, DeltaState
+from ..formats import Gate, Numerics
+from ..ops import CAUSAL, ExpertsSpec, LinearSpec, Mask, Norm, Ops, PagedBatch
 from ..reference import empty_cache
 from ..sampling import Draw
 from .attention_choice import AttentionKernels, time_on_gpu
+from .delta_net import delta_net
+from .experts import Experts, experts, pack_experts
+from .gate import gate
 from .graphs import CudaGraphs
 from .kv_cache import apply_rope, rope_and_cache
 from .linear import LinearKernels
-from .norm import prepare
+from .norm import add_normalized, prepare
 from .packing import Layer
 from .sampler import sample
 from .tiling import Arch, GpuInfo
@@ -27,6 +31,7 @@ class CudaOps(Ops[Layer, Tensor]):
     def __init__(self, numerics: Numerics, device: torch.device, gpu: GpuInfo) -> None:
         """Under Triton's interpreter the device is the CPU, and `gpu` may describe any GPU."""
         super().__init__(f"Triton for sm_{gpu.capability}, and cuBLAS", device, numerics)
+        self._gpu = gpu
         self.arch: Arch = gpu.arch(self.dtype)
         self.graphs = CudaGraphs(device) if device.type == "cuda" else None
         timer = time_on_gpu if device.type == "cuda" else None
@@ -48,8 +53,19 @@ class CudaOps(Ops[Layer, Tensor]):
         assert isinstance(matrix, Tensor)
         return matrix[:, : matrix.shape[1] - layer.padding[1]].index_select(0, ids)
 
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        return prepare(x, norm)
+    def pack_experts(self, spec: ExpertsSpec) -> Experts:
+        return pack_experts(spec, self.dtype, self.device, self._gpu)
+
+    def experts(
+        self, x: Tensor, layer: Experts, scores: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        return experts(x, layer, scores, residual, self.arch)
+
+    def gate(self, x: Tensor, gates: Tensor, kind: Gate) -> None:
+        gate(x, gates, kind)
+
+    def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        return prepare(x, norm) if residual is None else add_normalized(x, norm, residual)
 
     def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         apply_rope(x, cos, sin)
@@ -72,11 +88,19 @@ class CudaOps(Ops[Layer, Tensor]):
         sin: Tensor,
         cache: Tensor,
         slots: Tensor,
+        mask: Mask = CAUSAL,
     ) -> None:
         rope_and_cache(q, k, v, cos, sin, cache, slots)
 
-    def paged_attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
-        return self._attention.paged(q, cache, batch)
+    def paged_attention(
+        self, q: Tensor, cache: Tensor, batch: PagedBatch, mask: Mask = CAUSAL
+    ) -> Tensor:
+        return self._attention.paged(q, cache, batch, mask)
+
+    def delta_net(
+        self, x: Tensor, gates: Tensor, layer: DeltaLayer, state: DeltaState, batch: PagedBatch
+    ) -> Tensor:
+        return delta_net(x, gates, layer, state, batch, self.arch)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], bitmask: Tensor | None) -> Tensor:
         return sample(logits, draws, bitmask)

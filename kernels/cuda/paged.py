@@ -9,8 +9,9 @@ the other's sequences by reading `query_starts` on the device.
 import torch
 from torch import Tensor
 
-from ..ops import PagedBatch
+from ..ops import CAUSAL, Mask, PagedBatch
 from .flash import (
+    MIN_DOT_DEPTH,
     find_tile,
     load_heads,
     padded_dim,
@@ -37,6 +38,7 @@ DECODE_TILES: dict[Arch, Tiles] = {  # their rows grow to hold a group of heads
     "ampere": Tiles(16, 64, warps=4, stages=3),
     "hopper": Tiles(16, 64, warps=4, stages=3),
 }
+TUNED_DIM = 128  # the widest head that those tiles suit
 DECODE_PROGRAMS_PER_SM = 4
 MIN_SPLITS = 4  # so that a long sequence does not become the straggler
 MAX_SPLITS = tl.constexpr(64)
@@ -45,10 +47,16 @@ SPLITS_PER_MERGE_STEP = tl.constexpr(8)
 
 # These arguments vary between batches, and specializing on them is not worth a recompilation.
 _VARYING = ["starts", "lengths", "table_rows", "table_stride", "sequences", "splits"]
+LOWEST_SCORE = tl.constexpr(-1e30)
 
 
 def paged_attention(
-    q: Tensor, cache: Tensor, batch: PagedBatch, gpu: GpuInfo, prefill: bool = True
+    q: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    gpu: GpuInfo,
+    prefill: bool = True,
+    mask: Mask = CAUSAL,
 ) -> Tensor:
     """Without `prefill`, the rows of sequences that have several tokens are left unwritten."""
     (tokens, heads, dim), sequences = q.shape, len(batch.context_lengths)
@@ -59,25 +67,44 @@ def paged_attention(
     inputs += (q.stride(0), tables.stride(0))
     shape = {"HEAD_STRIDE": q.stride(1), "GROUP": group, "SCALE": score_scale(dim)}
     shape |= cache_layout(cache, dim) | {"WIDTH": padded_dim(dim)}
+    shape |= {"WINDOW": mask.window, "CAP": mask.soft_cap * dim**0.5}
     if prefill and tokens > sequences:
         tiles = (INT8_PREFILL_TILES if cache.dtype == torch.int8 else PREFILL_TILES)[arch]
+        tiles, lookahead = _for_heads(tiles, dim), batch.lookahead if mask.two_way else None
         grid = kv_heads, varlen_tiles(tokens * group, sequences, tiles.rows)
-        _prefill[grid](*inputs, out, sequences, **shape, **tiles.options)
+        _prefill[grid](*inputs, out, sequences, lookahead, **shape, **tiles.options)
 
     wanted = ceil_div(gpu.sm_count * DECODE_PROGRAMS_PER_SM, sequences * kv_heads)
     splits = min(max(wanted, MIN_SPLITS), MAX_SPLITS.value)
     parts = q.new_empty(sequences, heads, splits, dim, dtype=torch.float32)
     lse = q.new_empty(sequences, heads, splits, dtype=torch.float32)
-    tiles = DECODE_TILES[arch]
+    tiles = _for_heads(DECODE_TILES[arch], dim)
     tiles = tiles._replace(rows=max(tiles.rows, next_power_of_two(group)))
     _decode[kv_heads, sequences, splits](*inputs, parts, lse, **shape, **tiles.options)
     _merge[heads, sequences](
-        parts, lse, out, starts, lengths, splits, dim, padded_dim(dim), num_warps=1
+        parts,
+        lse,
+        out,
+        starts,
+        lengths,
+        splits,
+        mask.window,
+        dim,
+        padded_dim(dim),
+        num_warps=max(dim // TUNED_DIM, 1),
     )
     return out
 
 
-@triton.jit(do_not_specialize=_VARYING)
+def _for_heads(tiles: Tiles, dim: int) -> Tiles:
+    """Wider heads get fewer rows and keys, or they would not fit in registers and shared memory."""
+    if (factor := padded_dim(dim) // TUNED_DIM) < 2:
+        return tiles
+    rows, columns = (min(n, max(n // factor, MIN_DOT_DEPTH)) for n in (tiles.rows, tiles.columns))
+    return tiles._replace(rows=rows, columns=columns, warps=8, stages=min(tiles.stages, 3))
+
+
+@triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=["lookahead"])
 def _prefill(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -90,9 +117,12 @@ def _prefill(
     table_stride: tl.tensor,
     out: tl.tensor,
     sequences: tl.tensor,
+    lookahead: tl.tensor,
     HEAD_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -116,22 +146,45 @@ def _prefill(
     q = load_heads(queries + tokens * q_stride + heads * HEAD_STRIDE, valid, 0, WIDTH, DIM)
 
     past = length - count
-    unmasked_stop = (past + first_row // GROUP + 1) // COLUMNS * COLUMNS
-    masked_stop = tl.minimum(past + (first_row + ROWS - 1) // GROUP + 1, length)
+    first_query, own = past + first_row // GROUP, past + rows // GROUP
+    last_visible, stop = own, tl.minimum(past + (first_row + ROWS - 1) // GROUP + 1, length)
+    if lookahead is not None:
+        last_visible += tl.load(lookahead + tokens, valid, 0)
+        stop = tl.minimum(tl.max(last_visible) + 1, length)
     row_max, row_sum = start_softmax(ROWS)
-    state, cache = (
-        (tl.zeros((ROWS, WIDTH), tl.float32), row_max, row_sum),
-        (keys, values, table, kv_head),
-    )
+    sums, cache = tl.zeros((ROWS, WIDTH), tl.float32), (keys, values, table, kv_head)
     LAYOUT: tl.constexpr = (BLOCK_SIZE, KV_HEADS, DIM, BLOCK_STRIDE)
-    state = scan_keys(q, state, cache, 0, unmasked_stop, None, SCALE, LAYOUT, COLUMNS)
-    last_visible = (past + rows // GROUP)[:, None]
+    if WINDOW > 0:
+        # A row may see none of the first keys, and minus infinity would then meet itself.
+        state = sums, tl.maximum(row_max, LOWEST_SCORE), row_sum
+        first = tl.maximum(first_query - WINDOW + 1, 0)
+        first_visible = (tl.minimum(own, length - 1) - WINDOW + 1)[:, None]
+    else:
+        state = sums, row_max, row_sum
+        first = (first_query + 1) // COLUMNS * COLUMNS
+        first_visible: tl.constexpr = None
+        state = scan_keys(q, state, cache, 0, first, None, None, SCALE, CAP, LAYOUT, COLUMNS)
     state = scan_keys(
-        q, state, cache, unmasked_stop, masked_stop, last_visible, SCALE, LAYOUT, COLUMNS
+        q,
+        state,
+        cache,
+        first,
+        stop,
+        first_visible,
+        last_visible[:, None],
+        SCALE,
+        CAP,
+        LAYOUT,
+        COLUMNS,
     )
     sums, _, row_sum = state
     out += (tokens * (KV_HEADS * GROUP) + heads) * DIM
     store_heads(out, sums / row_sum[:, None], valid, 0, DIM)
+
+
+@triton.jit
+def _skipped_keys(length: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return tl.maximum(length - WINDOW, 0) if WINDOW > 0 else 0
 
 
 @triton.jit
@@ -156,6 +209,8 @@ def _decode(
     HEAD_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -167,8 +222,10 @@ def _decode(
     kv_head, sequence, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     token, length = tl.load(starts + sequence), tl.load(lengths + sequence)
     table = tables + tl.load(table_rows + sequence).to(tl.int64) * table_stride
-    share = _keys_per_split(length, tl.num_programs(2))
-    first, stop = split * share, tl.minimum((split + 1) * share, length)
+    skipped = _skipped_keys(length, WINDOW)
+    share = _keys_per_split(length - skipped, tl.num_programs(2))
+    first = skipped + split * share
+    stop = tl.minimum(first + share, length)
     if (tl.load(starts + sequence + 1) - token != 1) | (first >= length):
         return
     valid, heads = tl.arange(0, ROWS) < GROUP, kv_head * GROUP + tl.arange(0, ROWS)
@@ -182,7 +239,17 @@ def _decode(
     )
     LAYOUT: tl.constexpr = (BLOCK_SIZE, KV_HEADS, DIM, BLOCK_STRIDE)
     sums, row_max, row_sum = scan_keys(
-        q, state, cache, first, stop, stop - 1, SCALE, LAYOUT, COLUMNS
+        q,
+        state,
+        cache,
+        first,
+        stop,
+        first if WINDOW > 0 else None,
+        stop - 1,
+        SCALE,
+        CAP,
+        LAYOUT,
+        COLUMNS,
     )
     places = (sequence * (KV_HEADS * GROUP) + heads).to(tl.int64) * tl.num_programs(2) + split
     store_heads(parts + places * DIM, sums / row_sum[:, None], valid, 0, DIM)
@@ -197,6 +264,7 @@ def _merge(
     starts: tl.tensor,
     lengths: tl.tensor,
     splits: tl.tensor,
+    WINDOW: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -204,6 +272,7 @@ def _merge(
     token, length = tl.load(starts + sequence), tl.load(lengths + sequence)
     if tl.load(starts + sequence + 1) - token != 1:
         return
+    length -= _skipped_keys(length, WINDOW)
     used = tl.cdiv(length, _keys_per_split(length, splits))
     first = (sequence * heads + head).to(tl.int64) * splits
     all_splits = tl.arange(0, MAX_SPLITS)

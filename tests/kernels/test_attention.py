@@ -219,8 +219,8 @@ def test_bad_layouts_are_refused(ops):
         sequences.step(ops, cache, (0, 0, 2))
     with pytest.raises(ValueError, match="blocks of 16"):
         ops.allocate_cache(1, 32, 1, 8)
-    with pytest.raises(ValueError, match="from 1 to 256"):
-        ops.allocate_cache(1, 16, 1, 258)
+    with pytest.raises(ValueError, match="from 1 to 512"):
+        ops.allocate_cache(1, 16, 1, 514)
 
 
 def test_a_cache_takes_no_memory_until_it_is_written(paged):

@@ -15,6 +15,9 @@ from vergence.kernels.checks.trials import (
     LAYER_TRIALS,
     AttentionTrial,
     CacheTrial,
+    DeltaNetTrial,
+    ExpertsTrial,
+    GateTrial,
     LinearTrial,
     NormTrial,
     RotaryTrial,
@@ -35,8 +38,15 @@ TRIAL_OF_OP = {
     "paged_attention": CacheTrial(4, 2, 24, allow_int8=False),
     "sample": SampleTrial(1000),
     "linear": LINEAR,
+    "experts": ExpertsTrial(300, 40, 2),
+    "gate": GateTrial(70, 70, "silu"),
+    "delta_net": DeltaNetTrial(2, 4, 24, 64, 4),
 }
 OTHERS = [
+    ExpertsTrial(256, 64, 8, "gelu_tanh", (Scheme(4, 64, zeros=True, order=True), Scheme(8, 32))),
+    GateTrial(70, 1, "sigmoid"),
+    GateTrial(70, 70, "identity"),
+    DeltaNetTrial(1, 3, 128, 128, 2),
     LinearTrial(66, 300),  # whose rows can be read back
     SampleTrial(152_064),
     LinearTrial(66, 300, Scheme(8, 128, fp8=True, fp8_activations=True, offset=9)),
@@ -135,7 +145,7 @@ def test_a_correct_op_serves(name, trial, caplog):
 @pytest.mark.parametrize(("name", "trial"), TRIAL_OF_OP.items())
 def test_only_a_fallback_that_syncs_with_the_host_prevents_graph_capture(name, trial):
     ops = with_fallback(wrong_at(name, []), lambda: None, Graphs())
-    syncs = name in ("attention", "rope_and_cache", "paged_attention")
+    syncs = name in ("attention", "rope_and_cache", "paged_attention", "experts", "delta_net")
     assert (ops.record(lambda: list(trial.run(ops))) != "a graph") == syncs
     assert ops.record(lambda: None) == "a graph"
 

@@ -31,6 +31,8 @@ class HashModel:
     """Fast, and any wrong block, span or position changes its tokens."""
 
     patch_budgets = (2, 8, 40)
+    recurrent = (False, False, False, True)
+    windows, two_way_tokens = (0, 0, 0, 1, 17, 40), (0, 40)
     fault_tokens = (fake_worker.CRASHES, fake_worker.CORRUPTS)
     samplings = ({"seed": 0}, {"seed": 1}, {"seed": fake_worker.REPEATS}, {"grammar": Shared("")})
     worker = fake_worker.FakeWorker
@@ -44,7 +46,7 @@ class TinyModel:
     """The real runner, row table and sampler. The C kernels give the same bits in any batch."""
 
     patch_budgets = (16, 64, 640)
-    fault_tokens = ()
+    fault_tokens, windows = (), (0,)
     samplings = (
         {},
         {"seed": 1, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2},
@@ -56,6 +58,7 @@ class TinyModel:
     def __init__(self, folder):
         checkpoint = Checkpoint.open(folder)
         self.spec, self.ops = read_spec(checkpoint), select_ops(CPU_FLOAT32, 1)
+        self.recurrent = (self.spec.decoder.is_recurrent,)
         # A network holds its KV cache, so the reference needs one of its own.
         self.network, other = (load_network(checkpoint, self.spec, self.ops) for _ in range(2))
         limits = Limits(
@@ -63,6 +66,7 @@ class TinyModel:
             kv_blocks=blocks_for(CONTEXT),
             step_sequences=1,
             step_tokens=CONTEXT,
+            recurrent=self.recurrent[0],
         )
         self.reference = Runner(other, self.spec, self.ops, Ranks(), limits, None, [])
 
@@ -97,7 +101,7 @@ class TinyModel:
 )
 def test_over_a_fake_worker(seeds):
     seen = simulate(HashModel(), seeds)
-    events = [*EVENTS, "compiles", "culprits", "kills blamed on a suspect"]
+    events = [*EVENTS, "compiles", "restored snapshots", "culprits", "kills blamed on a suspect"]
     assert all(seen[name] >= len(seeds) / 20 for name in events), seen
 
 

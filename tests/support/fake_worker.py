@@ -55,6 +55,8 @@ class _Row:
     request: NewRow
     tokens: list
     blocks: list = field(default_factory=list)
+    window_blocks: list = field(default_factory=list)
+    recurrent: tuple = (0, 0)  # the tokens that it has seen, and their hash
 
 
 class FakeWorker:
@@ -63,7 +65,9 @@ class FakeWorker:
     def __init__(self, limits):
         self.limits = limits
         self.kv = [None] * (limits.kv_blocks * BLOCK_SIZE)
+        self.window_kv = [None] * (limits.window_blocks * BLOCK_SIZE)
         self.rows = {}
+        self.snapshots = [None] * limits.state_snapshots
         self.embeddings = {}
         self.paused = {}  # each item, and the patches of work that it still needs
         self.compile_steps, self.compiles = 2, Counter()
@@ -79,8 +83,11 @@ class FakeWorker:
             assert new.row < self.limits.step_sequences and new.row not in self.rows
             assert not new.sampling.grammar or self._is_compiled(new.sampling.grammar)
             self.rows[new.row] = _Row(new, list(new.tokens))
+            if new.snapshot is not None:
+                self.rows[new.row].recurrent = self.snapshots[new.snapshot]
         assert sum(chunk.stop - chunk.start for chunk in plan.chunks) <= self.limits.step_tokens
         assert sum(1 + len(chunk.draft) for chunk in plan.chunks) <= self.limits.step_sequences
+        self.window_reads = set()
         samples = [self._check_draft(chunk) for chunk in plan.chunks]
         slow = {x.row: 0.03 for x in plan.chunks if self.rows[x.row].request.sampling.grammar}
         return StepResult(samples, 0, list(map(self._is_compiled, plan.grammars)), slow, encoded)
@@ -112,7 +119,9 @@ class FakeWorker:
     def _check_draft(self, chunk):
         """Like a real worker, it also writes the keys of tokens that prove wrong."""
         row, samples = self.rows[chunk.row], self._run(chunk)
-        request, right = row.request, 0
+        request, right, states = row.request, 0, [row.recurrent]
+        if chunk.snapshot is not None:
+            self.snapshots[chunk.snapshot] = row.recurrent
         assert len(chunk.draft) <= self.limits.draft_tokens
         assert chunk.stop + len(chunk.draft) < request.prompt_length + request.sampling.max_tokens
         if samples == "corrupt" or not chunk.draft:
@@ -120,32 +129,52 @@ class FakeWorker:
         for at, token in enumerate(chunk.draft, chunk.stop):
             row.tokens[at] = token
             samples += self._run(Chunk(chunk.row, at, at + 1, []))
+            states.append(row.recurrent)
         while right < len(chunk.draft) and samples[right].token == chunk.draft[right]:
             right += 1
         row.tokens[chunk.stop :] = [sample.token for sample in samples[: right + 1]]
+        row.recurrent = states[right]
         return samples[: right + 1]
 
     def _run(self, chunk):
         row = self.rows[chunk.row]
         request = row.request
         row.blocks += chunk.new_blocks
+        row.window_blocks += chunk.new_window_blocks
         assert chunk.start < chunk.stop <= len(row.tokens)
+        if self.limits.two_way_tokens:
+            assert not any(span.start < chunk.stop < span.stop for span in request.spans)
         state = 0
         for position in range(chunk.stop):
+            if position == chunk.start and self.limits.recurrent:  # the blocks are not enough
+                assert row.recurrent[0] == position
+                if state != NAN and row.recurrent[1] != state:
+                    state = row.recurrent[1]
             slot = row.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
             if position >= chunk.start:
                 value = self._input(row, position)
                 if value == CRASHES:
                     raise WorkerCrash
                 self.kv[slot] = NAN if value == CORRUPTS else hash((state, value))
+            if self.limits.window and position > chunk.start - self.limits.window:
+                self._visit_window(row, position, self.kv[slot], position >= chunk.start)
             state = NAN if NAN in (state, self.kv[slot]) else hash((state, self.kv[slot]))
-        samples = []
+        samples, row.recurrent = [], (chunk.stop, state)
         if chunk.stop == len(row.tokens):
             row.tokens.append(
                 next_token(state, request.sampling, chunk.stop - request.prompt_length)
             )
             samples.append(Sample(row.tokens[-1]))
         return "corrupt" if state == NAN else samples
+
+    def _visit_window(self, row, position, value, writes):
+        """The sliding windows' blocks must hold what the main ones do. Chunks run at once."""
+        slot = row.window_blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+        if writes:
+            assert slot not in self.window_reads
+            self.window_kv[slot] = value
+        self.window_reads.add(slot)
+        assert self.window_kv[slot] == value
 
     def _input(self, row, position):
         for span in row.request.spans:

@@ -53,7 +53,11 @@ def save_with_random_weights(model, folder):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 1:
+        if name.endswith("A_log"):  # some heads forget slowly, so that old state matters
+            parameter.data = 1.5 * values - 3
+        elif parameter.ndim == 3:  # stacked experts, or the taps of a convolution
+            parameter.data = 1.5 * values / parameter.shape[2] ** 0.5
+        elif parameter.ndim == 1:
             parameter.data = 0.2 * values + name.endswith("weight")
         else:
             parameter.data = 1.5 * values / parameter[0].numel() ** 0.5

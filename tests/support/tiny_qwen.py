@@ -48,11 +48,40 @@ CONFIGS = {
         "text_config": TEXT | {"num_hidden_layers": 3, "head_dim": 24, "rope_scaling": INTERLEAVED},
     },
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# With the published sizes of heads. The first layer of each kind follows one of the other.
+HYBRID = TEXT | {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "num_attention_heads": 4,
+    "head_dim": 256,
+    "rope_scaling": INTERLEAVED | {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25},
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+QWEN3 = CONFIGS["qwen3_vl"]
+QWEN3_5 = {"vision_config": QWEN3["vision_config"] | {"deepstack_visual_indexes": []}}
+CONFIGS["qwen3_vl_moe"] = QWEN3 | {
+    "architectures": ["Qwen3VLMoeForConditionalGeneration"],
+    "text_config": QWEN3["text_config"] | EXPERTS | {"mlp_only_layers": [1]},
+}
+CONFIGS["qwen3_5"] = QWEN3_5 | {
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "text_config": HYBRID,
+    "tie_word_embeddings": True,
+}
+CONFIGS["qwen3_5_moe"] = QWEN3_5 | {
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+    "text_config": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32},
+}
 
 
 def save_tiny_qwen(folder, family, resaved=False):
     """With `resaved`, the config and the tensors' names are those of a recent transformers."""
-    folder, is_qwen3 = Path(folder), family == "qwen3_vl"
+    folder, is_qwen3 = Path(folder), family.startswith("qwen3")
     tokenizer = tiny_tokenizer(["<|endoftext|>", *TOKENS.values()], "<|im_end|>")
     tokenizer.save_pretrained(folder)
     ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in TOKENS.items()}

@@ -3,6 +3,8 @@
 import random
 from collections import Counter, deque
 
+from msgspec.structs import replace
+
 from vergence.engine.config import EngineConfig
 from vergence.engine.core import Core
 from vergence.engine.protocol import (
@@ -85,7 +87,15 @@ class World:
             costly_patches=rng.choice([None, 8]),
             max_item_patches=max(each.patches for each in self.items),
             encoder_cache_tokens=max(each.tokens for each in self.items) + rng.choice([0, 20, 400]),
+            recurrent=rng.choice(model.recurrent),
         )
+        if not self.limits.recurrent and (window := rng.choice(model.windows)):
+            limits = replace(
+                self.limits, window=window, two_way_tokens=rng.choice(model.two_way_tokens)
+            )
+            limits = replace(limits, step_tokens=max(limits.step_tokens, limits.least_step_tokens))
+            least = limits.blocks_per_window + limits.window_blocks_per_step
+            self.limits = replace(limits, window_blocks=least + rng.choice([0, 3, 10, 60]))
         self.config = EngineConfig(
             enable_prefix_caching=rng.random() < 0.8, async_scheduling=rng.random() < 0.7
         )
@@ -191,6 +201,7 @@ class World:
     def run_worker(self):
         plan = self.to_worker.popleft()
         self.seen["compiles"] += len(plan.grammars)
+        self.seen["restored snapshots"] += sum(row.snapshot is not None for row in plan.new_rows)
         self.seen["evictions"] += len(plan.evicted)
         self.seen["split items"] += bool(plan.encode and plan.encode.completed)
         try:

@@ -141,7 +141,7 @@ class ValuelessOps(ReferenceOps):
     def attention(self, q, k, v, bounds):
         return q.flatten(1).clone()
 
-    def paged_attention(self, q, cache, batch):
+    def paged_attention(self, q, cache, batch, mask):
         return q.flatten(1).clone()
 
 

@@ -13,7 +13,7 @@ import torch
 from ...engine.config import EngineConfig
 from ...engine.errors import StartupError
 from ...engine.protocol import BLOCK_SIZE, Device, Join, Limits
-from ...engine.sizing.footprint import kv_bytes_per_token, weights_bytes
+from ...engine.sizing.footprint import kv_bytes_per_token, weights_bytes, window_bytes_per_token
 from ...engine.sizing.host import free_memory_bytes, usable_cores, usable_gpu_bytes
 from ...engine.sizing.memory import size
 from ...engine.sizing.precision import choose_precision, describe_cpu, describe_gpu
@@ -108,9 +108,8 @@ class Gpu(Hardware):
         allowed = usable_gpu_bytes(self._free_at_start, total, config.gpu_memory_utilization)
         self.description = describe_gpu(precision, name, allowed, kernels)
         self._records = not config.enforce_eager
-        # Rank 0's on every rank, since they must all pad a step alike.
-        ranks = config.tensor_parallel_size
-        self._rank_weights = sum(half.weight_count(0, ranks) for half in spec.decoder.halves)
+        # The same on every rank, since they must all pad a step alike.
+        self._rank_weights = spec.decoder.active_weight_count // config.tensor_parallel_size
 
     def wait_until(self, done: Callable[[], bool]) -> None:
         self._progress.wait_until(done)
@@ -142,7 +141,9 @@ def _own_cores(join: Join) -> int:
 def _held_bytes(join: Join, device: Device, limits: Limits) -> int:
     """This rank's weights and KV cache."""
     shard = join.start.spec, device, join.rank, join.start.config.tensor_parallel_size
-    return weights_bytes(*shard) + limits.kv_blocks * BLOCK_SIZE * kv_bytes_per_token(*shard)
+    cache = limits.kv_blocks * kv_bytes_per_token(*shard)
+    cache += limits.window_blocks * window_bytes_per_token(*shard)
+    return weights_bytes(*shard) + cache * BLOCK_SIZE
 
 
 def _await_free_memory(needed: int) -> None:

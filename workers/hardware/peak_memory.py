@@ -25,7 +25,11 @@ def run_largest_prefill(limits: Limits, make_runner: Callable[[Limits], Runner])
     lengths = [len(even_share(limits.step_tokens, row, sequences)) for row in range(sequences)]
     lengths = [min(length, limits.max_model_len - 1) for length in lengths]
     # What is written does not matter, so all the rows share their blocks.
-    runner = make_runner(replace(limits, kv_blocks=blocks_for(lengths[0])))
+    runner = make_runner(
+        replace(
+            limits, kv_blocks=blocks_for(lengths[0]), window_blocks=limits.window_blocks_per_step
+        )
+    )
     rows = [NewRow(row, [0] * n, n, [], WORST_CASE_SAMPLING) for row, n in enumerate(lengths)]
     chunks = [Chunk(row, 0, n, [*range(blocks_for(n))]) for row, n in enumerate(lengths)]
     runner.warm_up(record_all=True)

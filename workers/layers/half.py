@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ...engine.specs import HalfSpec
+from ...kernels.ops import Norm
+from ..loading.weights import Weights
 from .step_inputs import StepInputs
 
 
@@ -23,6 +26,19 @@ class DecoderNames:
     mlp_norm: str = "post_attention_layernorm"
     gate_up: Sequence[str] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
+    # On the outputs of the two halves, if their specs say so.
+    post_norms: tuple[str, str] = ("post_attention_layernorm", "post_feedforward_layernorm")
+    norms_from_zero: bool = False  # a norm's stored weight is its gain minus 1
+
+    def load_norm(self, weights: Weights, width: int, eps: float) -> Norm:
+        weight = weights.load("weight", width)
+        # In float32, since 16 bits would round the sum.
+        return Norm("rms", 1 + weight.float() if self.norms_from_zero else weight, None, eps)
+
+    def load_post_norm(self, layer: Weights, spec: HalfSpec, half: int) -> Norm | None:
+        if not spec.post_norm:
+            return None
+        return self.load_norm(layer / self.post_norms[half], spec.width, spec.norm_eps)
 
 
 class Half(ABC):
@@ -32,9 +48,13 @@ class Half(ABC):
     """
 
     extra_kv_bytes = 0  # for each token, if its weights need a wider cache than its spec plans
+    windowed = False  # whether its blocks are those of the sliding windows' pool
 
     def allocate_cache(self, blocks: int, rows: int) -> None:  # noqa: B027 (most keep nothing)
         """Allocates its KV cache, and any state that it keeps for each sequence."""
+
+    def copy_state(self, source: int, target: int) -> None:  # noqa: B027
+        """Copies one row's recurrent state to another row."""
 
     @abstractmethod
     def __call__(self, x: Tensor, step: StepInputs) -> Tensor:

@@ -1,5 +1,6 @@
 """The linear layer, loaded whole or as one rank's shard, float or quantized."""
 
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import torch
@@ -8,15 +9,14 @@ from torch import Tensor
 from ...engine.errors import StartupError
 from ...kernels.formats import Activation, Role
 from ...kernels.ops import LinearSpec, Norm
-from ...kernels.quantized import Fp8Weight
 from ..loading.linear_weights import (
-    dummy_quantized_matrix,
+    as_served,
     read_matrix,
     scale_matrix,
     stack_matrices,
 )
 from ..loading.unpack import is_quantized
-from ..loading.weights import DummyWeights, Weights
+from ..loading.weights import Weights
 from ..ranks import Ranks
 
 
@@ -59,32 +59,11 @@ class Linear:
         input_shard: range | None = None,
         scale: float = 1,
     ) -> Self:
-        """Fuses checkpoint layers that have the same input into one.
-
-        `outputs` lists parts of them, or maps the names of whole ones to their widths. With
-        `input_shard`, the layer is row-parallel. `scale` multiplies its weights and bias.
-        """
-        if isinstance(outputs, dict):
-            outputs = [Part(name, width, range(width)) for name, width in outputs.items()]
-        matrices, biases, columns = [], [], input_shard or range(inputs)
-        for name, width, rows in outputs:
-            stored, quantization = weights / name, weights.spec.quantization
-            if quantization and role in quantization.roles and isinstance(weights, DummyWeights):
-                matrices.append(dummy_quantized_matrix(quantization, rows, columns))
-            else:
-                matrices.append(read_matrix(stored, (width, inputs), rows, columns))
-            if bias:
-                biases.append(stored.read("bias", width)[rows.start : rows.stop])
-            # Some quantizers give every layer a bias of zeros.
-            elif is_quantized(stored) and "bias" in stored and stored.read("bias", width).any():
-                raise StartupError(f"{stored.describe()} has a bias, but config.json implies none.")
-        # Before an all-reduce, only rank 0 adds the bias.
-        adds_bias = bias and not (input_shard and weights.ranks.rank)
-        fused_bias = torch.cat(biases) * scale if adds_bias else None
-        matrix, ops = scale_matrix(stack_matrices(weights, matrices), scale), weights.ops
-        if isinstance(matrix, Tensor) and ops.numerics.weights[role].kind == "fp8":
-            matrix = Fp8Weight.quantize(matrix.to(ops.device))
-        spec = LinearSpec(matrix, fused_bias, role, activation, gated)
+        """See `read_linear`. With `input_shard`, the layer is row-parallel."""
+        spec = read_linear(
+            weights, inputs, outputs, role, bias=bias, input_shard=input_shard, scale=scale
+        )
+        spec = replace(spec, activation=activation, gated=gated)
         return cls(weights, spec, norm, row_parallel=input_shard is not None)
 
     def weight_rows(self, ids: Tensor) -> Tensor:
@@ -95,3 +74,48 @@ class Linear:
         if self._ranks.rank:  # before an all-reduce, only rank 0 adds the residual
             residual = None
         return self._ranks.all_reduce(self._ops.linear(x, self._packed, self._norm, residual))
+
+
+class BranchOutput:
+    """The last projection of a residual branch, with any norm between it and the sum."""
+
+    def __init__(self, weights: Weights, linear: Linear, post_norm: Norm | None) -> None:
+        self._ops, self._linear, self._post_norm = weights.ops, linear, post_norm
+
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        if self._post_norm:
+            return self._ops.normalize(self._linear(x), self._post_norm, residual)
+        return self._linear(x, residual)
+
+
+def read_linear(
+    weights: Weights,
+    inputs: int,
+    outputs: dict[str, int] | list[Part],
+    role: Role,
+    *,
+    bias: bool,
+    input_shard: range | None = None,
+    scale: float = 1,
+) -> LinearSpec:
+    """Fuses checkpoint layers that have the same input into one.
+
+    `outputs` lists parts of them, or maps the names of whole ones to their widths. `scale`
+    multiplies its weights and bias.
+    """
+    if isinstance(outputs, dict):
+        outputs = [Part(name, width, range(width)) for name, width in outputs.items()]
+    matrices, biases, columns = [], [], input_shard or range(inputs)
+    for name, width, rows in outputs:
+        stored = weights / name
+        matrices.append(read_matrix(stored, (width, inputs), rows, columns, role))
+        if bias:
+            biases.append(stored.read("bias", width)[rows.start : rows.stop])
+        # Some quantizers give every layer a bias of zeros.
+        elif is_quantized(stored) and "bias" in stored and stored.read("bias", width).any():
+            raise StartupError(f"{stored.describe()} has a bias, but config.json implies none.")
+    # Before an all-reduce, only rank 0 adds the bias.
+    adds_bias = bias and not (input_shard and weights.ranks.rank)
+    fused_bias = torch.cat(biases) * scale if adds_bias else None
+    matrix = scale_matrix(stack_matrices(weights, matrices), scale)
+    return LinearSpec(as_served(weights, matrix, role), fused_bias, role)

@@ -2,8 +2,17 @@
 
 from typing import Literal
 
+import torch
+
 from ...kernels.ops import Norm
 from ..loading.weights import Weights
+
+
+def unit_norm(weights: Weights, width: int, eps: float) -> Norm:
+    """An RMSNorm with no weights of its own."""
+    return Norm(
+        "rms", torch.ones(width, dtype=weights.ops.dtype, device=weights.ops.device), None, eps
+    )
 
 
 def load_norm(weights: Weights, kind: Literal["rms", "layer"], width: int, eps: float) -> Norm:

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.specs import RopeSpec
@@ -17,7 +18,7 @@ def plain_frequencies(base: float, count: int) -> Tensor:
 class Rotary:
     def __init__(self, rope: RopeSpec, device: torch.device) -> None:
         count = rope.dim // 2
-        self._scaling = rope.scaling
+        self._scaling, self._padding = rope.scaling, (0, rope.pairs - count)
         self._frequencies = _scaled_frequencies(rope, count).to(device)
         self._axes = _axes(rope.sections, rope.interleaved).to(device) if rope.sections else None
         # Dynamic NTK divides the last frequency by the whole stretch, and the first by 1.
@@ -26,7 +27,7 @@ class Rotary:
     def __call__(
         self, positions: Tensor, prompt_lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The cosines and sines, [tokens, dim / 2], of positions [3, tokens] or [tokens].
+        """The cosines and sines, [tokens, pairs], of positions [3, tokens] or [tokens].
 
         `prompt_lengths` [tokens] is the prompt length of each token's request, for dynamic NTK.
         """
@@ -39,14 +40,17 @@ class Rotary:
             angles = positions.T.index_select(1, self._axes) * frequencies
         else:
             angles = torch.atleast_2d(positions)[0, :, None] * frequencies
+        cos, sin = angles.cos(), angles.sin()
         if isinstance(scaling, YarnScaling):
-            factor = scaling.attention_factor
-            return angles.cos().mul_(factor), angles.sin().mul_(factor)
-        return angles.cos(), angles.sin()
+            cos, sin = cos.mul_(scaling.attention_factor), sin.mul_(scaling.attention_factor)
+        if any(self._padding):
+            cos, sin = F.pad(cos, self._padding, value=1), F.pad(sin, self._padding)
+        return cos, sin
 
 
 def _scaled_frequencies(rope: RopeSpec, count: int) -> Tensor:
     frequencies = plain_frequencies(rope.base, count)
+    frequencies[count - rope.still_pairs :] = 0
     match scaling := rope.scaling:
         case LinearScaling():
             return frequencies / scaling.factor

@@ -20,6 +20,7 @@ class MediaRows:
 
 @dataclass(frozen=True, slots=True)
 class StepInputs:
-    cos_sin: Mapping[RopeSpec, tuple[Tensor, Tensor]]  # each [tokens, rope.dim / 2]
+    cos_sin: Mapping[RopeSpec, tuple[Tensor, Tensor]]  # each [tokens, rope.pairs]
     batch: PagedBatch
     media: Sequence[MediaRows] = ()  # in order
+    layer_inputs: Tensor | None = None  # per-layer embeddings: [tokens, layers * their width]

@@ -1,5 +1,8 @@
 """The token embedding and the LM head. Tensor parallelism shards both by token id."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -19,11 +22,9 @@ class VocabularyLayers:
         self._dtype = head.ops.dtype
         shards = [even_share(spec.vocab_size, rank, ranks.size) for rank in range(ranks.size)]
         self._widths, self._shard = [len(each) for each in shards], shards[ranks.rank]
-
-        def read(weights: Weights) -> Tensor:
-            whole = weights.read("weight", spec.vocab_size, spec.width)
-            return whole[self._shard.start : self._shard.stop]
-
+        # Rounded as the activations are, since it was so in training.
+        self._scale = torch.tensor(spec.embedding_scale, dtype=self._dtype).item()
+        read = partial(self.read_shard, width=spec.width)
         table, self.table = read(embedding), None
         # A stored head overrides the flag, unless it is only a copy.
         if spec.tied_head and not (
@@ -36,13 +37,22 @@ class VocabularyLayers:
             self._head = Linear.load(head, spec.width, parts, "head", bias=False, norm=norm)
 
     def embed(self, ids: Tensor) -> Tensor:
+        rows = self.gather(self._look_up, ids)
+        return rows if self._scale == 1 else rows.mul_(self._scale)
+
+    def read_shard(self, weights: Weights, width: int) -> Tensor:
+        """This rank's rows of a table with one for each token."""
+        return weights.read("weight", sum(self._widths), width)[
+            self._shard.start : self._shard.stop
+        ]
+
+    def gather(self, look_up: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+        """Rows of a sharded table. Each rank contributes zeros for the ids outside its shard."""
         if self._ranks.size == 1:
-            return self._look_up(ids)
-        # Each rank contributes zeros for the ids outside its shard.
+            return look_up(ids)
         local = ids - self._shard.start
         clamped = local.clamp(0, len(self._shard) - 1)
-        rows = self._look_up(clamped)
-        return self._ranks.all_reduce(torch.where((local == clamped)[:, None], rows, 0))
+        return self._ranks.all_reduce(torch.where((local == clamped)[:, None], look_up(clamped), 0))
 
     def logits(self, x: Tensor) -> Tensor:
         """The final norm and the head. Every rank gets the logits of the whole vocabulary."""

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ...engine.errors import StartupError
 from ...engine.specs.quantization import SUPPORTED, QuantizationSpec
+from ...kernels.formats import Role
 from ...kernels.quantized import Fp8Weight, QuantizedWeight
 from .fp8 import dummy_fp8, read_fp8
 from .unpack import READERS, Unpacked, is_quantized
-from .weights import Weights
+from .weights import DummyWeights, Weights
 
 # Sharding can split groups. Below this size, their scales would outweigh the float weights.
 MIN_SPLIT_GROUP = 8
@@ -19,11 +20,16 @@ MIN_SPLIT_GROUP = 8
 Matrix = Tensor | QuantizedWeight
 
 
-def read_matrix(weights: Weights, shape: tuple[int, int], rows: range, columns: range) -> Matrix:
+def read_matrix(
+    weights: Weights, shape: tuple[int, int], rows: range, columns: range, role: Role = "decoder"
+) -> Matrix:
     """`shape` is [outputs, inputs]. The file is memory-mapped, so only this shard is read."""
+    spec = weights.spec.quantization
+    if spec and role in spec.roles and isinstance(weights, DummyWeights):
+        return dummy_quantized_matrix(spec, rows, columns)
     if not is_quantized(weights):
         return weights.read("weight", *shape)[rows.start : rows.stop, columns.start : columns.stop]
-    if (spec := weights.spec.quantization) is None:
+    if spec is None:
         raise StartupError(
             f"{weights.describe()} is quantized, but no quantization_config says how. "
             f"Add it to config.json. Supported: {SUPPORTED}."
@@ -32,6 +38,13 @@ def read_matrix(weights: Weights, shape: tuple[int, int], rows: range, columns: 
         return read_fp8(weights, spec, shape, rows, columns)
     unpacked = READERS[spec.method](weights, spec, shape, rows, columns)
     return _with_equal_groups(weights, spec, unpacked, columns)
+
+
+def as_served(weights: Weights, matrix: Matrix, role: Role) -> Matrix:
+    """Applies --quantization fp8. The other formats are the back end's to apply."""
+    if isinstance(matrix, Tensor) and weights.ops.numerics.weights[role].kind == "fp8":
+        return Fp8Weight.quantize(matrix.to(weights.ops.device))
+    return matrix
 
 
 def dummy_quantized_matrix(spec: QuantizationSpec, rows: range, columns: range) -> QuantizedWeight:

@@ -9,6 +9,8 @@ from ...kernels.ops import Ops
 from ..loading.weights import DummyWeights, Weights
 from ..ranks import Ranks
 from .cogvlm2 import load_cogvlm2
+from .gemma3 import load_gemma3
+from .gemma4 import load_gemma4
 from .internvl import load_internvl
 from .network import Network, load_text_model
 from .qwen_vl import load_qwen_vl
@@ -18,9 +20,12 @@ __all__ = ["Network", "load_network"]
 
 NETWORKS: dict[str, Callable[[Weights, ModelSpec], Network]] = {
     "cogvlm2": load_cogvlm2,
+    "gemma3": load_gemma3,
+    "gemma4": load_gemma4,
     "internvl": load_internvl,
     "qwen2_vl": load_qwen_vl,
     "qwen2_5_vl": load_qwen_vl,
+    "qwen3_5": load_qwen_vl,
     "qwen3_vl": load_qwen_vl,
     "smolvlm": load_smolvlm,
     "text": load_text_model,

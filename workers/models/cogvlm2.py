@@ -70,7 +70,9 @@ class CogVision(TileEncoder):
         )
         self._merge = load_convolution(weights / "conv", width, width, size, size)
         connector, outputs = weights / "linear_proj", decoder.width
-        hidden = decoder.layers[0].mlp.intermediate_width
+        mlp = decoder.layers[0].mlp
+        assert isinstance(mlp, DenseMlpSpec)
+        hidden = mlp.intermediate_width
         self._widen = Linear.load(
             connector, width, {"linear_proj": outputs}, "connector", bias=False
         )

@@ -1,16 +1,28 @@
 """The language model that all families share. Its spec says what each layer is made of."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ...engine.specs import AttentionSpec, DecoderSpec, DenseMlpSpec, HalfSpec, RopeSpec
-from ..layers import Stack, StepInputs, load_norm
+from ...engine.specs import (
+    AttentionSpec,
+    DecoderSpec,
+    DeltaNetSpec,
+    DenseMlpSpec,
+    HalfSpec,
+    MoeSpec,
+    RopeSpec,
+)
+from ...engine.specs.decoder import LayerInputSpec, NormedMoeSpec
+from ..layers import Stack, StepInputs
 from ..layers.attention import Attention
+from ..layers.delta_net import DeltaNet
 from ..layers.half import DecoderNames, Half
+from ..layers.layer_inputs import LayerInput, LayerInputs, LayerScale
 from ..layers.mlp import DenseMlp
+from ..layers.moe import Moe, NormedMoe
 from ..layers.rotary import Rotary
 from ..layers.vocabulary import VocabularyLayers
 from ..loading.weights import Weights
@@ -25,13 +37,24 @@ LLAMA = DecoderNames()
 class DecoderLayer:
     mixer: Half
     mlp: Half
+    extras: Sequence[Half] = ()  # which keep no state
 
     def __call__(self, x: Tensor, step: StepInputs) -> Tensor:
-        return self.mlp(self.mixer(x, step), step)
+        x = self.mlp(self.mixer(x, step), step)
+        for extra in self.extras:
+            x = extra(x, step)
+        return x
 
 
 class Decoder:
-    HALVES: ClassVar[HalfClasses] = {AttentionSpec: Attention, DenseMlpSpec: DenseMlp}
+    HALVES: ClassVar[HalfClasses] = {
+        AttentionSpec: Attention,
+        DeltaNetSpec: DeltaNet,
+        DenseMlpSpec: DenseMlp,
+        LayerInputSpec: LayerInput,
+        MoeSpec: Moe,
+        NormedMoeSpec: NormedMoe,
+    }
 
     def __init__(
         self, body: Weights, head: Weights, spec: DecoderSpec, names: DecoderNames = LLAMA
@@ -40,25 +63,39 @@ class Decoder:
             return self.HALVES[type(half)](half, index, body / "layers", names)
 
         self._rotaries = {rope: Rotary(rope, body.ops.device) for rope in spec.ropes}
-        layers = (
-            DecoderLayer(load_half(layer.mixer, index), load_half(layer.mlp, index))
-            for index, layer in enumerate(spec.layers)
-        )
+        layers: list[DecoderLayer] = []
+        for index, layer in enumerate(spec.layers):
+            mixer, mlp = load_half(layer.mixer, index), load_half(layer.mlp, index)
+            if isinstance(layer.mixer, AttentionSpec) and layer.mixer.kv_layer is not None:
+                owner = layers[layer.mixer.kv_layer].mixer
+                assert isinstance(mixer, Attention) and isinstance(owner, Attention)
+                mixer.use_cache_of(owner)
+            extras = [load_half(layer.layer_input, index)] if layer.layer_input else []
+            extras += [LayerScale(body / "layers" / index)] if layer.scaled else []
+            layers.append(DecoderLayer(mixer, mlp, extras))
         self.layers = Stack(layers, body.report_progress)
-        norm = load_norm(body / "norm", "rms", spec.width, spec.norm_eps)
+        norm = names.load_norm(body / "norm", spec.width, spec.norm_eps)
         self.vocabulary = VocabularyLayers(body / names.embedding, head, spec, norm)
         self.embed, self.logits = self.vocabulary.embed, self.vocabulary.logits
+        self.layer_inputs = (
+            LayerInputs(body, spec, names, self.vocabulary) if spec.layer_inputs_width else None
+        )
 
     @property
     def extra_kv_bytes(self) -> int:
         """For each token, what the KV cache takes beyond what the spec says."""
         return sum(layer.mixer.extra_kv_bytes for layer in self.layers)
 
-    def allocate_cache(self, blocks: int, rows: int) -> None:
+    def allocate_cache(self, blocks: int, rows: int, window_blocks: int = 0) -> None:
         """Makes room for this many KV blocks, and for this many sequences to run at once."""
         for layer in self.layers:
-            layer.mixer.allocate_cache(blocks, rows)
+            layer.mixer.allocate_cache((layer.mixer.windowed and window_blocks) or blocks, rows)
             layer.mlp.allocate_cache(blocks, rows)
+
+    def copy_state(self, source: int, target: int) -> None:
+        """Copies one row's recurrent state to another row."""
+        for layer in self.layers:
+            layer.mixer.copy_state(source, target)
 
     def cos_sin(
         self, positions: Tensor, prompt_lengths: Tensor | None = None

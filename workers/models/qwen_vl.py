@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: a native-resolution vision encoder, and M-RoPE."""
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5: a native-resolution vision encoder, and M-RoPE."""
 
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from ...engine.specs import ModelSpec, VisionSpec
 from ...engine.specs.qwen_vl import FRAMES_PER_ITEM, VISION_ROPE_BASE
 from ..hardware.transfer import upload
 from ..layers import Linear, Stack, StepInputs
+from ..layers.half import DecoderNames
 from ..layers.rotary import plain_frequencies
 from ..loading.weights import Weights
 from ..ranks import ALONE, Ranks
@@ -43,17 +44,19 @@ class Variant(NamedTuple):
     normalization: ImageNormalization = CLIP
 
 
+QWEN3 = Variant(
+    VisionLayerNames(up=("mlp.linear_fc1",), down="mlp.linear_fc2"),
+    merger=("norm", "linear_fc1", "linear_fc2"),
+    patch_bias=True,
+    normalization=CENTRED,
+)
 VARIANTS = {
     "qwen2_vl": Variant(VisionLayerNames()),
     "qwen2_5_vl": Variant(
         VisionLayerNames(up=("mlp.gate_proj", "mlp.up_proj"), down="mlp.down_proj")
     ),
-    "qwen3_vl": Variant(
-        VisionLayerNames(up=("mlp.linear_fc1",), down="mlp.linear_fc2"),
-        merger=("norm", "linear_fc1", "linear_fc2"),
-        patch_bias=True,
-        normalization=CENTRED,
-    ),
+    "qwen3_5": QWEN3,
+    "qwen3_vl": QWEN3,
 }
 
 
@@ -217,7 +220,9 @@ class DeepstackDecoder(Decoder):
 def load_qwen_vl(weights: Weights, spec: ModelSpec) -> Network:
     body = find_prefix(weights, "norm.weight", "model", "model.language_model")
     tower = find_prefix(weights, "patch_embed.proj.weight", "visual", "model.visual")
-    decoder = DeepstackDecoder(body, weights / "lm_head", spec.decoder)
+    names = DecoderNames(norms_from_zero=spec.family == "qwen3_5")
+    decoder = DeepstackDecoder(body, weights / "lm_head", spec.decoder, names)
+    (weights / "mtp").skip_all()  # a head that drafts tokens
     if spec.vision is None:
         tower.skip_all()
         return Network(decoder)

@@ -17,32 +17,40 @@ SIGLIP = VisionLayerNames(
 )
 
 
-class SmolVision(TileEncoder):
-    def __init__(self, weights: Weights, spec: VisionSpec, decoder_width: int) -> None:
-        self._ops, self._scale = weights.ops, residual_scale(weights)
-        tower, width = weights / "vision_model", spec.width
+class Siglip(TileEncoder):
+    def __init__(self, tower: Weights, spec: VisionSpec) -> None:
+        self._ops, self._scale, width = tower.ops, residual_scale(tower), spec.width
         positions = tower.load("embeddings.position_embedding.weight", spec.max_item_patches, width)
         self._tiles = Tiles(tower / "embeddings.patch_embedding", spec, CENTRED, positions)
         self.layers = Stack(
             (VisionLayer(tower / "encoder.layers" / i, spec, SIGLIP) for i in range(spec.layers)),
-            weights.report_progress,
+            tower.report_progress,
         )
         self._final_norm = load_residual_norm(
             tower / "post_layernorm", "layer", width, spec.norm_eps
-        )
-        self._connector = Linear.load(
-            weights / "connector.modality_projection",
-            width * spec.merge_size**2,
-            {"proj": decoder_width},
-            "connector",
-            bias=False,
         )
 
     def embed(self, items: list[Tensor]) -> Tensor:
         return self._tiles.embed(items).mul_(self._scale)
 
+    def merged(self, x: Tensor) -> Tensor:
+        """The normalised patches of each token, side by side."""
+        return self._tiles.merge(self._ops.normalize(x, self._final_norm))
+
+
+class SmolVision(Siglip):
+    def __init__(self, weights: Weights, spec: VisionSpec, decoder_width: int) -> None:
+        super().__init__(weights / "vision_model", spec)
+        self._connector = Linear.load(
+            weights / "connector.modality_projection",
+            spec.width * spec.merge_size**2,
+            {"proj": decoder_width},
+            "connector",
+            bias=False,
+        )
+
     def project(self, x: Tensor) -> Tensor:
-        return self._connector(self._tiles.merge(self._ops.normalize(x, self._final_norm)))
+        return self._connector(self.merged(x))
 
 
 def load_smolvlm(weights: Weights, spec: ModelSpec) -> Network:

@@ -83,43 +83,16 @@ class QkNorm:
             each.mul_(norm.weight[self._channels])
 
 
-class VisionLayer:
-    """A pre-norm transformer layer. If the spec has shards, it is split by head and by channel."""
+class PausableLayer(ABC):
+    """A transformer layer that runs in pieces. If the spec has shards, it is split by head."""
 
-    def __init__(
-        self, weights: Weights, spec: VisionSpec, names: VisionLayerNames, pre_norm: bool = True
-    ) -> None:
-        if spec.shards == 1:
-            weights = replace(weights, ranks=ALONE)
-        width, shard = spec.width, spec.shard(weights.ranks.rank)
+    def __init__(self, weights: Weights, spec: VisionSpec) -> None:
         self._ops = weights.ops
         self._head_dim = spec.head_dim
         # Pieces are sized and priced by rank 0's shard, which is the largest.
         self._most_heads = len(spec.shard(0).attention) // spec.head_dim
-        self._qkv_flops = 6 * width * len(spec.shard(0).attention)
+        self._qkv_flops = 6 * spec.width * len(spec.shard(0).attention)
         self._finish_flops = 2 * spec.shard_parameters(0) / spec.layers - self._qkv_flops
-
-        self._norms = [
-            load_residual_norm(weights / name, spec.norm, width, spec.norm_eps)
-            for name in names.norms
-        ]
-        self._qk_norm = (
-            QkNorm(weights, spec, names.qk_norms, shard.attention) if spec.qk_norm else None
-        )
-        first, second = self._norms if pre_norm else (None, None)
-        load = partial(Linear.load, weights, role="vision", bias=True)
-        load_branch_output = partial(load, scale=residual_scale(weights))
-        stored = 3 * width // len(names.qkv)
-        qkv = [
-            Part(name, stored, range(at + shard.attention.start, at + shard.attention.stop))
-            for name in names.qkv
-            for at in range(0, stored, width)
-        ]
-        self._qkv = load(width, qkv, bias=spec.qkv_bias, norm=first)
-        self._output = load_branch_output(width, {names.output: width}, input_shard=shard.attention)
-        up = [Part(name, spec.mlp_width, shard.mlp) for name in names.up]
-        self._up = load(width, up, norm=second, activation=spec.activation, gated=spec.gated_mlp)
-        self._down = load_branch_output(spec.mlp_width, {names.down: width}, input_shard=shard.mlp)
 
     def __call__(self, patches: Patches, piece_flops: float = math.inf) -> Pieces[None]:
         """Updates `patches.x` in place. Only a batch of one item may be given `piece_flops`."""
@@ -132,17 +105,6 @@ class VisionLayer:
         for rows in row_ranges(len(x), self._finish_flops, piece_flops):
             self._finish(x[rows], attended[rows])
             yield (rows.stop - rows.start) * self._finish_flops
-
-    def _project(self, patches: Patches, rows: slice) -> Tensor:
-        """The queries, keys and values of some patches: [rows, 3, heads, head size]."""
-        qkv = self._qkv(patches.x[rows]).unflatten(1, (3, -1, self._head_dim))
-        if self._qk_norm:
-            self._qk_norm(qkv[:, :2].flatten(2))
-        if patches.cos_sin:
-            cos, sin = patches.cos_sin
-            for each in qkv.unbind(1)[:2]:
-                self._ops.apply_rope(each, cos[rows], sin[rows])
-        return qkv
 
     def _attend(self, qkv: Tensor, patches: Patches, piece_flops: float) -> Pieces[Tensor]:
         (bounds, runs), q, kv = patches.runs, qkv[:, 0], qkv[:, 1:]
@@ -165,8 +127,59 @@ class VisionLayer:
                 yield (rows.stop - rows.start) * query_flops
         return q.flatten(1)
 
+    @abstractmethod
+    def _project(self, patches: Patches, rows: slice) -> Tensor:
+        """The queries, keys and values of some patches: [rows, 3, heads, head size]."""
+
+    @abstractmethod
     def _finish(self, x: Tensor, attended: Tensor) -> None:
-        """Adds the attention's output to x, and then the MLP's. Only rank 0 does so in place."""
+        """Adds the attention's output to x, and then the MLP's."""
+
+
+class VisionLayer(PausableLayer):
+    """The usual pre-norm layer."""
+
+    def __init__(
+        self, weights: Weights, spec: VisionSpec, names: VisionLayerNames, pre_norm: bool = True
+    ) -> None:
+        super().__init__(weights, spec)
+        if spec.shards == 1:
+            weights = replace(weights, ranks=ALONE)
+        width, shard = spec.width, spec.shard(weights.ranks.rank)
+        self._norms = [
+            load_residual_norm(weights / name, spec.norm, width, spec.norm_eps)
+            for name in names.norms
+        ]
+        self._qk_norm = (
+            QkNorm(weights, spec, names.qk_norms, shard.attention) if spec.qk_norm else None
+        )
+        first, second = self._norms if pre_norm else (None, None)
+        load = partial(Linear.load, weights, role="vision", bias=True)
+        load_branch_output = partial(load, scale=residual_scale(weights))
+        stored = 3 * width // len(names.qkv)
+        qkv = [
+            Part(name, stored, range(at + shard.attention.start, at + shard.attention.stop))
+            for name in names.qkv
+            for at in range(0, stored, width)
+        ]
+        self._qkv = load(width, qkv, bias=spec.qkv_bias, norm=first)
+        self._output = load_branch_output(width, {names.output: width}, input_shard=shard.attention)
+        up = [Part(name, spec.mlp_width, shard.mlp) for name in names.up]
+        self._up = load(width, up, norm=second, activation=spec.activation, gated=spec.gated_mlp)
+        self._down = load_branch_output(spec.mlp_width, {names.down: width}, input_shard=shard.mlp)
+
+    def _project(self, patches: Patches, rows: slice) -> Tensor:
+        qkv = self._qkv(patches.x[rows]).unflatten(1, (3, -1, self._head_dim))
+        if self._qk_norm:
+            self._qk_norm(qkv[:, :2].flatten(2))
+        if patches.cos_sin:
+            cos, sin = patches.cos_sin
+            for each in qkv.unbind(1)[:2]:
+                self._ops.apply_rope(each, cos[rows], sin[rows])
+        return qkv
+
+    def _finish(self, x: Tensor, attended: Tensor) -> None:
+        # Only rank 0 adds in place.
         x.copy_(self._output(attended, residual=x))
         x.copy_(self._down(self._up(x), residual=x))
 

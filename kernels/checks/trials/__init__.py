@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...ops import CAUSAL, Mask
 from .attention import AttentionTrial, RotaryTrial
+from .delta_net import DeltaNetTrial
+from .experts import ExpertsTrial, GateTrial
 from .kv_cache import CacheTrial
 from .linear import MAX_FUSED_NORM_WIDTH, LinearTrial, NormTrial
 from .sampler import SampleTrial
@@ -24,6 +27,9 @@ __all__ = [
     "TOLERANCES",
     "AttentionTrial",
     "CacheTrial",
+    "DeltaNetTrial",
+    "ExpertsTrial",
+    "GateTrial",
     "Guard",
     "LayerTrial",
     "LinearTrial",
@@ -43,13 +49,16 @@ class Guard(NamedTuple):
     reference_syncs: bool = False  # it reads tensors on the host, which a graph cannot capture
 
 
-def _cache_sizes(q: Tensor, cache: Tensor) -> tuple[int, int, int, bool]:
+def _cache_sizes(q: Tensor, cache: Tensor, mask: Mask) -> tuple[int, int, int, bool, Mask]:
     _, heads, dim = q.shape
-    return heads, cache.shape[3], dim, cache.dtype == torch.int8
+    return heads, cache.shape[3], dim, cache.dtype == torch.int8, mask
 
 
 GUARDS = {
-    "normalize": Guard(NormTrial, lambda x, norm: (norm.kind, tuple(x.shape)[1:])),
+    "normalize": Guard(
+        NormTrial,
+        lambda x, norm, residual=None: (norm.kind, tuple(x.shape)[1:], residual is not None),
+    ),
     "apply_rope": Guard(RotaryTrial, lambda x, cos, sin: tuple(x.shape)[1:]),
     "attention": Guard(
         AttentionTrial,
@@ -58,12 +67,19 @@ GUARDS = {
         reference_syncs=True,
     ),
     "rope_and_cache": Guard(
-        CacheTrial, lambda q, k, v, cos, sin, cache, slots: _cache_sizes(q, cache)
+        CacheTrial,
+        lambda q, k, v, cos, sin, cache, slots, mask=CAUSAL: _cache_sizes(q, cache, mask),
     ),
     "paged_attention": Guard(
-        CacheTrial, lambda q, cache, batch: _cache_sizes(q, cache), reference_syncs=True
+        CacheTrial,
+        lambda q, cache, batch, mask=CAUSAL: _cache_sizes(q, cache, mask),
+        reference_syncs=True,
+    ),
+    "gate": Guard(GateTrial, lambda x, gates, kind: (x.shape[1], gates.shape[1], kind)),
+    "delta_net": Guard(
+        DeltaNetTrial, lambda x, gates, layer, state, batch: layer.sizes, reference_syncs=True
     ),
     "sample": Guard(SampleTrial, lambda logits, draws, bitmask: (logits.shape[1],)),
 }
 # Ops of the form NAME(x, layer, ...), whose layer comes from pack_NAME(spec).
-LAYER_TRIALS: dict[str, type[LayerTrial]] = {"linear": LinearTrial}
+LAYER_TRIALS: dict[str, type[LayerTrial]] = {"linear": LinearTrial, "experts": ExpertsTrial}

@@ -20,12 +20,14 @@ MASSIVE_INPUT, NEAR_FLOAT16_LIMIT = 2048, 60_000
 class NormTrial(Trial):
     kind: Literal["rms", "layer"]
     shape: tuple[int, ...]  # of one token
+    adds: bool = False
 
     def run(self, ops: Ops[Any, Any]) -> Iterator[Tensor]:
         random = RandomInputs(ops)
         x = 1 + 3 * random.normal(37, 2, *self.shape)
         x[0, 0, ..., -1] = NEAR_FLOAT16_LIMIT  # whose square overflows all but float32
-        yield ops.normalize(x[:, 0], random.norm(self.kind, self.shape[-1]))
+        residual = random.normal(37, *self.shape) if self.adds else None
+        yield ops.normalize(x[:, 0], random.norm(self.kind, self.shape[-1]), residual)
 
 
 @dataclass(frozen=True)

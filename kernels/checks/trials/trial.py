@@ -39,6 +39,7 @@ class LayerTrial(Trial):
     """The trial of an op that takes packed weights. It runs when they are packed."""
 
     readers: ClassVar[tuple[str, ...]] = ()  # the other ops that take the same packed layer
+    reference_syncs: ClassVar[bool] = False  # see Guard
 
     @classmethod
     @abstractmethod

@@ -33,6 +33,8 @@ INLINE Floats gelu(Floats x) {
     return x * blend(x < 0, tail, 1 - tail);
 }
 
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + power_of_two(x * -LOG2_E)); }
+
 INLINE Floats activate(Activation activation, Floats x) {
     const float slope = -2 * 0.79788456f * LOG2_E;  // (1 + tanh(u)) / 2 is sigmoid(2u)
     switch (activation) {

@@ -11,9 +11,10 @@ typedef struct Pool Pool;
 
 enum {
     BLOCK_SIZE = 16,  // tokens in a block of the KV cache
-    MAX_HEAD_DIM = 256,
+    MAX_HEAD_DIM = 512,
     HADAMARD_SIZE = 64,  // inputs that one Hadamard transform rotates
     OUTLIERS = 16,       // input channels of a ROTATED layer that are not quantized
+    MAX_TAPS = 8,        // of a delta net's convolution
     STATS_PARTS = 8,     // fixed, so that the column sums do not depend on the thread count
 };
 
@@ -21,6 +22,7 @@ typedef enum { OK, OUT_OF_MEMORY, BAD_INDEX } Status;
 typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8 } DataType;
 typedef enum { NO_NORM, RMS_NORM, LAYER_NORM } NormKind;
 typedef enum { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU } Activation;
+typedef enum { IDENTITY_GATE, SIGMOID_GATE, SILU_GATE } GateKind;
 // What a 32-bit word of an operand holds: one float, two int16 or four int8.
 typedef enum { F32, I16, I8 } Precision;
 // How weights are stored: float32; int8, quantized at load after a Hadamard rotation; or a
@@ -102,10 +104,23 @@ typedef struct {
 } WeightRowsArgs;
 
 typedef struct {
+    const Layer *gate_up, *down;  // [count]
+    const float *x, *scores;
+    float *y;
+    int64_t count, top_k, tokens, x_stride, score_stride, y_stride, add_to_y;
+} ExpertsArgs;
+
+typedef struct {
+    float *x;
+    const float *gates;
+    int64_t kind, tokens, width, gate_width, x_stride, gate_stride;  // gate_width is width or 1
+} GateArgs;
+
+typedef struct {
     Norm norm;
     Heads x;
     float *y;
-    int64_t tokens, heads, width;
+    int64_t tokens, heads, width, add_to_y;
 } NormalizeArgs;
 
 typedef struct {
@@ -135,7 +150,19 @@ typedef struct {
     float *y;
     const int32_t *query_starts, *context_lengths, *table_rows, *tables;
     int64_t sequences, tokens, heads, table_height, table_width, table_stride;
+    const int32_t *lookahead;  // may be NULL. kernels/ops.py explains these three
+    int64_t window;
+    double soft_cap;
 } PagedAttentionArgs;
+
+// kernels/delta_net.py explains the fields.
+typedef struct {
+    const float *x, *gates, *conv, *rates, *biases;
+    float *matrices, *recent, *y;
+    const int32_t *query_starts, *context_lengths, *table_rows, *state_lengths, *draft_counts;
+    int64_t sequences, tokens, rows, ring, x_stride, gate_stride;
+    int64_t key_heads, heads, key_dim, value_dim, taps;
+} DeltaNetArgs;
 
 // One token to sample: a row of the table in kernels/sampling.py, which explains the fields.
 typedef struct {
@@ -177,11 +204,14 @@ typedef enum {
     PACK_CODES,
     LINEAR,
     WEIGHT_ROWS,
+    EXPERTS,
+    GATE,
     NORMALIZE,
     ROPE,
     ROPE_AND_CACHE,
     ATTENTION,
     PAGED_ATTENTION,
+    DELTA_NET,
     SAMPLE,
     PROBE,
     OP_COUNT,

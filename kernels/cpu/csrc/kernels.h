@@ -3,6 +3,9 @@
 
 #include "attention.h"
 #include "codes.h"
+#include "delta_net.h"
+#include "experts.h"
+#include "gate.h"
 #include "linear.h"
 #include "norm.h"
 #include "pack.h"
@@ -22,11 +25,14 @@ const Kernels KERNELS = {
             [PACK_CODES] = pack_codes,
             [LINEAR] = linear,
             [WEIGHT_ROWS] = weight_rows,
+            [EXPERTS] = experts,
+            [GATE] = gate,
             [NORMALIZE] = normalize,
             [ROPE] = rope,
             [ROPE_AND_CACHE] = rope_and_cache,
             [ATTENTION] = attention,
             [PAGED_ATTENTION] = paged_attention,
+            [DELTA_NET] = delta_net,
             [SAMPLE] = sample,
             [PROBE] = probe,
         },

@@ -20,6 +20,7 @@ enum {
 
 typedef struct {
     LinearArgs args;
+    const int32_t *sources;  // the row of x that each row takes, or NULL for its own
     char *lines;         // [block][cache line of a row][row in block]
     float *outliers;     // [row][OUTLIERS]
     GroupScale *scales;  // [block][group][row in block]
@@ -60,7 +61,7 @@ static void prepare_rows(const void *context, int64_t index, void *scratch) {
     float *copy = scratch, *buffer = copy + layer->depth;
     for (int64_t row = index * PREPARE_ROWS; row < min((index + 1) * PREPARE_ROWS, args->rows);
          row++) {
-        const float *x = args->x + row * args->x_stride;
+        const float *x = args->x + (job->sources ? job->sources[row] : row) * args->x_stride;
         int64_t count = layer->inputs;
         if (args->norm.kind != NO_NORM) {
             normalize_row(&args->norm, x, copy, count);
@@ -232,24 +233,46 @@ static Task *const MULTIPLIERS[][3] = {
     [CODES_4] = {multiply_CODES_4_F32, multiply_CODES_4_I16, multiply_CODES_4_I8},
 };
 
+INLINE int64_t prepared_row_bytes(const Layer *layer) {
+    return layer->depth * sizeof(Word) >> layer->precision;
+}
+
+// The shared memory that one row takes once it is prepared, and what a thread needs to prepare it.
+INLINE int64_t slot_bytes(const Layer *layer) {
+    int64_t scales = layer->depth / layer->group * sizeof(GroupScale);
+    return prepared_row_bytes(layer) + OUTLIERS * sizeof(float) + scales;
+}
+
+INLINE int64_t prepare_bytes(const Layer *layer) {
+    return (2 * layer->depth + layer->depth / layer->group) * sizeof(float);
+}
+
+// Cuts the rows into blocks. Returns how many there are.
+static int64_t plan_blocks(LinearJob *job) {
+    const Layer *layer = &job->args.layer;
+    int64_t row_bytes = prepared_row_bytes(layer);
+    int64_t fitting = max(BLOCK_BYTES / row_bytes / LINEAR_ROWS * LINEAR_ROWS, MAX_BLOCK_ROWS / 2);
+    job->block_rows = min(job->args.rows, min(fitting, MAX_BLOCK_ROWS));
+    job->groups = layer->depth / layer->group;
+    job->group_lines = row_bytes / job->groups / LINE_BYTES;
+    return divide_up(job->args.rows, job->block_rows);
+}
+
+static void place_slots(LinearJob *job, char *memory, int64_t slots) {
+    job->lines = memory;
+    job->outliers = (float *)(memory + slots * prepared_row_bytes(&job->args.layer));
+    job->scales = (GroupScale *)(job->outliers + slots * OUTLIERS);
+}
+
 static Status linear(Pool *pool, const void *context) {
     LinearJob job = {.args = *(const LinearArgs *)context};
     const Layer *layer = &job.args.layer;
-    int64_t rows = job.args.rows, row_bytes = layer->depth * sizeof(Word) >> layer->precision;
-    if (!rows) return OK;
-    int64_t fitting = max(BLOCK_BYTES / row_bytes / LINEAR_ROWS * LINEAR_ROWS, MAX_BLOCK_ROWS / 2);
-    job.block_rows = min(rows, min(fitting, MAX_BLOCK_ROWS));
-    job.groups = layer->depth / layer->group;
-    job.group_lines = row_bytes / job.groups / LINE_BYTES;
-
-    int64_t blocks = divide_up(rows, job.block_rows), slots = blocks * job.block_rows;
-    int64_t slot_bytes = row_bytes + OUTLIERS * sizeof(float) + job.groups * sizeof(GroupScale);
-    job.lines =
-        pool_reserve(pool, slots * slot_bytes, (2 * layer->depth + job.groups) * sizeof(float));
-    if (!job.lines) return OUT_OF_MEMORY;
-    job.outliers = (float *)(job.lines + slots * row_bytes);
-    job.scales = (GroupScale *)(job.outliers + slots * OUTLIERS);
-    pool_for(pool, divide_up(rows, PREPARE_ROWS), prepare_rows, &job);
+    if (!job.args.rows) return OK;
+    int64_t blocks = plan_blocks(&job), slots = blocks * job.block_rows;
+    char *memory = pool_reserve(pool, slots * slot_bytes(layer), prepare_bytes(layer));
+    if (!memory) return OUT_OF_MEMORY;
+    place_slots(&job, memory, slots);
+    pool_for(pool, divide_up(job.args.rows, PREPARE_ROWS), prepare_rows, &job);
     pool_for(pool, blocks * layer->panels, MULTIPLIERS[layer->format][layer->precision], &job);
     return OK;
 }

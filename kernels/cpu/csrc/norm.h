@@ -34,12 +34,18 @@ static void normalize_task(const void *job, int64_t index, void *scratch) {
     for (int64_t token = start; token < stop; token++)
         for (int64_t head = 0; head < args->heads; head++) {
             float *y = args->y + (token * args->heads + head) * args->width;
-            normalize_row(&args->norm, head_of(args->x, token, head), y, args->width);
+            float *row = args->add_to_y ? scratch : y;
+            normalize_row(&args->norm, head_of(args->x, token, head), row, args->width);
+            for (int64_t i = 0; args->add_to_y && i < args->width; i += LANES) {
+                int64_t rest = args->width - i;
+                store_up_to(y + i, load_up_to(y + i, rest) + load_up_to(row + i, rest), rest);
+            }
         }
 }
 
 static Status normalize(Pool *pool, const void *job) {
     const NormalizeArgs *args = job;
+    if (args->add_to_y && !pool_reserve(pool, 1, args->width * sizeof(float))) return OUT_OF_MEMORY;
     pool_for(pool, divide_up(args->tokens, NORMALIZE_TOKENS), normalize_task, args);
     return OK;
 }

@@ -1,4 +1,4 @@
-// Causal attention over the paged KV cache, for prefill and decode alike.
+// Attention over the paged KV cache, for prefill and decode alike.
 //
 // A row is one query head of one token, and a task takes a few rows that share a KV head. Every sum
 // runs in an order that depends only on its own row, and masked keys have a weight of exactly
@@ -19,11 +19,13 @@ typedef struct {
 typedef struct {
     const Cache *cache;
     const int32_t *table;
-    int64_t head, keys;  // the KV head, and how many keys the last row attends to
+    int64_t head;
+    int64_t first_key, keys;  // some row attends to each of [first_key, keys)
+    float soft_cap;           // in the units of the scores
     int64_t score_stride;
     float *scores;  // [row][key]
     float queries[PAGED_ROWS][MAX_HEAD_DIM];
-    int64_t visible[PAGED_ROWS];
+    int64_t first_visible[PAGED_ROWS], visible[PAGED_ROWS];
     float *outputs[PAGED_ROWS], inverse_totals[PAGED_ROWS];
 } Rows;
 
@@ -61,7 +63,7 @@ INLINE void score_span(int rows, DataType type, Rows *tile, int64_t start) {
 
 // Multiplies each row's scores by the scales of the int8 keys, or else of the values.
 static void apply_scales(const Rows *tile, int rows, bool of_keys) {
-    for (int64_t key = 0; key < tile->keys; key += LANES) {
+    for (int64_t key = tile->first_key / LANES * LANES; key < tile->keys; key += LANES) {
         int64_t block = tile->table[key / BLOCK_SIZE];
         const char *elements = of_keys ? keys_of(INT8, tile->cache, block, tile->head)
                                        : values_of(INT8, tile->cache, block, tile->head);
@@ -73,14 +75,19 @@ static void apply_scales(const Rows *tile, int rows, bool of_keys) {
     }
 }
 
-// Replaces scores by unnormalised weights, zero from `visible` on. Returns 1 / their sum.
-static float softmax_weights(float *scores, int64_t visible, int64_t count) {
-    count = round_up(count, LANES);
-    for (int64_t key = visible; key < count; key++) scores[key] = -INFINITY;
+// Replaces a row's scores by unnormalised weights, zero where it is masked. Returns 1 / their sum.
+static float softmax_weights(const Rows *tile, int row) {
+    float *scores = tile->scores + row * tile->score_stride, cap = tile->soft_cap;
+    int64_t start = tile->first_key / LANES * LANES, stop = round_up(tile->keys, LANES);
+    for (int64_t key = start; cap && key < stop; key += LANES)
+        store(scores + key, 2 * cap * sigmoid(load(scores + key) * (2 / cap)) - cap);
+    for (int64_t key = start; key < tile->first_visible[row]; key++) scores[key] = -INFINITY;
+    for (int64_t key = tile->visible[row]; key < stop; key++) scores[key] = -INFINITY;
     Floats maxima = splat(-INFINITY), total = {0};
-    for (int64_t key = 0; key < count; key += LANES) maxima = maximum(maxima, load(scores + key));
+    for (int64_t key = start; key < stop; key += LANES)
+        maxima = maximum(maxima, load(scores + key));
     float top = maximum_of(maxima);
-    for (int64_t key = 0; key < count; key += LANES) {
+    for (int64_t key = start; key < stop; key += LANES) {
         Floats weights = power_of_two(load(scores + key) - top);
         store(scores + key, weights);
         total += weights;
@@ -93,10 +100,12 @@ static float softmax_weights(float *scores, int64_t visible, int64_t count) {
 INLINE void accumulate_values(int rows, int vectors, DataType type, Rows *tile, int64_t start) {
     int64_t dim = tile->cache->dim;
     Floats sums[PAGED_ROWS][PAGED_VECTORS] = {0};
-    for (int64_t first = 0; first < tile->keys; first += BLOCK_SIZE) {
+    int64_t skipped = tile->first_key % BLOCK_SIZE;
+    for (int64_t first = tile->first_key - skipped; first < tile->keys; first += BLOCK_SIZE) {
         const char *values =
             values_of(type, tile->cache, tile->table[first / BLOCK_SIZE], tile->head);
-        for (int64_t key = 0, count = min(BLOCK_SIZE, tile->keys - first); key < count; key++) {
+        int64_t count = min(BLOCK_SIZE, tile->keys - first);
+        for (int64_t key = max(tile->first_key - first, 0); key < count; key++) {
             Floats value[PAGED_VECTORS];
             UNROLLED_FOR (int i = 0; i < vectors; i++)
                 value[i] = load_cached(type, values, key * dim + start + i * LANES);
@@ -116,12 +125,11 @@ INLINE void accumulate_values(int rows, int vectors, DataType type, Rows *tile, 
 }
 
 INLINE void attend_rows(int rows, DataType type, Rows *tile) {
-    for (int64_t start = 0; start < tile->keys; start += KEY_SPAN)
+    for (int64_t start = tile->first_key / KEY_SPAN * KEY_SPAN; start < tile->keys;
+         start += KEY_SPAN)
         score_span(rows, type, tile, start);
     if (type == INT8) apply_scales(tile, rows, true);
-    for (int row = 0; row < rows; row++)
-        tile->inverse_totals[row] = softmax_weights(tile->scores + row * tile->score_stride,
-                                                    tile->visible[row], tile->keys);
+    for (int row = 0; row < rows; row++) tile->inverse_totals[row] = softmax_weights(tile, row);
     if (type == INT8) apply_scales(tile, rows, false);
     int64_t start = 0, width = round_up(tile->cache->dim, LANES);
     for (; start + PAGED_VECTORS * LANES <= width; start += PAGED_VECTORS * LANES)
@@ -146,6 +154,8 @@ static void paged_task(const void *context, int64_t index, void *scratch) {
     tile.head = index / tiles;
     tile.scores = scratch;
     tile.score_stride = job->score_stride;
+    tile.soft_cap = args->soft_cap * LOG2_E;
+    tile.first_key = INT64_MAX, tile.keys = 0;
     float scale = LOG2_E / sqrtf(dim) * (rotates_heads(&args->cache) ? 1.0f / HADAMARD_SIZE : 1);
     for (int64_t row = 0; row < rows; row++) {
         int64_t token = start + (first + row) / gqa_group;
@@ -155,7 +165,12 @@ static void paged_task(const void *context, int64_t index, void *scratch) {
             store(tile.queries[row] + i, load_up_to(q + i, dim - i) * scale);
         if (rotates_heads(&args->cache))
             hadamard_span(tile.queries[row], dim, dim, tile.queries[row], false);
-        tile.keys = tile.visible[row] = args->context_lengths[sequence] - (stop - 1 - token);
+        int64_t later = stop - 1 - token, through = args->context_lengths[sequence] - later;
+        int64_t ahead = args->lookahead ? min(max(args->lookahead[token], 0), later) : 0;
+        tile.first_visible[row] = args->window ? max(through - args->window, 0) : 0;
+        tile.visible[row] = through + ahead;
+        tile.first_key = min(tile.first_key, tile.first_visible[row]);
+        tile.keys = max(tile.keys, tile.visible[row]);
         tile.outputs[row] = args->y + (token * args->heads + head) * dim;
     }
     if (args->cache.type == INT8) {

@@ -56,7 +56,7 @@ def test_a_flag_that_changes_results_is_refused_with_a_way_forward(refusal, flag
 @pytest.mark.parametrize(
     ("flag", "same", "other", "effect"),
     [
-        ("--tool-call-parser", "hermes", "llama3_json", "stay in content"),
+        ("--tool-call-parser", "llama3_json", "mistral", "stay in content"),
         ("--reasoning-parser", "qwen3", "granite", "stay in content"),
         ("--guided-decoding-backend", "auto", "xgrammar:disable-any-whitespace", "may differ"),
     ],

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.tagged_text import call, chunked, texts
-from vergence.frontend.tool_formats.hermes import ToolCallParser
+from vergence.frontend.tool_formats.parser import ToolCallParser
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 

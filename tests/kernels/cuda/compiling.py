@@ -21,6 +21,9 @@ from vergence.kernels.checks.random_inputs import Scheme
 from vergence.kernels.checks.trials import (
     AttentionTrial,
     CacheTrial,
+    DeltaNetTrial,
+    ExpertsTrial,
+    GateTrial,
     LinearTrial,
     NormTrial,
     RotaryTrial,
@@ -29,6 +32,7 @@ from vergence.kernels.checks.trials import (
 from vergence.kernels.cuda import CudaOps, GpuInfo
 from vergence.kernels.cuda.matmul import batch_sizes_for
 from vergence.kernels.formats import Numerics
+from vergence.kernels.ops import Mask
 
 LOG_NAME = "ptxas.log"
 GPUS = {
@@ -59,6 +63,12 @@ def trials(gpu):
         AttentionTrial(16, 16, 80),
         AttentionTrial(25, 25, 128, batches=((300, 300),)),
         CacheTrial(28, 4, 128),
+        CacheTrial(16, 8, 256, mask=Mask(1024, two_way=True)),
+        CacheTrial(16, 2, 512),
+        DeltaNetTrial(16, 32, 128, 128, 4),
+        ExpertsTrial(2048, 768, 8),
+        ExpertsTrial(2048, 768, 8, schemes=(awq, awq)),
+        GateTrial(4096, 4096, "sigmoid"),
         LinearTrial(6840, 1280, None, True, "gelu", True),
         LinearTrial(37888, 3584, awq, False, "silu", True, batches),
         LinearTrial(4608, 3584, w8a8, True, batches=batches),

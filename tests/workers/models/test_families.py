@@ -12,9 +12,11 @@ from support.tiny_cogvlm2 import CogVLM2Reference
 from support.tiny_families import PUBLISHED
 from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.protocol import BLOCK_SIZE
+from vergence.engine.sizing import memory
 from vergence.engine.specs import read_spec
 from vergence.frontend import AsyncEngine, SamplingParams, VergenceError
 from vergence.kernels.cpu import CpuOps
+from vergence.kernels.formats import FLOAT32
 from vergence.workers.hardware.buckets import decode_shapes, mixed_shapes
 from vergence.workers.hardware.devices import Cpu
 
@@ -51,9 +53,13 @@ def cases_for(name, reference):
         # These start together and outgrow the KV cache, which forces preemption.
         *(case(f"{n} cats", noise(n, (70, 70)), max_tokens=100) for n in range(3, 7)),
     ]
+    if name.startswith("gemma4"):
+        video = clip(panning(31, (120, 84)), FRAME_RATE)
+        inputs = reference.video_inputs("What happens?", video, FRAME_RATE)
+        cases.append(Case(ask_about_video("What happens?", video), inputs))
     if name.startswith("qwen"):
         # The frames need no resizing, which the engine and the reference do differently.
-        cell = 32 if name == "qwen3_vl" else 28
+        cell = 32 if name.startswith("qwen3") else 28
         video = clip(panning(31, (3 * cell, 2 * cell)), FRAME_RATE)
         inputs = reference.video_inputs("What happens?", video, FRAME_RATE, fps=2)
         cases.append(Case(ask_about_video("What happens?", video), inputs))
@@ -62,21 +68,28 @@ def cases_for(name, reference):
 
 def cache_gb_for(folder, tokens):
     decoder = read_spec(Checkpoint.open(folder)).decoder
-    values = sum(2 * layer.mixer.kv_heads * layer.mixer.head_dim for layer in decoder.layers)
-    return tokens * values * 4 / 2**30
+    return tokens * sum(each.kv_bytes(FLOAT32, 0, 1) for each in decoder.attentions) / 2**30
+
+
+def small_steps(name):
+    """A step grows to hold a whole image of Gemma's, and a token of every other request."""
+    options = {"max_num_batched_tokens": 19} | ({"max_num_seqs": 6} if "gemma" in name else {})
+    return options | ({"mm_processor_kwargs": {"max_soft_tokens": 70}} if "gemma4" in name else {})
 
 
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("name", PUBLISHED)
-async def test_chunked_cached_and_preempted(tiny, name):
+async def test_chunked_cached_and_preempted(tiny, name, monkeypatch):
+    monkeypatch.setattr(memory, "USUAL_WINDOWS", 1)  # or the windows' pool admits one at a time
     folder = tiny(name)
     reference = (CogVLM2Reference if name == "cogvlm2" else Reference)(folder)
     cases = cases_for(name, reference)
     room = max(len(case.prompt) + case.max_tokens for case in cases) + 2 * BLOCK_SIZE
+    room += 2 * BLOCK_SIZE * name.startswith("gemma")  # for the window blocks of a step
     async with AsyncEngine(
         folder,
         dtype="float32",
-        max_num_batched_tokens=19,
+        **small_steps(name),
         max_num_batched_patches=20,
         kv_cache_gb=cache_gb_for(folder, room),
     ) as engine:
@@ -95,7 +108,7 @@ async def test_chunked_cached_and_preempted(tiny, name):
 
 
 @pytest.mark.usefixtures("in_process")
-@pytest.mark.parametrize("name", ["qwen3_vl", "cogvlm2"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5_moe", "gemma4_moe", "gemma4_e", "cogvlm2"])
 async def test_mixed_steps_padded_as_for_a_gpu_s_graphs(tiny, name, monkeypatch):
     replayed = set()
 
@@ -109,7 +122,8 @@ async def test_mixed_steps_padded_as_for_a_gpu_s_graphs(tiny, name, monkeypatch)
     monkeypatch.setattr(Cpu, "recorded_shapes", as_on_a_gpu)
     reference = (CogVLM2Reference if name == "cogvlm2" else Reference)(folder := tiny(name))
     cases = [case._replace(max_tokens=12) for case in cases_for(name, reference)]
-    async with AsyncEngine(folder, dtype="float32", max_num_batched_tokens=70) as engine:
+    options = small_steps(name) | {"max_num_batched_tokens": 70}
+    async with AsyncEngine(folder, dtype="float32", **options) as engine:
         answers = await asyncio.gather(*(case.run(engine) for case in cases))
     for case, answer in zip(cases, answers, strict=True):
         expected = reference.logprobs(case.inputs, answer.token_ids)
@@ -139,6 +153,9 @@ async def test_a_server_that_takes_no_media_answers_text_the_same(tiny):
         ("qwen2_5_vl", "weights", 20),  # three heads, so one rank has fewer
         ("qwen2_5_vl", "data", 20),  # the ranks divide the windows of one image
         ("qwen3_vl", "data", 20),
+        ("qwen3_5_moe", "data", 20),
+        ("gemma4_moe", "data", 20),
+        ("gemma4_e", "weights", 20),
     ],
 )
 async def test_two_ranks_share_the_encoder(tiny, name, mode, step_patches):
@@ -149,7 +166,7 @@ async def test_two_ranks_share_the_encoder(tiny, name, mode, step_patches):
         dtype="float32",
         tensor_parallel_size=2,
         mm_encoder_tp_mode=mode,
-        max_num_batched_tokens=19,
+        **small_steps(name),
         max_num_batched_patches=step_patches,
     ) as engine:
         answers = await asyncio.gather(*(case.run(engine) for case in cases))

@@ -1,5 +1,6 @@
 """The networks by themselves: other layouts, batches, precisions and dummy weights."""
 
+import dataclasses
 import math
 import shutil
 
@@ -11,11 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from support.tiny_families import PUBLISHED
 from support.tiny_internvl import save_tiny_internvl_hf
-from support.tiny_qwen import save_tiny_qwen
 from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.config import EngineConfig
 from vergence.engine.protocol import BLOCK_SIZE
 from vergence.engine.specs import read_spec
+from vergence.kernels.delta_net import RecurrentBatch
 from vergence.kernels.formats import CPU_INT8, Numerics
 from vergence.kernels.ops import PagedBatch
 from vergence.kernels.reference import ReferenceOps
@@ -31,13 +32,18 @@ class Model:
         self.spec = read_spec(checkpoint, EngineConfig(hf_overrides=overrides))
         ops = ops or ReferenceOps(Numerics.unquantized(dtype))
         self.network = load_network(checkpoint, self.spec, ops, dummy=dummy)
+        self.takes_any_shape = self.spec.vision.native_resolution or self.spec.family == "gemma4"
 
     def items(self):
         """Three items, of different shapes if the encoder allows that."""
         vision, shapes = self.spec.vision, [(1, 48, 48)] * 3
-        if vision.native_resolution:
+        if self.takes_any_shape:
             cell = vision.patch_size * vision.merge_size
-            shapes = [(1, 5 * cell, 9 * cell), (2, 6 * cell, cell), (1, cell, cell)]
+            shapes = [
+                (1, 5 * cell, 9 * cell),
+                (1 + vision.native_resolution, 6 * cell, cell),
+                (1, cell, cell),
+            ]
         random = np.random.default_rng(0)
         return [torch.tensor(random.integers(256, size=(*s, 3), dtype=np.uint8)) for s in shapes]
 
@@ -55,7 +61,10 @@ class Model:
         indices = [[0, length], [length], [0], [range(blocks)], range(length)]
         batch = PagedBatch(*(torch.tensor(each, dtype=torch.int32) for each in indices))
         media = [MediaRows(slice(1, length - 1), features[:, width:], ends_item=True)]
-        step = StepInputs(decoder.cos_sin(torch.arange(length)), batch, media)
+        if self.spec.decoder.is_recurrent:
+            batch = dataclasses.replace(batch, recurrent=RecurrentBatch(*[batch.table_rows] * 2))
+        inputs = decoder.layer_inputs and decoder.layer_inputs(torch.arange(length), x, media)
+        step = StepInputs(decoder.cos_sin(torch.arange(length)), batch, media, inputs)
         return decoder.logits(decoder(x, step)).float()
 
 
@@ -66,7 +75,7 @@ def test_items_in_a_batch_do_not_affect_each_other(tiny, name):
     alone = torch.cat([model.encode([item]) for item in items])
     torch.testing.assert_close(model.encode(items), alone, atol=1e-4, rtol=0)
     assert alone.shape[1] == model.spec.embedding_width
-    if not model.spec.vision.native_resolution:
+    if not model.takes_any_shape:
         assert len(alone) == len(items) * model.spec.vision.max_item_tokens
 
 
@@ -104,7 +113,7 @@ def test_the_language_model_loads_alone(tiny, name):
 
     checkpoint = Checkpoint.open(tiny(name))
     network = load_network(checkpoint, replace(read_spec(checkpoint), vision=None), Watching())
-    assert (network.vision, roles) == (None, {"decoder", "head"})
+    assert (network.vision, roles - {"gate"}) == (None, {"decoder", "head"})
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -112,12 +121,14 @@ def test_dummy_weights_need_no_tensor_names(tiny, name):
     assert Model(tiny(name), dummy=True).logits().isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl-hf"])
+@pytest.mark.parametrize(
+    "name", [n for n in PUBLISHED if n.startswith(("qwen", "gemma", "internvl-hf"))]
+)
 def test_a_checkpoint_saved_again_by_transformers_is_the_same_model(tiny, tmp_path, name):
     if name == "internvl-hf":
         folder = save_tiny_internvl_hf(tmp_path, resaved=True)
     else:
-        folder = save_tiny_qwen(tmp_path, name, resaved=True)
+        folder = PUBLISHED[name](tmp_path, resaved=True)
     assert b'"model.language_model.norm.weight"' in (tmp_path / "model.safetensors").read_bytes()
     published, resaved = Model(tiny(name)), Model(folder)
     assert resaved.spec == published.spec

@@ -21,8 +21,7 @@ from vergence.workers.models import NETWORKS
 from vergence.workers.ranks import Ranks
 
 FOLDER = Path(os.environ.get("VERGENCE_CHECKPOINTS", "unset"))
-MIXTURE_OF_EXPERTS = "Qwen3-VL-30B-A3B-Instruct"
-UNSUPPORTED = (MIXTURE_OF_EXPERTS, "GLM-OCR", "MiniCPM", "Qwen3.5", "Qwen3.6", "gemma")  # prefixes
+UNSUPPORTED = ("GLM-OCR", "MiniCPM")  # prefixes
 # InternVL2.5-8B's index comes without its config, which differs from the 2B's in these.
 INTERNVL_8B = {
     "hidden_size": 4096,
@@ -81,7 +80,7 @@ def test_the_loader_reads_exactly_the_published_tensors(model):
 
 @pytest.mark.parametrize("model", models_with("config.json"))
 def test_plan_gets_the_size_right(model, capsys):
-    flags = ["--dtype", "bfloat16", "--device", "cuda", "--memory-gb", "140", "--json"]
+    flags = ["--dtype", "bfloat16", "--device", "cuda", "--memory-gb", "400", "--json"]
     assert main(["plan", str(FOLDER / model), *flags]) == 0
     plan = json.loads(capsys.readouterr().out)
     has_llm_config = "llm_config" in (FOLDER / model / "config.json").read_text()
@@ -94,7 +93,7 @@ def test_plan_gets_the_size_right(model, capsys):
     stored = sum(math.prod(shape) * bytes_per_value(name, shape) for name, shape in shapes.items())
     assert plan["weights_bytes"] == pytest.approx(stored, rel=0.02)
     keys = [shape[0] for name, shape in shapes.items() if re.search(r"model.*k_proj.weight", name)]
-    if keys:
+    if keys and not model.startswith("gemma"):  # whose sliding layers keep only a window
         assert plan["kv_bytes_per_token"] == 2 * 2 * sum(keys)
 
 
@@ -102,8 +101,3 @@ def test_plan_gets_the_size_right(model, capsys):
 def test_an_unsupported_architecture_is_refused(model):
     with pytest.raises(StartupError, match=r"The architecture of .* Supported: "):
         read_spec(Checkpoint.open(str(FOLDER / model)))
-
-
-def test_a_mixture_of_experts_is_refused():
-    with pytest.raises(StartupError, match=r"Qwen3VLMoe.*Supported: .*Qwen3VLForConditional"):
-        read_spec(Checkpoint.open(str(FOLDER / MIXTURE_OF_EXPERTS)))
