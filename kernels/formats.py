@@ -12,7 +12,7 @@ KvDtype = Literal[FloatDtype, "int8"]
 # A gate is a narrow layer that steers others: a router, or a delta net's decays.
 Role = Literal["decoder", "head", "vision", "connector", "gate"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
-Gate = Literal["identity", "sigmoid", "silu"]
+Gate = Literal["identity", "sigmoid", "silu", "gelu_tanh"]
 
 DTYPE_BYTES: dict[KvDtype, int] = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 BLOCK_SIZE = 16  # tokens in a KV block

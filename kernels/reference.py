@@ -27,6 +27,7 @@ GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
     "sigmoid": torch.sigmoid,
     "silu": F.silu,
+    "gelu_tanh": ACTIVATIONS["gelu_tanh"],
 }
 
 

@@ -104,9 +104,9 @@ def epilogue(
     """Activates and stores a float32 tile. The grid's second axis says which columns it holds."""
     if GATED:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        result = _apply(gate, ACTIVATION) * up
+        result = activated(gate, ACTIVATION) * up
     else:
-        result = _apply(y, ACTIVATION)
+        result = activated(y, ACTIVATION)
     columns = tl.program_id(1) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
     mask = valid_rows & (columns < (WIDTH // 2 if GATED else WIDTH))
     if accumulates:
@@ -115,7 +115,7 @@ def epilogue(
 
 
 @triton.jit
-def _apply(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x *= sigmoid(x)
     elif ACTIVATION == "quick_gelu":

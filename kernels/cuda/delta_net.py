@@ -2,7 +2,8 @@
 
 A program keeps some columns of one head's matrix in registers, and takes a sequence's tokens a
 chunk at a time. Within a chunk each token's change to the matrix depends on the earlier ones, which
-is a triangular system; all else is matrix products.
+is a triangular system; all else is matrix products. In a decode step, or with no tensor cores, a
+chunk is one token.
 """
 
 from torch import Tensor
@@ -15,11 +16,7 @@ from .tiling import Arch, Tiles, ceil_div
 from .untyped_triton import tl, triton
 
 # Rows are the tokens of a chunk.
-TILES: dict[Arch, Tiles] = {
-    "scalar": Tiles(16, 16, warps=16, stages=1),
-    "ampere": Tiles(16, 32, warps=8, stages=1),
-    "hopper": Tiles(16, 32, warps=8, stages=1),
-}
+CHUNKED, STEPWISE = Tiles(16, 16, warps=8, stages=1), Tiles(1, 32, warps=4, stages=1)
 REMEMBERED_COLUMNS = 1024  # by one program
 EPS = tl.constexpr(UNIT_LENGTH_EPS)
 
@@ -32,7 +29,8 @@ def delta_net(
     assert batch.recurrent
     key_heads, heads, key_dim, value_dim, taps = layer.sizes
     (_, ring, width), sequences = state.recent.shape, len(batch.context_lengths)
-    out, tiles = x.new_empty(len(x), heads, value_dim), TILES[arch]
+    out = x.new_empty(len(x), heads, value_dim)
+    tiles = STEPWISE if arch == "scalar" or len(x) <= sequences else CHUNKED
     inputs = (x, gates, state.recent, x.stride(0), gates.stride(0), ring)
     inputs += (batch.query_starts, batch.context_lengths, batch.table_rows)
     inputs += (batch.recurrent.state_lengths, batch.recurrent.draft_counts)
@@ -50,7 +48,6 @@ def delta_net(
         VALUE_DIM=value_dim,
         TAPS=taps,
         DEPTH=padded_dim(key_dim),
-        PRECISION="ieee" if arch == "scalar" else "tf32",
         **tiles.options,
     )
     _remember[ceil_div(width, REMEMBERED_COLUMNS), sequences](
@@ -98,6 +95,31 @@ def _unit_length(x: tl.tensor) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, 1) + EPS)[:, None]
 
 
+@triton.jit
+def _solve_chunk(
+    matrix: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    beta: tl.tensor,
+    logs: tl.tensor,
+    count: tl.tensor,
+) -> tl.tuple:
+    """Each token's change to the matrix; the decay between any two; and that since the start."""
+    later, earlier = tl.arange(0, k.shape[0])[:, None], tl.arange(0, k.shape[0])[None, :]
+    # Summed over each span anew: a difference of running sums would lose the small terms.
+    spans = tl.cumsum(tl.where(later > earlier, logs[:, None], 0), 0)
+    between, kept = (
+        tl.where(later >= earlier, tl.exp(spans), 0),
+        tl.exp(tl.cumsum(logs, 0))[:, None],
+    )
+    changes, overlaps = beta * (v - kept * tl.dot(k, matrix)), beta * between * tl.dot(k, k.T)
+    for step in tl.range(count - 1):  # forward substitution
+        settled = tl.sum(tl.where(later == step, changes, 0), 0)
+        effects = tl.sum(tl.where((earlier == step) & (later > step), overlaps, 0), 1)
+        changes -= effects[:, None] * settled[None, :]
+    return changes, between, kept
+
+
 @triton.jit(do_not_specialize=[*_VARYING, "ring"])
 def _advance(
     x: tl.tensor,
@@ -123,7 +145,6 @@ def _advance(
     VALUE_DIM: tl.constexpr,
     TAPS: tl.constexpr,
     DEPTH: tl.constexpr,
-    PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -143,47 +164,40 @@ def _advance(
     key, value = KEY_HEADS * KEY_DIM + query, 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column
 
     depths, columns = tl.arange(0, DEPTH)[:, None], column + tl.arange(0, COLUMNS)[None, :]
-    matrices += ((row.to(tl.int64) * HEADS + head) * KEY_DIM + depths) * VALUE_DIM + columns
-    matrix = tl.load(matrices, (depths < KEY_DIM) & (position > 0), 0)
-    steps = tl.arange(0, ROWS)
-    later, earlier = steps[:, None], steps[None, :]
+    matrices += (row.to(tl.int64) * HEADS + head) * (KEY_DIM * VALUE_DIM)
+    matrix = tl.load(
+        matrices + (depths * VALUE_DIM + columns), (depths < KEY_DIM) & (position > 0), 0
+    )
     while position < end:
         stop = tl.minimum(position + ROWS, tl.where(position < length, length, end))
-        positions = position + steps
+        positions = position + tl.arange(0, ROWS)
         valid = positions < stop
+        q = _convolve(inputs, conv, positions, valid, query, KEY_DIM, DEPTH, CHANNELS, TAPS)
+        q = _unit_length(q) * KEY_DIM**-0.5
+        recalled = q if ROWS == 1 else tl.dot(q, matrix)
+        k = _convolve(inputs, conv, positions, valid, key, KEY_DIM, DEPTH, CHANNELS, TAPS)
+        k = _unit_length(k)
+        scores = q if ROWS == 1 else tl.dot(q, k.T)  # so that q's registers are free from here on
+        v = _convolve(inputs, conv, positions, valid, value, COLUMNS, COLUMNS, CHANNELS, TAPS)
         pair = _load_inputs(gate_inputs, positions, head + HEADS * tl.arange(0, 2), valid[:, None])
         b, a = tl.split(pair)
         a += tl.load(biases + head)
         softplus = tl.maximum(a, 0) + tl.log(1 + tl.exp(-tl.abs(a)))
         logs = tl.where(valid, -tl.load(rates + head) * softplus, 0)
-        # Summed over each span anew: a difference of running sums would lose the small terms.
-        spans = tl.cumsum(tl.where(later > earlier, logs[:, None], 0), 0)
-        between = tl.where(later >= earlier, tl.exp(spans), 0)
-        kept, beta = tl.exp(tl.cumsum(logs, 0))[:, None], tl.where(valid, sigmoid(b), 0)[:, None]
-
-        k = _convolve(inputs, conv, positions, valid, key, KEY_DIM, DEPTH, CHANNELS, TAPS)
-        k = _unit_length(k)
-        v = _convolve(inputs, conv, positions, valid, value, COLUMNS, COLUMNS, CHANNELS, TAPS)
-        changes = beta * (v - kept * tl.dot(k, matrix, input_precision=PRECISION))
-        overlaps = beta * between * tl.dot(k, k.T, input_precision=PRECISION)
-        for step in tl.range(stop - position - 1):  # forward substitution
-            settled = tl.sum(tl.where(later == step, changes, 0), 0)
-            effects = tl.sum(tl.where((earlier == step) & (later > step), overlaps, 0), 1)
-            changes -= effects[:, None] * settled[None, :]
-
-        q = _convolve(inputs, conv, positions, valid, query, KEY_DIM, DEPTH, CHANNELS, TAPS)
-        q = _unit_length(q) * KEY_DIM**-0.5
-        outputs = kept * tl.dot(q, matrix, input_precision=PRECISION)
-        scores = between * tl.dot(q, k.T, input_precision=PRECISION)
-        outputs = tl.dot(scores, changes, outputs, input_precision=PRECISION)
+        beta = tl.where(valid, sigmoid(b), 0)[:, None]
+        if ROWS == 1:
+            matrix *= tl.exp(tl.sum(logs))
+            matrix += k.T * (beta * (v - tl.sum(k.T * matrix, 0)[None, :]))
+            outputs = tl.sum(q.T * matrix, 0)[None, :]
+        else:
+            changes, between, kept = _solve_chunk(matrix, k, v, beta, logs, stop - position)
+            outputs = tl.dot(between * scores, changes, kept * recalled)
+            to_end = tl.sum(tl.where(tl.arange(0, ROWS)[:, None] == ROWS - 1, between, 0), 0)
+            matrix = tl.dot(k.T, changes * to_end[:, None], matrix * tl.exp(tl.sum(logs)))
         places = ((origin + positions[:, None]) * HEADS + head) * VALUE_DIM + columns
         tl.store(out + places, outputs, (valid & (positions >= first))[:, None])
-
-        to_end = tl.sum(tl.where(later == ROWS - 1, between, 0), 0)[:, None]
-        matrix *= tl.exp(tl.sum(logs))
-        matrix = tl.dot(k.T, changes * to_end, matrix, input_precision=PRECISION)
         if stop == length:
-            tl.store(matrices, matrix, depths < KEY_DIM)
+            tl.store(matrices + (depths * VALUE_DIM + columns), matrix, depths < KEY_DIM)
         position = stop
 
 

@@ -169,6 +169,7 @@ def _multiply(
     SLABS: tl.constexpr = (PADDED + DEPTH - 1) // DEPTH
     WIDTH: tl.constexpr = DEPTH * BITS // 16
     matrices += expert.to(tl.int64) * OUTPUTS * (PADDED if tables is None else SLABS * WIDTH)
+    DTYPE: tl.constexpr = x.dtype.element_ty
     sums = tl.zeros((COLUMNS, ROWS), tl.float32)
     for slab in tl.range(SLABS):
         words = slab if tables is None else load_slab(matrices, slab, outputs, OUTPUTS, WIDTH)
@@ -179,7 +180,6 @@ def _multiply(
                 weights = tl.load(matrices + outputs[:, None] * PADDED + columns, in_matrix, 0)
             else:
                 table = tables + expert * ((PADDED + GROUP - 1) // GROUP * OUTPUTS)
-                DTYPE: tl.constexpr = x.dtype.element_ty
                 weights = unpack_plane(
                     words,
                     table,

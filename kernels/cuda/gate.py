@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..formats import Gate
-from .activation import TILES, sigmoid
+from .activation import TILES, activated, sigmoid
 from .tiling import ceil_div
 from .untyped_triton import tl, triton
 
@@ -42,7 +42,7 @@ def _gate(
     factors = tl.load(gates + rows * gate_stride + columns * GATE_STEP, mask, 0).to(tl.float32)
     if KIND == "sigmoid":
         factors = sigmoid(factors)
-    elif KIND == "silu":
-        factors *= sigmoid(factors)
+    elif KIND != "identity":
+        factors = activated(factors, KIND)
     x += rows * x_stride + columns
     tl.store(x, tl.load(x, mask, 0) * factors, mask)

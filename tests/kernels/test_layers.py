@@ -31,6 +31,7 @@ MASKS = [Mask(1), Mask(24), Mask(100, True), Mask(0, True), Mask(40, False, 2.0)
         DeltaNetTrial(1, 3, 24, 64, 2),
         GateTrial(70, 1, "sigmoid"),
         GateTrial(70, 70, "silu"),
+        GateTrial(70, 70, "gelu_tanh"),
         NormTrial("rms", (3, 70), adds=True),
         CacheTrial(4, 1, 512),
         *(CacheTrial(4, 2, 72, mask=mask) for mask in MASKS),

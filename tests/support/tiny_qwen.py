@@ -66,7 +66,9 @@ QWEN3 = CONFIGS["qwen3_vl"]
 QWEN3_5 = {"vision_config": QWEN3["vision_config"] | {"deepstack_visual_indexes": []}}
 CONFIGS["qwen3_vl_moe"] = QWEN3 | {
     "architectures": ["Qwen3VLMoeForConditionalGeneration"],
-    "text_config": QWEN3["text_config"] | EXPERTS | {"mlp_only_layers": [1]},
+    "text_config": QWEN3["text_config"]
+    | EXPERTS
+    | {"mlp_only_layers": [1], "tie_word_embeddings": False},
 }
 CONFIGS["qwen3_5"] = QWEN3_5 | {
     "architectures": ["Qwen3_5ForConditionalGeneration"],

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.specs import ModelSpec, VisionSpec
@@ -69,7 +68,10 @@ class Projections:
         def run(x: Tensor) -> Tensor:
             x = weights.ops.normalize(x, norm) if norm else x
             ys = [layer(x.clamp(*clips[:2])).clamp_(*clips[2:]) for layer, clips in layers]
-            return F.gelu(ys[0], approximate="tanh").mul_(ys[1]) if gated else torch.cat(ys, 1)
+            if not gated:
+                return torch.cat(ys, 1)
+            weights.ops.gate(ys[1], ys[0], "gelu_tanh")
+            return ys[1]
 
         return run
 

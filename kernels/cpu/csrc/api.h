@@ -22,7 +22,7 @@ typedef enum { OK, OUT_OF_MEMORY, BAD_INDEX } Status;
 typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8 } DataType;
 typedef enum { NO_NORM, RMS_NORM, LAYER_NORM } NormKind;
 typedef enum { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU } Activation;
-typedef enum { IDENTITY_GATE, SIGMOID_GATE, SILU_GATE } GateKind;
+typedef enum { IDENTITY_GATE, SIGMOID_GATE, SILU_GATE, GELU_TANH_GATE } GateKind;
 // What a 32-bit word of an operand holds: one float, two int16 or four int8.
 typedef enum { F32, I16, I8 } Precision;
 // How weights are stored: float32; int8, quantized at load after a Hadamard rotation; or a

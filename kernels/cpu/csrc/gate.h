@@ -16,6 +16,7 @@ static void gate_task(const void *job, int64_t index, void *scratch) {
             Floats factor = args->gate_width == 1 ? splat(*gates) : load_up_to(gates + i, rest);
             if (args->kind == SIGMOID_GATE) factor = sigmoid(factor);
             if (args->kind == SILU_GATE) factor = activate(SILU, factor);
+            if (args->kind == GELU_TANH_GATE) factor = activate(GELU_TANH, factor);
             store_up_to(x + i, load_up_to(x + i, rest) * factor, rest);
         }
     }

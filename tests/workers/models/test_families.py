@@ -74,7 +74,11 @@ def cache_gb_for(folder, tokens):
 def small_steps(name):
     """A step grows to hold a whole image of Gemma's, and a token of every other request."""
     options = {"max_num_batched_tokens": 19} | ({"max_num_seqs": 6} if "gemma" in name else {})
-    return options | ({"mm_processor_kwargs": {"max_soft_tokens": 70}} if "gemma4" in name else {})
+    return options | (
+        {"mm_processor_kwargs": {"max_soft_tokens": 70, "num_frames": 3}}
+        if "gemma4" in name
+        else {}
+    )
 
 
 @pytest.mark.usefixtures("in_process")

@@ -82,7 +82,11 @@ def test_items_in_a_batch_do_not_affect_each_other(tiny, name):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_half_precision_is_near_float32(tiny, name, dtype):
-    exact, half = Model(tiny(name)).logits(), Model(tiny(name), dtype).logits()
+    # Rounding can tip a router's choice, so here every token takes every expert.
+    routed = (
+        {"text_config": {"num_experts_per_tok": 6, "top_k_experts": 6}} if "moe" in name else {}
+    )
+    exact, half = (Model(tiny(name), each, **routed).logits() for each in ("float32", dtype))
     assert (half - exact).norm() / exact.norm() < 16 * torch.finfo(getattr(torch, dtype)).eps
 
 

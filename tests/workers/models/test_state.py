@@ -20,8 +20,10 @@ GREEDY = {"temperature": 0, "logprobs": 3, "ignore_eos": True}
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("name", NAMES)
 async def test_drafts_change_no_bit(tiny, name):
-    # With three tokens to choose from, drafts are right for a stretch and then wrong.
-    params = SamplingParams(**GREEDY, max_tokens=70, logit_bias=dict.fromkeys((40, 41, 42), 12.0))
+    # With two tokens to choose from, drafts are right for a stretch and then wrong.
+    params = SamplingParams(
+        **GREEDY, max_tokens=90, logit_bias={40: 50, 41: 30}, frequency_penalty=1
+    )
     async with AsyncEngine(tiny(name), num_speculative_tokens=0) as engine:
         plain = await answer_of(engine, MESSAGES, params)
     async with AsyncEngine(tiny(name)) as engine:

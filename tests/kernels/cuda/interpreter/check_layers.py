@@ -29,6 +29,7 @@ def test_the_delta_net(assert_agrees, gpu, dtype):
 def test_gates_and_added_norms(assert_agrees):
     assert_agrees(GateTrial(70, 1, "sigmoid"))
     assert_agrees(GateTrial(70, 70, "silu"))
+    assert_agrees(GateTrial(70, 70, "gelu_tanh"))
     assert_agrees(NormTrial("rms", (3, 70), adds=True))
 
 
