@@ -151,6 +151,15 @@ def _grammar(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
     return structured_output.run(parser.parse_strictly(words).model, serve_flags)
 
 
+def _width(parser: Parser, words: list[str], _: list[str]) -> bool:
+    """A few layers of a large hybrid and of a mixture of experts, beside transformers"""
+    parser.parse_strictly(words)
+    from .speed import real_width
+
+    real_width.run()
+    return True
+
+
 def _kernels(parser: Parser, words: list[str], _: list[str]) -> bool:
     """Each kernel beside this host's ceilings"""
     parser.parse_strictly(words)
@@ -211,6 +220,7 @@ BENCHMARKS = {
     "page": _page,
     "grammar": _grammar,
     "kernels": _kernels,
+    "width": _width,
     "overhead": _overhead,
     "host": _host,
 }

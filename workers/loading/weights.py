@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -126,14 +126,23 @@ class DummyWeights(Weights):
 
     @contextmanager
     def open(self) -> Iterator[Self]:
-        yield self
+        try:
+            yield self
+        finally:
+            _random_tensor.cache_clear()
 
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         self.report_progress()
-        device = self.ops.device
-        generator = torch.Generator(device).manual_seed(zlib.crc32((self._prefix + name).encode()))
-        values = torch.randn(shape, generator=generator, dtype=self.ops.dtype, device=device)
-        return values.mul_((values.numel() / len(values)) ** -0.5 if len(shape) > 1 else 0.5)
+        return _random_tensor(self._prefix + name, shape, self.ops.dtype, self.ops.device)
+
+
+@lru_cache(maxsize=3)  # a fused layer reads q, k and v many times over, for a slice of each head
+def _random_tensor(
+    name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    values = torch.randn(shape, generator=generator, dtype=dtype, device=device)
+    return values.mul_((values.numel() / len(values)) ** -0.5 if len(shape) > 1 else 0.5)
 
 
 def _map_file(path: Path, stack: ExitStack) -> dict[str, Callable[[], Tensor]]:

@@ -163,3 +163,12 @@ def test_an_item_in_pieces_gives_the_same_bits(tiny, name, min_queries, monkeypa
     assert len(costs) > len(whole)
     # Only attention within windows is never split.
     assert sum(cost > 2 * limit for cost in costs) <= 2 * (name == "qwen2_5_vl")
+
+
+def test_a_dummy_matrix_is_made_once_however_many_slices_are_taken(tiny, monkeypatch):
+    folder, shapes, randn = tiny("qwen3_5"), [], torch.randn
+    monkeypatch.setattr(
+        torch, "randn", lambda shape, **how: shapes.append(shape) or randn(shape, **how)
+    )
+    decoder = Model(folder, dummy=True).spec.decoder
+    assert shapes.count((2 * 4 * 256, decoder.width)) == len(decoder.attentions)
