@@ -52,8 +52,8 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     @property
     def blocks_per_window(self) -> int:
-        """The most window blocks that a request holds between steps."""
-        return -(-self.window // BLOCK_SIZE) + 2
+        """The most window blocks that a request holds between steps, with rejected drafts'."""
+        return -(-(self.window + max(self.draft_tokens, BLOCK_SIZE)) // BLOCK_SIZE) + 1
 
     @property
     def window_blocks_per_step(self) -> int:

@@ -218,6 +218,7 @@ def _gemma4_vision(vision: Settings, decoder: DecoderSpec) -> VisionSpec:
         norm="rms",
         qkv_bias=False,
         gated_mlp=True,
+        head_norms=True,
         position_table_length=positions,
         rope_base=(vision.get("rope_parameters") or {}).get("rope_theta", 100.0),
         clipped=vision.get("use_clipped_linears", False),

@@ -55,6 +55,7 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     # Gemma 4
     position_table_length: Count | None = None  # learned positions of rows, and as many of columns
     rope_base: Amount = 10_000.0
+    head_norms: bool = False  # on each head of q, k and v; each branch's output has a norm too
     clipped: bool = False  # each linear layer clamps its input and its output
     standardized: bool = False  # the output has a learned shift and scale
 
@@ -118,7 +119,8 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     def activations_per_patch(self) -> int:
         """An estimate of the values that a layer holds at once, on the rank with the most."""
         attention, mlp = self.shard(0)
-        return 4 * self.width + 4 * len(attention) + 2 * len(mlp)
+        normalized = self.head_norms * (self.width + 3 * len(attention))
+        return 4 * self.width + 4 * len(attention) + 2 * len(mlp) + normalized
 
     @property
     def max_item_tokens(self) -> int:

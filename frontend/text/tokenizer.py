@@ -24,6 +24,11 @@ from .tokenizer_files import TokenizerFile, find_tokenizer, read_tokenizer
 # Digits survive whatever a template does to a string: JSON, repr, a change of case.
 ESCAPE_MARKER, ALIAS_KEY = (str(10**23 + secrets.randbelow(9 * 10**23)) for _ in range(2))
 MARKUP = re.compile(r"<.+>|\[.+\]")
+# Gemma has a token for each of these, and read them so in ordinary text.
+HTML_TAG = re.compile(
+    r"</?(a|b|i|u|em|strong|su[bp]|code|blockquote|h[1-6]|table|caption|t[dhr]|t(head|body|foot)"
+    r"|html|body|div|span|ul|li|iframe|footer)>"
+)
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 # The output parsers look for these, so decoding keeps them even if they are marked special.
 OUTPUT_TAGS = TOOL_TAGS.union(*((tags.start, tags.end) for tags in REASONING_TAGS))
@@ -41,8 +46,9 @@ class AddedToken(msgspec.Struct, frozen=True):
 
     @property
     def is_control(self) -> bool:
-        """True for special tokens and markup such as <think>; False for added words and spaces."""
-        return len(self.content) > 1 and (self.special or bool(MARKUP.fullmatch(self.content)))
+        """True for special tokens and markup such as <think>; False for words and HTML."""
+        is_markup = MARKUP.fullmatch(self.content) and not HTML_TAG.fullmatch(self.content)
+        return len(self.content) > 1 and (self.special or bool(is_markup))
 
 
 class Tokenizer:

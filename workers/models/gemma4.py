@@ -157,6 +157,7 @@ class Gemma4Vision(VisionEncoder):
         places = share.take(upload(places, device))  # [patches, column and row]
         pixels = torch.cat([space_to_depth(self._normalize(item), size) for item in items])
         x = self._embed(share.take(pixels).mul_(2).sub_(1))
+        del pixels  # the image may stay paused for long
         x += self._positions[0, places[:, 0]] + self._positions[1, places[:, 1]]
         angles = (places[..., None] * self._frequencies).flatten(1)
         runs = share.runs(np.cumsum([0, *counts]), device)

@@ -51,6 +51,12 @@ INTERNVL_LAYERS = {
     "llm_config": {"num_hidden_layers": 1},
     "vision_config": {"num_hidden_layers": 1},
 }
+HYBRID_LAYERS = {"text_config": {"num_hidden_layers": 4}, "vision_config": {"depth": 2}}
+GEMMA_LAYERS = {
+    "text_config": {"num_hidden_layers": 2, "num_experts": 16},
+    "vision_config": {"num_hidden_layers": 1},
+}
+GEMMA_LAYERS["text_config"]["layer_types"] = ["sliding_attention", "full_attention"]
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +98,8 @@ def serve_traffic(worker):
         (None, QWEN_LAYERS, H100, {"quantization": "fp8", "kv_cache_dtype": "int8"}),
         ("Qwen2.5-VL-7B-Instruct-AWQ", QWEN_LAYERS, RTX_4090, {"tensor_parallel_size": 2}),
         ("Qwen3-VL-4B-Instruct", QWEN3_LAYERS, H100, {}),
+        ("Qwen3.6-27B", HYBRID_LAYERS, RTX_4090, {"tensor_parallel_size": 2}),
+        ("gemma-4-26B-A4B-it", GEMMA_LAYERS, H100, {}),
         ("InternVL3-38B-AWQ", INTERNVL_LAYERS, RTX_2080_TI, {"tensor_parallel_size": 4}),
     ],
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.config import EngineConfig
@@ -101,3 +102,17 @@ def test_plan_gets_the_size_right(model, capsys):
 def test_an_unsupported_architecture_is_refused(model):
     with pytest.raises(StartupError, match=r"The architecture of .* Supported: "):
         read_spec(Checkpoint.open(str(FOLDER / model)))
+
+
+@pytest.mark.parametrize(
+    "model", [m for m in models_with("config.json") if re.match("Qwen3|gemma", m)]
+)
+def test_plan_is_near_transformers_count_of_the_weights(model, capsys):
+    flags = ["--dtype", "bfloat16", "--device", "cuda", "--memory-gb", "400", "--json"]
+    assert main(["plan", str(FOLDER / model), *flags]) == 0
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(FOLDER / model)
+        count = transformers.AutoModelForImageTextToText.from_config(config).num_parameters()
+    assert json.loads(capsys.readouterr().out)["weights_bytes"] == pytest.approx(
+        2 * count, rel=0.01
+    )
