@@ -93,7 +93,7 @@ def commands(text):
     spans = re.findall(r"`(vergence [^`]* -[^`]*)`", FENCED.sub("", text))
     for line in lines + [span for span in spans if not re.search(r"\[|\.\.\.|…", span)]:
         if found := re.match(r"(?:\$ )?(?:\w+=\S+ )*(?:\S*/)?vergence (.*)", line.strip()):
-            words = shlex.split(found[1], comments=True)
+            words = shlex.split(re.sub(r"\s#.*", "", found[1]))  # shlex ends a line inside a word
             end = next((i for i, word in enumerate(words) if word in ("|", ">", "&", "&&")), None)
             yield words[:end]
 
