@@ -63,7 +63,6 @@ class Seconds(NamedTuple):
 def run() -> None:
     require_cpu_kernels()
     threads, isa = usable_cores(), supported_isas()[0]
-    torch.set_num_threads(threads)
     columns = "Decode tok/s", "Bandwidth", "Ratio", "Prefill tok/s", "Ratio"
     table = Table(
         "", *columns, title=f"int8 for {isa}, against transformers in float32, on {threads} threads"
@@ -72,8 +71,10 @@ def run() -> None:
         config = transformers.AutoConfig.for_model(
             kind, text_config=text, architectures=[architecture]
         )
+        torch.set_num_threads(1)  # as in a worker, where they would spin on the kernels' cores
         ours, decoder = _time_vergence(config, threads)
         bandwidth = 1e9 * best_rate(next(ceilings(isa, threads)))
+        torch.set_num_threads(threads)
         theirs = _time_transformers(config)
         table.add_row(
             name,

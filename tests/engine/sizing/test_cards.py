@@ -73,7 +73,11 @@ def test_every_model_is_usable_wherever_its_weights_leave_room(published, device
         context = min(8192, roomy.spec.decoder.max_positions)
         needed = roomy.memory.weights_bytes + context * roomy.memory.kv_bytes_per_token
         # A CPU's memory also holds the frontend's pixels, and its activations are float32.
-        has_room = needed + 1.25 * GIB <= (0.9 if device == "cuda" else 0.7) * gb * GIB
+        spare = (0.9 if device == "cuda" else 0.7) * gb * GIB - needed - 1.25 * GIB
+        halves, numerics = roomy.spec.decoder.halves, roomy.memory.device.numerics
+        state = sum(half.bytes_per_row(numerics, 0, cards) for half in halves)
+        # 64 sequences have 81 recurrent states, with their snapshots and padding; 8 have 13.
+        has_room, sequences = spare >= 13 * state, 64 if spare >= 81 * state else 8
         try:
             plan = look(folder, cards, gb, device).memory
         except StartupError as error:
@@ -86,7 +90,7 @@ def test_every_model_is_usable_wherever_its_weights_leave_room(published, device
         if has_room:
             usable += 1
             assert limits.step_tokens >= (1024 if device == "cuda" else 512), case
-            assert limits.step_sequences >= 64, case
+            assert limits.step_sequences >= sequences, case
             assert limits.max_model_len >= context, case
             assert limits.max_item_patches // 4 < limits.max_model_len, case  # a photo fits
     assert usable >= 4 * len(sizes)
