@@ -53,6 +53,8 @@ def cases_for(name, reference):
         # These start together and outgrow the KV cache, which forces preemption.
         *(case(f"{n} cats", noise(n, (70, 70)), max_tokens=100) for n in range(3, 7)),
     ]
+    if name.startswith("gemma"):  # an answer may end before the next image is encoded
+        cases += [case(f"{n} dogs", max_tokens=130) for n in range(4)]
     if name.startswith("gemma4"):
         video = clip(panning(31, (120, 84)), FRAME_RATE)
         inputs = reference.video_inputs("What happens?", video, FRAME_RATE)
