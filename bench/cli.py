@@ -160,6 +160,18 @@ def _width(parser: Parser, words: list[str], _: list[str]) -> bool:
     return True
 
 
+def _models(parser: Parser, words: list[str], _: list[str]) -> bool:
+    """A tiny model of each of transformers' types, served on its own code and compared"""
+    parser.add_argument("types", nargs="*", metavar="TYPE", help="Such as llava (default: all)")
+    parser.add_argument("--write", type=Path, metavar="FILE", help="Save the results as Markdown")
+    a = parser.parse_strictly(words)
+    from .models import sweep
+
+    if unknown := {*a.types} - {*sweep.TYPES}:
+        parser.error(f"{min(unknown)} is no image-text-to-text type of transformers")
+    return sweep.run(a.types, a.write)
+
+
 def _kernels(parser: Parser, words: list[str], _: list[str]) -> bool:
     """Each kernel beside this host's ceilings"""
     parser.parse_strictly(words)
@@ -219,6 +231,7 @@ BENCHMARKS = {
     "reading": _reading,
     "page": _page,
     "grammar": _grammar,
+    "models": _models,
     "kernels": _kernels,
     "width": _width,
     "overhead": _overhead,

@@ -34,6 +34,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     revision: Annotated[
         str | None, flag("A branch, tag or commit of a hub model (default: main)", value="REV")
     ] = None
+    model_impl: Annotated[
+        Literal["auto", "transformers", "vllm"],
+        flag("auto (or vllm) takes a native family if there is one, else transformers' own code"),
+    ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], flag("Where the model runs")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],

@@ -34,7 +34,7 @@ class Core:
         to_workers: Callable[[Plan], None],
     ) -> None:
         self._scheduler = Scheduler(limits, config.enable_prefix_caching)
-        self._dynamic_rope_from = limits.dynamic_rope_from
+        self._limits = limits
         self._depth = MAX_PLANS_IN_FLIGHT if config.async_scheduling else 1
         self._in_flight: deque[Step] = deque()
         self._to_frontend = to_frontend
@@ -75,7 +75,9 @@ class Core:
 
     def _request(self, submit: Submit) -> Request:
         if submit.prompt not in self._prompts:
-            self._prompts[submit.prompt] = Prompt(submit.prompt.value, self._dynamic_rope_from)
+            self._prompts[submit.prompt] = Prompt(
+                submit.prompt.value, self._limits.dynamic_rope_from, self._limits.two_way_prompts
+            )
         if items := submit.items and submit.items.value:
             items[:] = [self._items.setdefault(item.digest, item) for item in items]
         return Request(submit, self._prompts[submit.prompt])

@@ -1,5 +1,6 @@
 """What happens before any child process starts: the cheap checks first, then the download."""
 
+import asyncio
 import logging
 from dataclasses import dataclass
 
@@ -7,15 +8,19 @@ from msgspec.structs import replace
 
 from ..engine.checkpoint import Checkpoint
 from ..engine.config import EngineConfig
-from ..engine.protocol import Start, Vocabulary
+from ..engine.errors import StartupError
+from ..engine.ipc.process import Child, ProcessFailed
+from ..engine.protocol import Probe, Probed, Start, Vocabulary
 from ..engine.sizing.host import free_memory_bytes, has_gpu, usable_cores, usable_gpu_bytes
 from ..engine.sizing.memory import MemoryPlan, fit_media_budgets, plan_memory
 from ..engine.sizing.precision import choose_precision, describe_cpu, describe_gpu
-from ..engine.specs import ModelSpec, read_spec
+from ..engine.specs import ModelSpec, is_native, read_spec
 from .media.loader import MediaLoader
 from .params.resolver import SamplingResolver
 from .prompts import PromptFormat
 from .telemetry.stages import Stages
+
+PROBE_MODULE, PROBE_TIMEOUT_S = "vergence.workers.hf.probe.main", 600.0
 
 logger = logging.getLogger("vergence")
 
@@ -43,7 +48,7 @@ def preflight(config: EngineConfig, device_bytes: int | None = None) -> Prefligh
         config = replace(config, device="cuda" if has_gpu() else "cpu")
     on_gpu, ranks = config.device == "cuda", config.tensor_parallel_size
     checkpoint = Checkpoint.open(config.model, config.revision)
-    spec = read_spec(checkpoint, config)
+    spec = (read_spec if is_native(checkpoint, config) else _probe)(checkpoint, config)
     spec.decoder.check_tensor_parallel_size(ranks)
     precision = choose_precision(config, spec)
     host_bytes = (None if on_gpu else device_bytes) or free_memory_bytes()
@@ -58,6 +63,24 @@ def preflight(config: EngineConfig, device_bytes: int | None = None) -> Prefligh
         device = describe_cpu(precision, max(usable_cores() // ranks, 1), host_bytes // ranks)
     memory = device and plan_memory(config, served, device)
     return Preflight(config, checkpoint, spec, memory, notes)
+
+
+def _probe(checkpoint: Checkpoint, config: EngineConfig) -> ModelSpec:
+    """Has a child process find out how transformers runs the model, since that takes torch."""
+    logger.info("Checking whether transformers' own code for %s can be served", checkpoint.name)
+
+    async def ask() -> ModelSpec:
+        child = await Child[Probed].start(PROBE_MODULE, "probe", Probed)
+        try:
+            child.send(Probe(config, checkpoint))
+            return (await child.receive(PROBE_TIMEOUT_S)).spec
+        finally:
+            await child.stop()
+
+    try:
+        return asyncio.run(ask())
+    except ProcessFailed as error:
+        raise StartupError(f"Cannot check {checkpoint.name}: {error}.") from None
 
 
 def _served(spec: ModelSpec, config: EngineConfig) -> ModelSpec:
@@ -85,7 +108,7 @@ def prepare(config: EngineConfig, stages: Stages) -> PreparedModel:
     if checkpoint.commit:
         logger.info("%s is at commit %s", checkpoint.name, checkpoint.commit)
     prompt_format = PromptFormat(config, checkpoint, spec)
-    media = MediaLoader(config) if found.served_spec.vision else None
+    media = MediaLoader(config, prompt_format.preprocessor) if found.served_spec.vision else None
     tokenizer = prompt_format.tokenizer
     sampling = SamplingResolver(
         config, checkpoint, tokenizer.eos_token_ids, spec.decoder.vocab_size

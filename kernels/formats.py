@@ -22,6 +22,7 @@ FP8_BLOCK = 128  # inputs that share a scale in an FP8 layer, unless a whole row
 # Per weight, at usual widths: the groups' scales, and each row's scale, bias and outlier weights.
 ROTATED_OVERHEAD_BYTES = 0.04
 # The C kernels quantize activations by the same groups as the weights, so they split longer ones.
+MAX_HEAD_DIM = 512
 MAX_C_CODES_GROUP = 128
 
 
@@ -84,6 +85,10 @@ class Numerics:
     def fp8_format(self, role: Role, group: int) -> WeightFormat:
         """For a checkpoint's FP8 layers, which the C kernels load as if they were floats."""
         return self.weights[role] if self.c_kernels else WeightFormat("fp8", 8, group)
+
+    @property
+    def is_exact(self) -> bool:
+        return replace(self, c_kernels=False) == FLOAT32
 
     @property
     def activation_bytes(self) -> int:

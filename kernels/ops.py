@@ -84,6 +84,11 @@ class PagedBatch:
     lookahead: Tensor | None = None  # [tokens]: how many later ones are of the same image
     windowed: "PagedBatch | None" = None  # the same step, in the blocks of sliding-window layers
 
+    @property
+    def last_tokens(self) -> Tensor:
+        """[sequences]: where each one's last token is among the step's."""
+        return self.query_starts[1:] - 1
+
 
 class Ops(ABC, Generic[Packed, Cache]):
     """One back end. It owns the memory layout of linear weights and of the KV cache.

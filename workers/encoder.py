@@ -9,7 +9,6 @@ from torch import Tensor
 from ..engine.protocol import Advance, Encode, EncoderItem, MediaSpan
 from ..engine.specs import ModelSpec
 from ..kernels.ops import Ops
-from .hardware.transfer import upload
 from .layers import MediaRows
 from .models.pieces import Pieces
 from .models.vision import VisionEncoder
@@ -97,8 +96,9 @@ class MediaEmbeddings:
             item.features = end.value
         return item.features is not None
 
-    def _upload(self, item: EncoderItem) -> Tensor:
-        return upload(item.pixels, self._ops.device, torch.uint8)
+    def _upload(self, item: EncoderItem) -> Any:
+        assert self._encoder is not None
+        return self._encoder.upload(item, self._ops.device)
 
     def _deal(self, encoder: VisionEncoder, items: list[EncoderItem]) -> None:
         """Gives the items to the replicas in turn."""

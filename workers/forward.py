@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..kernels.ops import Ops, PagedBatch
 from .encoder import MediaEmbeddings
 from .layers import MediaRows, StepInputs
 from .models import Network
+from .models.decoder import Decoder
 from .rows import RowTable, StepShape
 
 Forward = Callable[[], Tensor]
@@ -67,12 +69,12 @@ class ForwardPass:
             result = replay()
             if not shape.is_mixed:
                 return result[: len(chunks)]
-            batch = self._rows.batch(exact)
-        else:
-            media, batch = self._fill(chunks, exact), self._rows.batch(exact, chunks)
-            step = self._step_inputs(exact, batch, media)
-            result = self._decoder(self._x[: exact.tokens], step)
-        return self._decoder.logits(result.index_select(0, batch.query_starts[1:] - 1))
+            last = self._rows.batch(exact).last_tokens
+            return self._recordable.logits(result.index_select(0, last))
+        ids, positions, media = self._fill(chunks, exact)
+        step = self._step_inputs(exact, self._rows.batch(exact, chunks), media)
+        step = replace(step, ids=ids, positions=positions)
+        return self._decoder.next_logits(self._x[: exact.tokens], step)
 
     def record_and_check(self, shape: StepShape) -> None:
         """For start-up, when no row or block is in use. A wrong recording is replaced by eager.
@@ -95,6 +97,11 @@ class ForwardPass:
             )
             self._recordings[shape] = eager
 
+    @property
+    def _recordable(self) -> Decoder:
+        assert isinstance(self._decoder, Decoder)
+        return self._decoder
+
     def _recorded_shape(self, chunks: list[Chunk], exact: StepShape) -> StepShape | None:
         media = any(self._rows[chunk.row].has_media_from(chunk.start) for chunk in chunks)
         if media and not self._network.records_media:
@@ -116,7 +123,7 @@ class ForwardPass:
 
     def _forward(self, shape: StepShape) -> Forward:
         """The work of any step of this shape, on whatever the input buffers then hold."""
-        x, decoder, media = self._x[: shape.tokens], self._decoder, []
+        x, decoder, media = self._x[: shape.tokens], self._recordable, []
         if shape.is_mixed and self._deepstack.numel():  # whose rows are zeros for text
             media = [MediaRows(slice(shape.tokens), self._deepstack[: shape.tokens], False)]
         step = self._step_inputs(shape, self._rows.batch(shape), media)
@@ -131,8 +138,10 @@ class ForwardPass:
         cos_sin = {rope: (cos[:count], sin[:count]) for rope, (cos, sin) in self._cos_sin.items()}
         return StepInputs(cos_sin, batch, media, self._layer_inputs[:count])
 
-    def _fill(self, chunks: list[Chunk], shape: StepShape) -> list[MediaRows]:
-        """Fills the input buffers, and says which tokens are media."""
+    def _fill(
+        self, chunks: list[Chunk], shape: StepShape
+    ) -> tuple[Tensor, Tensor, list[MediaRows]]:
+        """Fills the input buffers. Returns the tokens' ids and positions, and which are media."""
         ids, positions, prompt_lengths = self._rows.fill_inputs(chunks, shape)
         self._x[: shape.tokens] = self._decoder.embed(ids)
         for rope, values in self._decoder.cos_sin(positions, prompt_lengths).items():
@@ -146,10 +155,10 @@ class ForwardPass:
             offset += chunk.stop - chunk.start
         if embed := self._decoder.layer_inputs:
             self._layer_inputs[: shape.tokens] = embed(ids, self._x[: shape.tokens], media)
-        return media
+        return ids, positions, media
 
     def _fill_for_replay(self, chunks: list[Chunk], shape: StepShape) -> None:
-        media = self._fill(chunks, shape)
+        *_, media = self._fill(chunks, shape)
         if shape.is_mixed and self._deepstack.numel():
             self._deepstack[: shape.tokens].zero_()
             for each in media:

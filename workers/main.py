@@ -76,8 +76,10 @@ async def _start(core: CoreLink) -> tuple[Runner, Hardware]:
     load = await core.expect(Load)
     spec = with_max_item(spec, load.limits.max_item_patches)
     rendezvous.join(*load.rendezvous, ops.device)
-    dummy = config.load_format == "dummy"
-    network = load_network(checkpoint, spec, ops, hardware.report_progress, ranks, dummy)
+    dummy, first_start = config.load_format == "dummy", not join.start.limits
+    network = load_network(
+        checkpoint, spec, ops, hardware.report_progress, ranks, dummy, first_start
+    )
     grammars = Grammars(join.start.vocabulary, spec.decoder.vocab_size)
     grammars.load_tokenizer()
 
@@ -89,7 +91,7 @@ async def _start(core: CoreLink) -> tuple[Runner, Hardware]:
         # A restart keeps the first start's limits, so it needs no profile. It still runs the
         # encoder, or that would compile and check its kernels inside a request's step.
         runner = None
-        if not join.start.limits:
+        if first_start:
             size = paused_bytes(spec.vision, ops.numerics) if spec.vision else 0
             paused_images = torch.empty(size, dtype=torch.uint8, device=ops.device)
             runner = run_largest_prefill(load.limits, make_runner)

@@ -96,7 +96,7 @@ class RowTable:
         shape = height, blocks_for(max(self._width, limits.step_tokens))
         self._tables = BlockTables(*shape, limits.kv_blocks, device)
         self._windows = BlockTables(*shape, limits.window_blocks, device) if limits.window else None
-        self._two_way = bool(limits.two_way_tokens)
+        self._two_way, self._two_way_prompts = bool(limits.two_way_tokens), limits.two_way_prompts
         self._inputs = StepBuffer(limits, device)
         # The host fills one of these while the device may still be reading the other.
         cpu, pinned = torch.device("cpu"), device.type == "cuda"
@@ -171,11 +171,15 @@ class RowTable:
         offsets[:count] = rows * self._width + at * (rows != self._spare_row)
         positions[:, :count] = at + shifts
         for sequence, chunk in enumerate(chunks):
-            if (row := self._rows[chunk.row]).has_media_from(chunk.start):
-                own = slice(*starts[sequence : sequence + 2])
+            if chunk.start >= (row := self._rows[chunk.row]).prompt_length:
+                continue
+            own = slice(*starts[sequence : sequence + 2])
+            if row.has_media_from(chunk.start):
                 positions[:, own] = row.positions.between(chunk.start, chunk.stop)
                 if self._two_way:
                     _mark_images(lookahead[own], chunk, row.spans)
+            if self._two_way_prompts:
+                lookahead[own] = (row.prompt_length - 1 - at[own]).clip(min=0)
 
         if recurrent := self._staging[0].recurrent:
             self._advance_states(chunks, *(field.numpy() for field in recurrent))

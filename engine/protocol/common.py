@@ -38,6 +38,7 @@ class EncoderItem(Struct, frozen=True, array_like=True, eq=False, weakref=True):
     pixels: np.ndarray  # uint8 [frames, height, width, 3]
     patches: int  # what it costs the encoder
     tokens: int  # the embeddings it yields
+    inputs: dict[str, np.ndarray] = {}  # from transformers' processor, in place of `pixels`
 
 
 class MediaSpan(Struct, frozen=True, array_like=True):

@@ -47,6 +47,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_item_patches: int = 0
     recurrent: bool = False  # whether a prefix hit also needs a snapshot of recurrent state
     two_way_tokens: int = 0  # the largest image, if no chunk may end inside one
+    two_way_prompts: bool = False  # none may end inside a prompt, and that is the longest one
     window: int = 0  # of the sliding-window layers, if there are any
     window_blocks: int = 0  # in their own pool
 
@@ -92,6 +93,17 @@ class Ready(Message, frozen=True):
 
 class Progress(Message, frozen=True):
     """Resets the stall timeout, because some work finished: a tensor loaded, or a layer run."""
+
+
+class Probe(Message, frozen=True):
+    """Asks how a model would run on transformers' own code. No weights are read."""
+
+    config: EngineConfig
+    checkpoint: Checkpoint
+
+
+class Probed(Message, frozen=True):
+    spec: ModelSpec
 
 
 class Join(Message, frozen=True):

@@ -16,14 +16,10 @@ def chunk_lengths(
     first, or else nothing.
     """
     spare = limits.step_tokens - decodes - len(wanted)
-    lengths, whole = dict.fromkeys(wanted, 1), 0
-    for run in wanted if limits.two_way_tokens else ():
-        if span := run.request.prompt.span_around(run.num_scheduled + 1):
-            extra = span.stop - run.num_scheduled - 1
-            # Beside streams, images take turns once the step is as long as it should be.
-            full = decodes and whole >= (limits.prefill_tokens_while_streaming or spare + 1)
-            lengths[run] = 0 if full or whole + extra > spare else 1 + extra
-            whole += extra * bool(lengths[run])
+    lengths = dict.fromkeys(wanted, 1)
+    if limits.two_way_tokens:
+        lengths |= _whole_images(wanted, spare, decodes and limits.prefill_tokens_while_streaming)
+    whole = sum(length - 1 for length in lengths.values() if length)
     if decodes and limits.prefill_tokens_while_streaming:
         spare = min(spare, limits.prefill_tokens_while_streaming)
     spare = max(spare - whole, 0)
@@ -34,8 +30,25 @@ def chunk_lengths(
         extra = min(wanted[run] - lengths[run], int(spare * share / price))
         if limits.two_way_tokens:
             stop = run.num_scheduled + lengths[run] + extra
-            span = run.request.prompt.span_around(stop)
-            extra = extra - (stop - span.start if span else 0) if lengths[run] else 0
+            cut = run.request.prompt.two_way_around(stop)
+            extra = extra - (stop - cut.start if cut else 0) if lengths[run] else 0
         lengths[run] += extra
         spare -= extra * price
+    return lengths
+
+
+def _whole_images(
+    wanted: Mapping[RunningRequest, int], spare: int, enough: int | None
+) -> dict[RunningRequest, int]:
+    """For each run that has reached two-way tokens, all of them or none.
+
+    Beside streams they take turns, once they have added `enough` tokens to the step.
+    """
+    lengths, taken = {}, 0
+    for run, ready in wanted.items():
+        if whole := run.request.prompt.two_way_around(run.num_scheduled + 1):
+            extra = whole.stop - run.num_scheduled - 1
+            fits = extra < ready and taken + extra <= spare and not (enough and taken >= enough)
+            lengths[run] = 1 + extra if fits else 0
+            taken += extra * fits
     return lengths

@@ -10,19 +10,25 @@ import msgspec
 from blake3 import blake3
 from msgspec.structs import astuple
 
-from ..protocol import BLOCK_SIZE, MediaSpan, Output, PromptTokens, Sample, Submit
+from ..protocol import BLOCK_SIZE, Output, PromptTokens, Sample, Submit
 from .prompt_lookup import PromptLookup
 
 
 class Prompt:
     """What a prompt's n choices share, so that it is held and hashed once."""
 
-    def __init__(self, prompt: PromptTokens, dynamic_rope_from: int | None = None) -> None:
+    def __init__(
+        self, prompt: PromptTokens, dynamic_rope_from: int | None = None, two_way: bool = False
+    ) -> None:
+        """With `two_way`, each of its tokens sees all the others."""
         self.tokens = array("i", prompt.tokens)
         self.spans = prompt.spans
         self.prediction = prompt.prediction
         own_rope_base = dynamic_rope_from is not None and len(self.tokens) > dynamic_rope_from
         self.root_key = (len(self.tokens) if own_rope_base else 0).to_bytes(32) + prompt.salt
+        self._two_way = two_way
+        if two_way:  # so each block depends on the whole of it
+            self.root_key += blake3(msgspec.msgpack.encode([prompt.tokens, self.spans])).digest()
 
     @cached_property
     def block_keys(self) -> list[bytes]:
@@ -32,10 +38,13 @@ class Prompt:
         """The index of the first span that reaches beyond `position`."""
         return bisect_right(self.spans, position, key=lambda span: span.stop)
 
-    def span_around(self, position: int) -> MediaSpan | None:
-        """The span that a chunk would cut by ending at this position."""
+    def two_way_around(self, position: int) -> range | None:
+        """The image, or the two-way prompt, that a chunk would cut by ending at this position."""
+        if self._two_way:
+            return range(len(self.tokens)) if position < len(self.tokens) else None
         index = self.first_span_after(position)
-        return next((span for span in self.spans[index : index + 1] if span.start < position), None)
+        cut = (span for span in self.spans[index : index + 1] if span.start < position)
+        return next((range(span.start, span.stop) for span in cut), None)
 
     def chain_keys(self, key: bytes, tokens: "array[int]", first_block: int) -> Iterator[bytes]:
         """For each full block from `first_block` on, a hash of all that decides its values."""

@@ -104,7 +104,7 @@ def plan_memory(
     if limits.step_tokens > (config.max_num_batched_tokens or limits.step_tokens):
         adjustments.append(
             f"Raised --max-num-batched-tokens to {limits.step_tokens}, since this model takes all "
-            "the tokens of an image in one step"
+            f"the tokens of {'a prompt' if limits.two_way_prompts else 'an image'} in one step"
         )
     if extra_kv_bytes:
         memory.per_token += extra_kv_bytes

@@ -53,7 +53,10 @@ def requested_limits(config: EngineConfig, spec: ModelSpec, device: Device) -> L
     full_attention_layers = (
         len(vision.full_attention_layers) if vision.window_size else vision.layers
     )
-    if decoder.is_two_way:
+    if decoder.two_way_prompts:
+        longest = config.max_model_len or decoder.max_positions
+        limits = replace(limits, two_way_tokens=longest, two_way_prompts=True)
+    elif decoder.is_two_way:
         limits = replace(limits, two_way_tokens=vision.max_item_tokens)
     return replace(
         limits,

@@ -1,6 +1,7 @@
 """Turns a checkpoint's config.json into a ModelSpec."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 
 import msgspec
 from msgspec.structs import replace
@@ -25,7 +26,7 @@ from .model import ModelSpec, VisionSpec
 from .quantization import QuantizationSpec, read_quantization
 from .qwen_vl import limit_pixels, read_qwen2_5_vl, read_qwen2_vl, read_qwen3_5, read_qwen3_vl
 from .rope import RopeSpec, with_dynamic_scaling
-from .settings import Settings, decoder_section, read_config
+from .settings import Settings, architecture_of, decoder_section, read_config
 from .smolvlm import read_smolvlm
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "QuantizationSpec",
     "RopeSpec",
     "VisionSpec",
+    "is_native",
     "read_config",
     "read_spec",
 ]
@@ -65,14 +67,27 @@ READERS: dict[str, Callable[[Settings], ModelSpec]] = {
 }
 
 
+def is_native(checkpoint: Checkpoint, options: EngineConfig) -> bool:
+    """If not, `read_spec` does not apply: the model may run on transformers' own code."""
+    with _naming_the_file(checkpoint, options):
+        architecture = architecture_of(read_config(checkpoint, options))
+        return options.model_impl != "transformers" and architecture in READERS
+
+
 def read_spec(checkpoint: Checkpoint, options: EngineConfig | None = None) -> ModelSpec:
     options = options or EngineConfig()
+    with _naming_the_file(checkpoint, options):
+        spec = _read(checkpoint, options)
+        return msgspec.convert(msgspec.to_builtins(spec), ModelSpec)  # checks types and ranges
+
+
+@contextmanager
+def _naming_the_file(checkpoint: Checkpoint, options: EngineConfig) -> Generator[None]:
     source = (
         f"{checkpoint.path('config.json')}{' with --hf-overrides' * bool(options.hf_overrides)}"
     )
     try:
-        spec = _read(checkpoint, options)
-        return msgspec.convert(msgspec.to_builtins(spec), ModelSpec)  # checks types and ranges
+        yield
     except KeyError as error:
         raise StartupError(f"{source} lacks the key {error}.") from None
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
@@ -81,7 +96,7 @@ def read_spec(checkpoint: Checkpoint, options: EngineConfig | None = None) -> Mo
 
 def _read(checkpoint: Checkpoint, options: EngineConfig) -> ModelSpec:
     config = read_config(checkpoint, options)
-    architecture = (config.get("architectures") or ["not named in its config.json"])[0]
+    architecture = architecture_of(config)
     if architecture not in READERS:
         raise StartupError(
             f"The architecture of {checkpoint.name} is {architecture}. "

@@ -241,9 +241,39 @@ class PerModalityMlpSpec(DenseMlpSpec, frozen=True, kw_only=True):
         return 2 * super().weight_count(rank, ranks)
 
 
+class BareAttentionSpec(AttentionSpec, frozen=True, kw_only=True):
+    """Attention without its projections or RoPE, which transformers' own code runs."""
+
+    def weight_count(self, rank: int, ranks: int) -> int:
+        return 0
+
+
+class CountedSpec(HalfSpec, frozen=True, kw_only=True):
+    """All else in such a layer. Only its costs are known."""
+
+    weights: int
+    unquantized_weights: int
+    active_weights: int
+    activations: int
+
+    def weight_count(self, rank: int, ranks: int) -> int:
+        return self.weights
+
+    def gate_weight_count(self, rank: int, ranks: int) -> int:
+        return self.unquantized_weights
+
+    @property
+    def active_weight_count(self) -> int:
+        return self.active_weights
+
+    @property
+    def activations_per_token(self) -> int:
+        return self.activations
+
+
 class LayerSpec(Struct, frozen=True):
-    mixer: AttentionSpec | PerModalityAttentionSpec | DeltaNetSpec
-    mlp: DenseMlpSpec | PerModalityMlpSpec | MoeSpec | NormedMoeSpec
+    mixer: AttentionSpec | PerModalityAttentionSpec | BareAttentionSpec | DeltaNetSpec
+    mlp: DenseMlpSpec | PerModalityMlpSpec | MoeSpec | NormedMoeSpec | CountedSpec
     layer_input: LayerInputSpec | None = None
     scaled: bool = False  # its output, residual and all, is multiplied by a stored scalar
 
@@ -263,6 +293,7 @@ class DecoderSpec(Struct, frozen=True, kw_only=True):
     logit_soft_cap: float = 0.0
     overflows_float16: bool = False
     media_input_id: int = 0  # the token whose per-layer embeddings stand for media
+    two_way_prompts: bool = False  # two-way layers see the whole prompt, not only one image
 
     @property
     def halves(self) -> list[HalfSpec]:

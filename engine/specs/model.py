@@ -9,6 +9,7 @@ from ...kernels.formats import Activation
 from ..config import Amount, Count
 from ..errors import StartupError
 from .decoder import DecoderSpec
+from .hf import HfSpec
 from .quantization import QuantizationSpec
 from .shards import even_share, shard_channels
 
@@ -138,6 +139,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     vision: VisionSpec | None = None
     stored_dtype: str = "bfloat16"
     quantization: QuantizationSpec | None = None
+    hf: HfSpec | None = None  # if it runs on transformers' own code
 
     @property
     def embedding_width(self) -> int:

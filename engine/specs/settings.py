@@ -27,7 +27,11 @@ def read_config(checkpoint: Checkpoint, options: EngineConfig) -> Settings:
     overrides = _normalize_rope(options.hf_overrides)
     context = {key: overrides[key] for key in CONTEXT_KEYS if key in overrides}
     nested = {section: context for section in DECODER_SECTIONS if config.get(section)}
-    return _merge(_merge(config, nested), overrides)
+    return merge_settings(merge_settings(config, nested), overrides)
+
+
+def architecture_of(config: Settings) -> str:
+    return (config.get("architectures") or ["not named in its config.json"])[0]
 
 
 def decoder_section(config: Settings) -> Settings:
@@ -66,9 +70,9 @@ def _normalize_rope(config: Settings) -> Settings:
     return config | {"rope_parameters": rope} if rope else config
 
 
-def _merge(base: Settings, overrides: Settings) -> Settings:
+def merge_settings(base: Settings, overrides: Settings) -> Settings:
     merged = dict(base)
     for key, value in overrides.items():
         nested = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merge(base[key], value) if nested else value
+        merged[key] = merge_settings(base[key], value) if nested else value
     return merged

@@ -159,7 +159,7 @@ REFUSED = {
         "--dllm-unmasking-strategy NAME, --dllm-denoising-steps N, --dllm-confidence-threshold N"
     ),
     "No plug-in code is run. See structured_outputs and logit_bias among the request's fields": (
-        "--logits-processors ..., --tool-parser-plugin FILE, --model-impl auto|vllm, "
+        "--logits-processors ..., --tool-parser-plugin FILE, "
         "--logits-processor-pattern REGEX, --reasoning-parser-plugin FILE, "
         "--io-processor-plugin NAME, --scheduler-cls NAME, --worker-cls auto, "
         "--worker-extension-cls NAME, --model-class-overrides JSON, --additional-config JSON, "

@@ -4,6 +4,7 @@ from .base import Preprocessor
 from .cogvlm2 import CogVLM2
 from .gemma3 import Gemma3
 from .gemma4 import Gemma4
+from .hf import HfPreprocessor
 from .internvl import InternVL
 from .layout import ItemShape, Layout, Size, VideoHeader
 from .part_settings import PartSettings
@@ -24,4 +25,5 @@ FAMILIES: dict[str, type[Preprocessor]] = {
     "qwen3_5": Qwen3VL,
     "qwen3_vl": Qwen3VL,
     "smolvlm": SmolVLM,
+    "transformers": HfPreprocessor,
 }

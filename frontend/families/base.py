@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
+import msgspec
 import numpy as np
+from blake3 import blake3
 from msgspec import Struct
 from msgspec.structs import replace
 from PIL import Image
 
 from ...engine.checkpoint import Checkpoint
+from ...engine.protocol import EncoderItem
 from ...engine.specs import VisionSpec
 from ..errors import InvalidValue
 from .layout import Layout, Size, VideoHeader
@@ -32,6 +35,10 @@ class PromptConventions(Struct, frozen=True):
     control_tokens: ClassVar[str] = ""
     needs_bos: ClassVar[bool] = False  # prompts begin with BOS even if the tokenizer adds none
     max_images: ClassVar[int | None] = None  # in one prompt
+    # For a prompt with images: text that goes around all of it, and whether BOS goes before that.
+    frame: ClassVar[tuple[str, str]] = ("", "")
+    adds_start: ClassVar[bool] = True
+    sample: ClassVar[tuple[str, tuple[int, ...]]] = ("", ())  # a raw prompt, and its right ids
 
     @classmethod
     def chat_template(cls, config: dict[str, Any], model_name: str = "") -> str | None:
@@ -41,6 +48,11 @@ class PromptConventions(Struct, frozen=True):
 
 class ImageProcessing(Struct, frozen=True):
     """How an image is resized and tiled. Every family implements this."""
+
+    imports_torch: ClassVar[bool] = False  # if so, only a media process may call `layout`
+
+    def warm_up(self) -> None:
+        """Loads whatever a media process would otherwise load during its first job."""
 
     def layout(self, width: int, height: int) -> Layout:
         raise NotImplementedError
@@ -52,6 +64,10 @@ class ImageProcessing(Struct, frozen=True):
     def cut(self, image: Image.Image) -> list[np.ndarray]:
         """Resizes and tiles an RGB image into the items of its `layout`, in a media process."""
         raise NotImplementedError
+
+    def encoder_items(self, image: Image.Image, layout: Layout, key: bytes) -> list[EncoderItem]:
+        """`key` stands for these settings in the digests."""
+        return pixel_items(self.cut(image), layout, key)
 
 
 class VideoProcessing(Struct, frozen=True):
@@ -138,6 +154,17 @@ class Preprocessor(PromptConventions, ImageProcessing, VideoProcessing, frozen=T
         if isinstance(header, VideoHeader):
             return self.video_layout(header)
         return self.layout(*header)
+
+
+def pixel_items(cut: Iterable[np.ndarray], layout: Layout, key: bytes) -> list[EncoderItem]:
+    def digest(pixels: np.ndarray) -> bytes:
+        hasher = blake3(msgspec.msgpack.encode([key, pixels.shape]))
+        return hasher.update(pixels.ravel().data).digest()
+
+    return [
+        EncoderItem(digest(pixels), pixels, shape.patches, shape.tokens)
+        for pixels, shape in zip(cut, layout.items, strict=True)
+    ]
 
 
 def split_into_tiles(image: Image.Image, side: int) -> list[Image.Image]:

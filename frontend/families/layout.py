@@ -53,7 +53,12 @@ class Layout(Struct, frozen=True):
     # Plain text that goes before and after the `video_text`, and is tokenized with its neighbours.
     caption: tuple[str, str] = ("", "")
     frames: tuple[int, ...] = ()  # a video's sampled frame numbers, in order, perhaps with repeats
+    # From transformers' processor: ids in place of `text`, where among them the one item's span
+    # starts, and the size of the arrays that take the place of its pixels.
+    token_ids: tuple[int, ...] = ()
+    span_start: int = 0
+    input_bytes: int = 0
 
     @property
     def pixel_bytes(self) -> int:
-        return sum(item.frames * item.height * item.width * 3 for item in self.items)
+        return self.input_bytes or sum(3 * x.frames * x.height * x.width for x in self.items)

@@ -28,6 +28,7 @@ HEADER_TIMEOUT_S = 10.0
 DECODE_TIMEOUT_S = 60.0
 MAX_QUEUE_WAIT_S = 300.0
 MAX_DECODERS = 16
+MAX_TORCH_DECODERS = 4  # each takes 700 MB
 
 
 def mebibytes(size: float) -> str:

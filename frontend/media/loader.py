@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
 from ...engine.config import EngineConfig
@@ -22,7 +21,7 @@ from ...engine.protocol import EncoderItem
 from ...engine.sizing.host import usable_cores
 from ...engine.sizing.memory import KEPT_MEDIA_SHARE
 from ..errors import InvalidImage
-from ..families import FAMILIES
+from ..families import Preprocessor
 from ..telemetry.trace import RequestTrace
 from ..threads import Threads
 from . import limits, sources
@@ -31,7 +30,7 @@ from .budget import FetchBudget, PixelBudget
 from .cache import SharedCache
 from .decoded import DecodedMedia
 from .document_file import DocumentFile
-from .messages import Decode, Decoded, DecodePage, Job, Reply
+from .messages import Decode, Decoded, DecodePage, Job, LayOut, Reply, packed
 from .opening import (
     FileLocator,
     MediaOpener,
@@ -47,16 +46,18 @@ Result = TypeVar("Result")
 
 GIB = 1 << 30
 HEADER_CACHE_BYTES = 1 << 20
+CACHED_LAYOUTS = 256
 FILES_READ_AT_ONCE = 2  # by one prompt, so that its files do not time out behind each other
 
 
 class MediaLoader:
     """Owns the media processes, the HTTP client, and their caches and budgets."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, preprocessor: Preprocessor | None = None) -> None:
         from .fetch import Fetcher  # aiohttp is slow to import, and text models never need it
 
         self._config = config
+        self._warm = preprocessor if preprocessor and preprocessor.imports_torch else None
         self._new_fetcher = partial(Fetcher, HostGuard(config.allowed_media_domains))
         self._allowed_folder = _allowed_folder(config)
         self._wait_s = min(limits.MAX_QUEUE_WAIT_S, config.request_timeout / 2)
@@ -74,11 +75,15 @@ class MediaLoader:
         self._started = AsyncExitStack()
 
     def start(self, locate: FileLocator = no_stored_files) -> None:
-        count = min(usable_cores(), limits.MAX_DECODERS)
+        count = min(
+            usable_cores(), limits.MAX_TORCH_DECODERS if self._warm else limits.MAX_DECODERS
+        )
         # Headers have a process to themselves, so that refusals never queue behind decoding.
         headers, decoders = [0, count + 2], range(1, count + 2)  # the last of each is a spare
         self._header_pool = MediaPool(headers, limits.HEADER_TIMEOUT_S, self._wait_s, spares=1)
-        self._decode_pool = MediaPool(decoders, limits.DECODE_TIMEOUT_S, self._wait_s, spares=1)
+        self._decode_pool = MediaPool(
+            decoders, limits.DECODE_TIMEOUT_S, self._wait_s, spares=1, warm=self._warm
+        )
         self._fetcher = self._new_fetcher()  # needs the event loop
         self._opener = MediaOpener(
             self._config,
@@ -90,6 +95,7 @@ class MediaLoader:
             locate,
             self._read_header,
             SharedCache(HEADER_CACHE_BYTES),
+            SharedCache(CACHED_LAYOUTS),
         )
         for part in (self._header_pool, self._decode_pool, self._fetcher):
             self._started.push_async_callback(part.close)
@@ -164,7 +170,8 @@ class MediaLoader:
 
     async def _read_header(self, job: Job) -> Reply:
         # Counting a video's frames takes a pass over the file, for which no image should wait.
-        return await (self._decode_pool if job.kind == "video" else self._header_pool).run(job)
+        slow = job.kind == "video" or isinstance(job, LayOut)
+        return await (self._decode_pool if slow else self._header_pool).run(job)
 
     async def _decode_one(self, media: OpenMedia, jobs: asyncio.Semaphore) -> Decoded:
         size = media.layout.pixel_bytes
@@ -174,13 +181,12 @@ class MediaLoader:
 
     async def _read_pixels(self, media: OpenMedia) -> Decoded:
         preprocessor, salt = media.request.preprocessor, media.request.salt
-        family = next(name for name, kind in FAMILIES.items() if kind is type(preprocessor))
-        settings = msgspec.msgpack.encode(preprocessor)
+        how = *packed(preprocessor), media.layout
         if isinstance(media.file, DocumentFile):
             assert media.page
-            job = DecodePage(media.file, self._config.pdf_dpi, media.page, family, settings)
+            job = DecodePage(media.file, self._config.pdf_dpi, media.page, *how)
         else:
-            job = Decode(media.file, media.header, family, settings)
+            job = Decode(media.file, media.header, *how)
         reply = await self._decode_pool.run(job)
         assert isinstance(reply, Decoded)
         return replace(reply, items=[replace(x, digest=salt + x.digest) for x in reply.items])

@@ -2,20 +2,17 @@
 
 import re
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Protocol
 
-import msgspec
-import numpy as np
 import zmq
-from blake3 import blake3
 from PIL import Image
 
 from ...engine.ipc.transport import Channel
-from ...engine.protocol import EncoderItem
 from ..errors import InvalidImage
-from ..families import FAMILIES, Layout, Preprocessor, Size, VideoHeader
+from ..families import Size, VideoHeader
+from ..families.base import pixel_items
 from . import animation, frame_list
 from .image import read_pixels, read_size
 from .messages import (
@@ -25,11 +22,15 @@ from .messages import (
     DecodePage,
     Header,
     Job,
+    LaidOut,
+    LayOut,
     Pages,
+    Prepare,
     ReadHeader,
     ReadPages,
     Refused,
     Reply,
+    unpacked,
 )
 from .pages import chosen_pages
 from .pdf import Pdf
@@ -48,12 +49,14 @@ class VideoReader(Protocol):
 async def main(socket: zmq.Socket) -> None:
     warnings.simplefilter("ignore")  # odd metadata in a client's file must not fill the log
     configure_pillow()
-    channel = Channel[Job](socket, Job)
-    channel.send(Ack())
+    channel = Channel[Job | Prepare](socket, Job | Prepare)
     while True:
         job = await channel.receive(None)
+        if isinstance(job, Prepare) and job.family:
+            unpacked(job).warm_up()
         channel.send(Ack())
-        channel.send(_run_job(job))
+        if not isinstance(job, Prepare):
+            channel.send(_run_job(job))
         del job  # frees the file while idle
 
 
@@ -62,6 +65,8 @@ def _run_job(job: Job) -> Reply:
         match job:
             case ReadHeader():
                 return Header(_read_header(job))
+            case LayOut():
+                return LaidOut(unpacked(job).layout(*job.size))
             case Decode():
                 return _decode(job)
             case ReadPages():
@@ -97,17 +102,16 @@ def _video_reader(data: bytes) -> VideoReader:
 
 
 def _decode(job: Decode) -> Decoded:
-    preprocessor = _preprocessor(job)
-    layout = preprocessor.layout_of(job.header)
+    preprocessor = unpacked(job)
+    layout = job.layout or preprocessor.layout_of(job.header)
     data = job.file.tobytes()
     if isinstance(job.header, VideoHeader):
-        items = preprocessor.cut_video(_video_reader(data).read_frames(data, layout.frames), layout)
-    else:
-        image = read_pixels(data)
-        if image.size != job.header:
-            raise ValueError(f"its header says {job.header}, but its pixels are {image.size}")
-        items = preprocessor.cut(image)
-    return Decoded(_encoder_items(items, layout, job.settings))
+        cut = preprocessor.cut_video(_video_reader(data).read_frames(data, layout.frames), layout)
+        return Decoded(pixel_items(cut, layout, job.settings))
+    image = read_pixels(data)
+    if image.size != job.header:
+        raise ValueError(f"its header says {job.header}, but its pixels are {image.size}")
+    return Decoded(preprocessor.encoder_items(image, layout, job.settings))
 
 
 @contextmanager
@@ -128,26 +132,10 @@ def _read_pages(job: ReadPages) -> Pages:
 
 
 def _decode_page(job: DecodePage) -> Decoded:
-    preprocessor, size = _preprocessor(job), job.page.size
+    preprocessor, size = unpacked(job), job.page.size
     with _open_document(job) as document:
         image, text_layer = document.render(job.page), document.text_layer(job.page)
     if image.size != size:
         raise ValueError(f"page {job.page.number} has the size {size}, but {image.size} pixels")
-    items = _encoder_items(preprocessor.cut(image), preprocessor.layout(*size), job.settings)
-    return Decoded(items, text_layer)
-
-
-def _preprocessor(job: Decode | DecodePage) -> Preprocessor:
-    return msgspec.msgpack.decode(job.settings, type=FAMILIES[job.family])
-
-
-def _encoder_items(cut: Iterable[np.ndarray], layout: Layout, settings: bytes) -> list[EncoderItem]:
-    return [
-        EncoderItem(_digest(pixels, settings), pixels, shape.patches, shape.tokens)
-        for pixels, shape in zip(cut, layout.items, strict=True)
-    ]
-
-
-def _digest(pixels: np.ndarray, settings: bytes) -> bytes:
-    hasher = blake3(msgspec.msgpack.encode([settings, pixels.shape]))
-    return hasher.update(pixels.ravel().data).digest()
+    layout = job.layout or preprocessor.layout(*size)
+    return Decoded(preprocessor.encoder_items(image, layout, job.settings), text_layer)

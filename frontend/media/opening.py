@@ -22,7 +22,7 @@ from .budget import DownloadAllowance, FetchBudget
 from .cache import SharedCache
 from .document_file import DocumentFile
 from .limits import Kind
-from .messages import Header, Job, Pages, ReadHeader, ReadPages, Reply
+from .messages import Header, Job, LaidOut, LayOut, Pages, ReadHeader, ReadPages, Reply, packed
 from .pages import ALL_PAGES, Page, PageRanges, chosen_pages, is_document, is_pdf
 from .sources import ImageSource, StoredFile
 
@@ -85,6 +85,7 @@ class MediaOpener:
     locate: FileLocator
     run: Callable[[Job], Coroutine[Any, Any, Reply]]
     headers: SharedCache[Reply]
+    layouts: SharedCache[Reply]
 
     async def open(
         self, requests: list[MediaRequest], context: OpenContext
@@ -128,18 +129,27 @@ class MediaOpener:
     async def _inspect(
         self, request: MediaRequest, file: np.ndarray | DocumentFile, digest: bytes
     ) -> list[OpenMedia]:
-        layout_of = request.preprocessor.layout_of
+        layout_of = partial(self._layout_of, request.preprocessor)
         with errors_naming(request.param):
             if isinstance(file, DocumentFile):
                 pages = await self._read_pages(file, digest, request.pages)
                 return [
-                    OpenMedia(request, file, digest, p.size, layout_of(p.size), p) for p in pages
+                    OpenMedia(request, file, digest, p.size, await layout_of(p.size), p)
+                    for p in pages
                 ]
             read = partial(self.run, ReadHeader(file, request.kind))
             reply = await self.headers.get((digest, request.kind), HEADER_BYTES, read)
             assert isinstance(reply, Header)
             chosen_pages(request.pages, total=1)
-            return [OpenMedia(request, file, digest, reply.header, layout_of(reply.header))]
+            return [OpenMedia(request, file, digest, reply.header, await layout_of(reply.header))]
+
+    async def _layout_of(self, preprocessor: Preprocessor, header: Size | VideoHeader) -> Layout:
+        if isinstance(header, VideoHeader) or not preprocessor.imports_torch:
+            return preprocessor.layout_of(header)
+        lay_out = partial(self.run, LayOut(header, *packed(preprocessor)))
+        reply = await self.layouts.get((preprocessor, header), 1, lay_out)
+        assert isinstance(reply, LaidOut)
+        return reply.layout
 
     async def _read_pages(
         self, file: DocumentFile, digest: bytes, ranges: PageRanges

@@ -11,9 +11,19 @@ from ...engine.ipc.process import Child, ProcessFailed, ProcessHung
 from ...engine.ipc.process_pool import ProcessPool
 from ...engine.ipc.restartable import ATTEMPTS, RestartableChild
 from ..errors import EngineUnavailable, InvalidImage, ServerOverloaded, shutting_down
-from ..families import VideoHeader
+from ..families import Preprocessor, VideoHeader
 from . import animation
-from .messages import DecodePage, Job, ReadHeader, ReadPages, Refused, Reply
+from .messages import (
+    DecodePage,
+    Job,
+    LayOut,
+    Prepare,
+    ReadHeader,
+    ReadPages,
+    Refused,
+    Reply,
+    packed,
+)
 from .sources import FRAME_LIST
 
 logger = logging.getLogger("vergence")
@@ -21,6 +31,7 @@ logger = logging.getLogger("vergence")
 ACK_TIMEOUT_S = 5.0
 # A cancelled job may run this much longer: an ordinary image decodes faster than a process starts.
 CANCEL_GRACE_S = 0.3
+WARM_CANCEL_GRACE_S = 5.0  # for a process that imports torch
 MAX_EXPRESS_PIXELS = 52_000_000  # a phone's photo, which takes about a second
 PIXELS_PER_FILE_BYTE = 4  # reading a byte of a file takes at most about as long as decoding these
 
@@ -29,10 +40,18 @@ class MediaPool:
     """Its processes start in the background. The last `spares` of them take only quick jobs."""
 
     def __init__(
-        self, numbers: Iterable[int], timeout_s: float, queue_timeout_s: float, spares: int = 0
+        self,
+        numbers: Iterable[int],
+        timeout_s: float,
+        queue_timeout_s: float,
+        spares: int = 0,
+        warm: Preprocessor | None = None,
     ) -> None:
+        """Each process warms that preprocessor up as it starts."""
+        setup = Prepare(*packed(warm)) if warm else Prepare()
+        self._grace_s = WARM_CANCEL_GRACE_S if warm else CANCEL_GRACE_S
         self._processes = [
-            RestartableChild[Reply](f"{__package__}.main", f"decoder {number}", Reply)
+            RestartableChild[Reply](f"{__package__}.main", f"decoder {number}", Reply, setup)
             for number in numbers
         ]
         self._pool = ProcessPool(self._processes, spares)
@@ -49,7 +68,7 @@ class MediaPool:
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
-            asyncio.get_running_loop().call_later(CANCEL_GRACE_S, task.cancel)
+            asyncio.get_running_loop().call_later(self._grace_s, task.cancel)
             raise
         if self._closed:
             raise shutting_down()
@@ -92,8 +111,10 @@ class MediaPool:
 
 def _cost(job: Job) -> float:
     """In pixels decoded; infinite if it might keep the express lane busy for long."""
-    pixels = job.file.nbytes * PIXELS_PER_FILE_BYTE
-    if isinstance(job, ReadPages | DecodePage):
+    pixels = 0 if isinstance(job, LayOut) else job.file.nbytes * PIXELS_PER_FILE_BYTE
+    if isinstance(job, LayOut):
+        pixels = math.prod(job.size)
+    elif isinstance(job, ReadPages | DecodePage):
         if job.file.is_pdf:  # a few bytes may take a minute to draw
             return math.inf
         pixels = max(pixels, math.prod(job.page.size) if isinstance(job, DecodePage) else 0)

@@ -54,7 +54,7 @@ class MediaQuota:
             raise UnsupportedParameter(f"{self._model} {self._refusals[kind]}", param)
         if count > (limit := self._limits[kind]):
             fix = (
-                "The model was trained on no more: send fewer"
+                "This model is served with no more: send fewer"
                 if kind in self._model_limits
                 else f"Send fewer, or start the server with --limit-mm-per-prompt {kind}={count}"
             )

@@ -84,7 +84,9 @@ def _image_fixes(
         return sum(map(cost, layouts)) <= room
 
     fixes = []
-    if images and room > 0:
+    if images and room > 0 and images[0].request.preprocessor.imports_torch:
+        fixes.append("set max_pixels in mm_processor_kwargs, if smaller images take fewer tokens")
+    elif images and room > 0:
         most_frames = max(len(image.layout.frames) for image in images)
         frame_choices = [count for count in FRAME_CHOICES if count < most_frames]
         for name, choices in [("max_pixels", PIXEL_CHOICES), ("num_frames", frame_choices)]:

@@ -10,6 +10,7 @@ from ...engine.specs import ModelSpec, read_config
 from ..chat_messages import MediaPart
 from ..errors import InvalidValue
 from ..families import FAMILIES, Preprocessor
+from ..families.hf import HfPreprocessor
 from ..text.tokenizer import Tokenizer
 from ..tool_formats.hermes import HERMES
 from .control_tokens import control_ids
@@ -86,7 +87,12 @@ def preprocessor_of(part: MediaPart, preprocessor: Preprocessor) -> Preprocessor
 def _load_preprocessor(
     config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec, model_config: dict[str, Any]
 ) -> Preprocessor | None:
-    preprocessor = spec.vision and FAMILIES[spec.family].load(checkpoint, spec.vision, model_config)
+    if not spec.vision:
+        preprocessor = None
+    elif spec.hf:
+        preprocessor = HfPreprocessor.from_spec(spec)
+    else:
+        preprocessor = FAMILIES[spec.family].load(checkpoint, spec.vision, model_config)
     try:
         return _configured(preprocessor, config.mm_processor_kwargs)
     except ValueError as error:

@@ -75,7 +75,7 @@ class PromptTokenizer:
         if any(map(any, captions)):
             text = self._with_captions(text, iter(captions))
         # As in transformers, a processor adds the start token and a bare tokenizer does not.
-        tokens = self._tokenizer.encode(text, add_start=add_start or self._preprocessor is not None)
+        tokens = self._encode(text, images, add_start or self._preprocessor is not None)
         if (written := self._count_placeholders(tokens)) != len(images):
             raise ImagePlaceholderMismatch(
                 f"The chat template wrote {counted(written, 'placeholder')} for "
@@ -108,7 +108,7 @@ class PromptTokenizer:
                 prompt = self._placeholders.pattern.sub(
                     lambda typed: escape(typed[0]) if literal and not images else image_text, prompt
                 )
-            tokens = self._tokenizer.encode(prompt, add_start=add_start) if prompt else []
+            tokens = self._encode(prompt, images, add_start) if prompt else []
         if (typed := self._count_placeholders(tokens)) != len(images):
             assert self._preprocessor
             raise ImagePlaceholderMismatch(
@@ -148,6 +148,8 @@ class PromptTokenizer:
         return next((token for token in reversed(tokens) if token in marks), None) == opening
 
     def media_tokens(self, layout: Layout) -> int:
+        if layout.token_ids:
+            return len(layout.token_ids)
         return len(self._encode_layout(layout.text)) + sum(i.tokens - 1 for i in layout.items)
 
     def expand(
@@ -163,6 +165,11 @@ class PromptTokenizer:
                 continue
             layout = next(layouts)
             items = iter(layout.items)
+            if layout.token_ids:
+                start, item = len(expanded) + layout.span_start, next(items)
+                spans.append(MediaSpan(next(digests), start, item.tokens, item.grid))
+                expanded += layout.token_ids
+                continue
             for marker in self._encode_layout(layout.text):
                 if marker in self._item_ids:
                     item = next(items)
@@ -177,11 +184,18 @@ class PromptTokenizer:
         """Checks at start-up that tokenizer, preprocessor and template agree, on two images."""
         if not self._preprocessor:
             return
-        placeholder = self._preprocessor.placeholder
-        filler = self._preprocessor.filler or placeholder
+        if self._preprocessor.imports_torch:
+            self._check_sample(*self._preprocessor.sample)
+        else:
+            self._check_layouts(self._preprocessor, config)
+        if self._template:
+            self._check_template(self._template, self._preprocessor.placeholder)
+
+    def _check_layouts(self, preprocessor: Preprocessor, config: dict[str, Any]) -> None:
+        filler = preprocessor.filler or preprocessor.placeholder
         found, path = self._tokenizer.token_id(filler), self._tokenizer.path
         expected = config.get("image_token_id", found)
-        layouts = [self._preprocessor.layout(*size) for size in [(640, 480), (300, 900)]]
+        layouts = [preprocessor.layout(*size) for size in [(640, 480), (300, 900)]]
         tokens = self._tokenizer.encode("".join(layout.text for layout in layouts))
         items = sum(len(layout.items) for layout in layouts)
         if sum(map(tokens.count, self._item_ids)) != items or expected != found:
@@ -194,19 +208,37 @@ class PromptTokenizer:
                 f"{path} gives an image the token {max(tokens)}, but "
                 f"the model has only {self._vocab_size}. Use the tokenizer that came with it."
             )
-        if self._template:
-            parts = (MediaPart(b"", ""), "or", MediaPart(b"", ""), "Which?")
-            try:
-                text = self._template.render([Message("user", parts, "")], {})
-                written = self._count_placeholders(self._tokenizer.encode(text))
-                fault = written != 2 and f"it writes {placeholder} {counted(written, 'time')}"
-            except RequestError as error:
-                fault = error.message
-            if fault:
-                raise StartupError(
-                    f"The chat template in {self._template.path} fails on a message with 2 "
-                    f"images: {fault}. Mend it, or give another with --chat-template."
-                )
+
+    def _check_template(self, template: ChatTemplate, placeholder: str) -> None:
+        parts = (MediaPart(b"", ""), "or", MediaPart(b"", ""), "Which?")
+        try:
+            text = template.render([Message("user", parts, "")], {})
+            written = self._count_placeholders(self._tokenizer.encode(text))
+            fault = written != 2 and f"it writes {placeholder} {counted(written, 'time')}"
+        except RequestError as error:
+            fault = error.message
+        if fault:
+            raise StartupError(
+                f"The chat template in {template.path} fails on a message with 2 "
+                f"images: {fault}. Mend it, or give another with --chat-template."
+            )
+
+    def _check_sample(self, text: str, expected: tuple[int, ...]) -> None:
+        images = [MediaPart(b"", "")] * sum(map(expected.count, self._placeholder_ids))
+        try:
+            found = self.raw(text, images, literal=False, limit=len(text)).tokens
+        except RequestError:
+            found = None
+        if found != list(expected):
+            raise StartupError(
+                f"{self._tokenizer.path} does not give a prompt the ids that the model's processor "
+                "does. Save the processor again with this version of transformers."
+            )
+
+    def _encode(self, text: str, images: list[MediaPart], add_start: bool) -> list[int]:
+        if images and (family := self._preprocessor):
+            text, add_start = text.join(family.frame), add_start and family.adds_start
+        return self._tokenizer.encode(text, add_start=add_start)
 
     def _with_captions(self, text: str, captions: Iterator[tuple[str, str]]) -> str:
         family = self._preprocessor

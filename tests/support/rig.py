@@ -40,7 +40,12 @@ from vergence.frontend.media import main as decoder
 from .serving import wait_for
 
 # Not the grammar checker, which sets resource limits and a timer signal on its whole process.
-THREADED_MODULES = {"vergence.engine.main", "vergence.workers.main", "vergence.frontend.media.main"}
+THREADED_MODULES = {
+    "vergence.engine.main",
+    "vergence.workers.main",
+    "vergence.frontend.media.main",
+    "vergence.workers.hf.probe.main",
+}
 STOP_TIMEOUT_S = 60
 PDFIUM_LOCK = threading.RLock()  # it is not thread-safe
 

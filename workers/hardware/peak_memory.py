@@ -13,7 +13,7 @@ from ...engine.specs import VisionSpec
 from ...engine.specs.shards import even_share
 from ..models.vision import VisionEncoder
 from ..runner import Runner
-from .transfer import Download, upload
+from .transfer import Download
 
 WORST_CASE_SAMPLING = Sampling(max_tokens=1, temperature=1.0, top_p=0.9, logprobs=20)
 LINE_PIXELS = 24
@@ -43,7 +43,7 @@ def run_largest_encode(
     """The result says whether the features are finite."""
     side = math.isqrt(spec.max_item_patches) // spec.merge_size * spec.merge_size * spec.patch_size
     count = min(limits.step_items, max(limits.step_patches // spec.max_item_patches, 1))
-    features = encoder([upload(_sample_page(side), device, torch.uint8)] * count)
+    features = encoder([encoder.upload(encoder.item_of(_sample_page(side)), device)] * count)
     return Download(device, features.sum(dtype=torch.float32).isfinite())
 
 

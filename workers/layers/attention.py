@@ -1,6 +1,6 @@
 """The attention half of a decoder layer. Tensor parallelism shards it by head."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -73,23 +73,28 @@ class PagedAttention:
 
     def __call__(self, qkv: Tensor, step: StepInputs) -> Tensor:
         """From this rank's heads of q, k, v and any gates, to [tokens, heads * dim]."""
-        ops, spec, cache = self._ops, self._spec, self.owner._cache
+        ops, spec = self._ops, self._spec
         width = sum(self._heads) * spec.head_dim
         heads = (
             qkv[:, :width].view(len(qkv), -1, spec.head_dim).split_with_sizes(self._heads, dim=1)
         )
         q, *k = map(ops.normalize, heads, self._qk_norms) if self._qk_norms else heads[:2]
-        cos, sin = step.cos_sin[spec.rope]
-        batch = (spec.window and step.batch.windowed) or step.batch
         if k:
-            v = ops.normalize(heads[-1], self._value_norm) if self._value_norm else heads[-1]
-            ops.rope_and_cache(q, k[0], v, cos, sin, cache, batch.slots, self._mask)
-        else:
-            ops.apply_rope(q, cos, sin)
-        y = ops.paged_attention(q, cache, batch, self._mask)
+            k.append(ops.normalize(heads[-1], self._value_norm) if self._value_norm else heads[-1])
+        y = self.attend(q, k, step)
         if spec.output_gate:
             ops.gate(y, qkv[:, width:], "sigmoid")
         return y
+
+    def attend(self, q: Tensor, kv: Sequence[Tensor], step: StepInputs) -> Tensor:
+        """`kv` is the keys and the values, or empty if the cache's owner has written them."""
+        ops, cache, (cos, sin) = self._ops, self.owner._cache, step.cos_sin[self._spec.rope]
+        batch = (self._spec.window and step.batch.windowed) or step.batch
+        if kv:
+            ops.rope_and_cache(q, kv[0], kv[1], cos, sin, cache, batch.slots, self._mask)
+        else:
+            ops.apply_rope(q, cos, sin)
+        return ops.paged_attention(q, cache, batch, self._mask)
 
 
 def _channel_order(rope: RopeSpec) -> list[range]:

@@ -24,3 +24,6 @@ class StepInputs:
     batch: PagedBatch
     media: Sequence[MediaRows] = ()  # in order
     layer_inputs: Tensor | None = None  # per-layer embeddings: [tokens, layers * their width]
+    # Only in a step that is not recorded: [tokens] and [3, tokens].
+    ids: Tensor | None = None
+    positions: Tensor | None = None

@@ -116,6 +116,12 @@ class Weights:
         self.report_progress()
         return tensor
 
+    def read_all(self) -> dict[str, Tensor]:
+        """Every tensor, memory-mapped, for a caller that checks them itself."""
+        names = sorted(self._unread)
+        self._unread.clear()
+        return {name: self._readers[name]() for name in names}
+
     def load(self, name: str, *shape: int) -> Tensor:
         """A tensor on the device, in the dtype of activations."""
         return self.read(name, *shape).to(self.ops.device, self.ops.dtype, copy=True)

@@ -39,9 +39,15 @@ def load_network(
     report_progress: Callable[[], None] = lambda: None,
     ranks: Ranks | None = None,
     dummy: bool = False,
+    check: bool = True,
 ) -> Network:
+    """`check` is whether a model on transformers' own code is checked against that."""
     source = (DummyWeights if dummy else Weights)(
         checkpoint, spec, ops, ranks or Ranks(), report_progress
     )
     with source.open() as weights:
+        if spec.hf:
+            from ..hf.loading import load_hf  # transformers' models are slow to import
+
+            return load_hf(weights, check)
         return NETWORKS[spec.family](weights, spec)

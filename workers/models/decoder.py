@@ -108,3 +108,7 @@ class Decoder:
         for layer in self.layers:
             x = layer(x, step)
         return x
+
+    def next_logits(self, x: Tensor, step: StepInputs) -> Tensor:
+        """After each sequence's last token."""
+        return self.logits(self(x, step).index_select(0, step.batch.last_tokens))

@@ -5,14 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...engine.protocol import EncoderItem
 from ...engine.specs import VisionSpec
-from ...kernels.ops import Norm
+from ...kernels.ops import Norm, Ops
+from ..hardware.transfer import upload
 from ..layers import Linear, Part, Stack, load_norm
 from ..loading.weights import Weights
 from ..ranks import ALONE, Ranks
@@ -83,6 +85,33 @@ class QkNorm:
             each.mul_(norm.weight[self._channels])
 
 
+def attend_in_pieces(
+    ops: Ops[Any, Any], qkv: Sequence[Tensor], runs: Runs, keys: int, heads: int, piece_flops: float
+) -> Pieces[Tensor]:
+    """`Ops.attention`, which may overwrite q.
+
+    Pieces are priced by the `keys` of all ranks, and the most `heads` on one.
+    """
+    (q, k, v), bounds = qkv, runs.bounds
+    count, dim = len(q), q.shape[2]
+    query_flops = 4 * keys / runs.total * heads * dim
+    if runs.total > 1 or count * query_flops <= piece_flops:  # several runs are small windows
+        attended = ops.attention(q, k, v, bounds)
+        yield count * query_flops
+        return attended
+    # A piece reads all the keys of its heads, so it takes many queries before many heads.
+    group = heads if piece_flops >= MIN_PIECE_QUERIES * query_flops else 1
+    query_flops *= group / heads
+    for first in range(0, heads, group):
+        some = slice(first, first + group)
+        for rows in row_ranges(count, query_flops, piece_flops):
+            if first < q.shape[1]:  # this rank may have one head fewer
+                attended = ops.attention(q[rows, some], k[:, some], v[:, some], bounds)
+                q[rows, some] = attended.unflatten(1, (-1, dim))  # they are not needed again
+            yield (rows.stop - rows.start) * query_flops
+    return q.flatten(1)
+
+
 class PausableLayer(ABC):
     """A transformer layer that runs in pieces. If the spec has shards, it is split by head."""
 
@@ -107,25 +136,9 @@ class PausableLayer(ABC):
             yield (rows.stop - rows.start) * self._finish_flops
 
     def _attend(self, qkv: Tensor, patches: Patches, piece_flops: float) -> Pieces[Tensor]:
-        (bounds, runs), q, kv = patches.runs, qkv[:, 0], qkv[:, 1:]
-        k, v = (patches.share.gather(kv) if runs == 1 else kv).unbind(1)
-        count, heads, dim = len(q), self._most_heads, self._head_dim
-        query_flops = 4 * patches.share.total / runs * heads * dim
-        if runs > 1 or count * query_flops <= piece_flops:  # several runs are small windows
-            attended = self._ops.attention(q, k, v, bounds)
-            yield count * query_flops
-            return attended
-        # A piece reads all the keys of its heads, so it takes many queries before many heads.
-        group = heads if piece_flops >= MIN_PIECE_QUERIES * query_flops else 1
-        query_flops *= group / heads
-        for first in range(0, heads, group):
-            some = slice(first, first + group)
-            for rows in row_ranges(count, query_flops, piece_flops):
-                if first < q.shape[1]:  # this rank may have one head fewer
-                    attended = self._ops.attention(q[rows, some], k[:, some], v[:, some], bounds)
-                    q[rows, some] = attended.unflatten(1, (-1, dim))  # they are not needed again
-                yield (rows.stop - rows.start) * query_flops
-        return q.flatten(1)
+        runs, share, kv = patches.runs, patches.share, qkv[:, 1:]
+        whole = qkv[:, 0], *(share.gather(kv) if runs.total == 1 else kv).unbind(1)
+        return attend_in_pieces(self._ops, whole, runs, share.total, self._most_heads, piece_flops)
 
     @abstractmethod
     def _project(self, patches: Patches, rows: slice) -> Tensor:
@@ -185,13 +198,19 @@ class VisionLayer(PausableLayer):
 
 
 class VisionEncoder(ABC):
-    def __call__(self, items: list[Tensor], ranks: Ranks = ALONE) -> Tensor:
+    def upload(self, item: EncoderItem, device: torch.device) -> Any:
+        """An item as `encode` takes it."""
+        return upload(item.pixels, device, torch.uint8)
+
+    def item_of(self, pixels: np.ndarray) -> EncoderItem:
+        """For the profiling run, from a square image that is as large as the spec allows."""
+        return EncoderItem(b"", pixels, 0, 0)
+
+    def __call__(self, items: list[Any], ranks: Ranks = ALONE) -> Tensor:
         return finish(self.encode(items, math.inf, ranks))
 
     @abstractmethod
-    def encode(
-        self, items: list[Tensor], piece_flops: float, ranks: Ranks = ALONE
-    ) -> Pieces[Tensor]:
+    def encode(self, items: list[Any], piece_flops: float, ranks: Ranks = ALONE) -> Pieces[Tensor]:
         """From items of uint8 [frames, height, width, 3] to their features, in order.
 
         Those are [tokens, feature sets * decoder width]. Several `ranks`, which must each hold the

@@ -195,7 +195,7 @@ async def test_cogvlm2_has_one_image_straight_after_bos(build, published):
     assert builder.tokenizer.eos_token_ids == set(
         map(builder.tokenizer.token_id, COGVLM2_MARKUP[1::2])
     )
-    with pytest.raises(TooManyImages, match="trained on no more"):
+    with pytest.raises(TooManyImages, match="served with no more"):
         await builder.chat(ask("Hi", A, B))
     shortened = await builder.chat([*messages, *ask("And?", B)], truncation="auto", count_only=True)
     assert shortened.dropped.images == 1

@@ -1,0 +1,114 @@
+"""Puts our kernels behind the forward of a model's linear layers, MLPs, experts and norms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels.formats import Activation, Role
+from ...kernels.ops import ExpertsSpec, LinearSpec, Norm, Ops
+from ..loading.linear_weights import as_served
+from ..loading.weights import Weights
+from .passes import current
+from .recognition import as_mlp, as_norm, experts_activation
+
+# The tensors of the layers that are to be packed, by module and name. They are still on disk.
+Stored = dict[nn.Module, dict[str, Tensor]]
+
+
+def use_kernels(
+    model: nn.Module, stored: Stored, roles: Mapping[nn.Linear, Role], weights: Weights
+) -> None:
+    """Empties `stored` as it goes, so that a layer is never held twice for long."""
+    ops = weights.ops
+
+    def pack(layers: Sequence[nn.Linear], **options: Any) -> Any:
+        tensors, role = [stored.pop(layer) for layer in layers], roles[layers[0]]
+        matrix = as_served(weights, torch.cat([each["weight"] for each in tensors]), role)
+        biases = [each.get("bias", torch.zeros(len(each["weight"]))).float() for each in tensors]
+        bias = torch.cat(biases) if any("bias" in each for each in tensors) else None
+        weights.report_progress()
+        return ops.pack_linear(LinearSpec(matrix, bias, role, **options))
+
+    for module in model.modules():
+        if (mlp := as_mlp(module)) and mlp.down in stored:
+            first = pack(mlp.first, activation=mlp.activation, gated=mlp.gated)
+            flops = sum(map(_row_flops, [*mlp.first, mlp.down]))
+            module.forward = _ByRow(ops, partial(_mlp, ops, first, pack([mlp.down])), flops)
+        elif module in stored and isinstance(module, nn.Linear):
+            linear = partial(ops.linear, layer=pack([module]))
+            module.forward = _ByRow(ops, linear, _row_flops(module))
+        elif module in stored and (activation := experts_activation(module)):
+            module.forward = _Experts(weights, module, stored.pop(module), activation)
+        elif norm := as_norm(module):
+            module.forward = partial(_normalize, ops, _in_dtype(norm, ops.dtype))
+
+
+class _ByRow:
+    def __init__(
+        self, ops: Ops[Any, Any], compute: Callable[[Tensor], Tensor], row_flops: float
+    ) -> None:
+        self._dtype, self._compute, self._row_flops = ops.dtype, compute, row_flops
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = current().map_rows(self._compute, _rows(x, self._dtype), self._row_flops)
+        return _like(y, x)
+
+
+class _Experts:
+    """The model's own router has chosen, and the kernel is given scores that choose the same."""
+
+    def __init__(
+        self, weights: Weights, module: Any, tensors: dict[str, Tensor], activation: Activation
+    ) -> None:
+        assert weights.spec.hf
+        gate_up, down = (
+            [
+                LinearSpec(as_served(weights, matrix.contiguous(), "decoder"), None, "decoder")
+                for matrix in (tensors[name].mT if module.is_transposed else tensors[name])
+            ]
+            for name in ("gate_up_proj", "down_proj")
+        )
+        gate_up = [replace(each, activation=activation, gated=True) for each in gate_up]
+        self._ops, self._count, self._top_k = weights.ops, len(down), weights.spec.hf.top_k
+        self._packed = self._ops.pack_experts(ExpertsSpec(gate_up, down, self._top_k))
+        weights.report_progress()
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, shares = _rows(hidden_states, self._ops.dtype), top_k_weights.float()
+        assert shares.shape[1] == self._top_k
+        scores = shares.new_full((len(x), self._count), -1e30)
+        scores.scatter_(1, top_k_index, shares.log().clamp_(min=-1e20))
+        y = self._ops.experts(x, self._packed, scores)  # whose softmax adds up to 1
+        return _like(y.mul_(shares.sum(1, keepdim=True)), hidden_states)
+
+
+def _mlp(ops: Ops[Any, Any], first: Any, down: Any, x: Tensor) -> Tensor:
+    return ops.linear(ops.linear(x, first), down)
+
+
+def _normalize(ops: Ops[Any, Any], norm: Norm, x: Tensor) -> Tensor:
+    return _like(ops.normalize(_rows(x, ops.dtype), norm), x)
+
+
+def _in_dtype(norm: Norm, dtype: torch.dtype) -> Norm:
+    if norm.bias is None:
+        return norm
+    return replace(norm, weight=norm.weight.to(dtype), bias=norm.bias.to(dtype))
+
+
+def _row_flops(layer: nn.Linear) -> int:
+    return 2 * layer.in_features * layer.out_features
+
+
+def _rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if rows.dtype == dtype and rows.is_contiguous() else rows.to(dtype).contiguous()
+
+
+def _like(rows: Tensor, x: Tensor) -> Tensor:
+    y = rows.view(*x.shape[:-1], rows.shape[1])
+    return y if y.dtype == x.dtype else y.to(x.dtype)
