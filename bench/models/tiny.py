@@ -3,6 +3,8 @@
 Image and patch sizes stay as they are, so that the default processor still suits the model.
 """
 
+# pyright: reportPrivateImportUsage=false
+
 import inspect
 import re
 from pathlib import Path
@@ -90,12 +92,12 @@ def _shrunk(settings: dict[str, Any], processor: Any, in_text: bool = True) -> d
 
 def _processor(model_type: str, recipe: Recipe) -> Any:
     like = recipe.processor_of or model_type
-    processor_class = getattr(transformers, processing_auto.PROCESSOR_MAPPING_NAMES[like])
+    processor_class = getattr(transformers, str(processing_auto.PROCESSOR_MAPPING_NAMES[like]))
     parts = {"tokenizer": _tokenizer(processor_class, recipe)}
     for name in processor_class.get_attributes():
         if name == "image_processor":
             backends = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES[recipe.images_of or like]
-            parts[name] = getattr(transformers, min(backends.values()))(**recipe.images)
+            parts[name] = getattr(transformers, min(map(str, backends.values())))(**recipe.images)
         elif name == "video_processor":
             known = video_processing_auto.VIDEO_PROCESSOR_MAPPING_NAMES.get(like)
             known = known.get("torchvision") if isinstance(known, dict) else known
@@ -140,6 +142,9 @@ def _randomize(model: torch.nn.Module) -> None:
         values = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim < 2:
             parameter.data = 0.2 * values + (not name.endswith("bias"))
+            owner = model.get_submodule(name.rsplit(".", 2)[0]) if ".q_norm." in name else None
+            if getattr(owner, "scaling", None) == 1:  # a trained gain then keeps scores small
+                parameter.data *= len(parameter) ** -0.5
         else:
             inputs = parameter.shape[2] if parameter.ndim == 3 else parameter[0].numel()
             parameter.data = values / inputs**0.5

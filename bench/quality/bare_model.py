@@ -11,6 +11,7 @@ from ...engine.specs import read_spec
 from ...kernels.ops import Ops, PagedBatch
 from ...workers.layers import StepInputs
 from ...workers.models import load_network
+from ...workers.models.decoder import Decoder
 
 MAX_ANSWER_TOKENS = 160
 CACHE_BLOCKS = 128
@@ -19,7 +20,7 @@ CACHE_BLOCKS = 128
 class BareModel:
     def __init__(self, checkpoint: Checkpoint, ops: Ops[Any, Any]) -> None:
         network = load_network(checkpoint, read_spec(checkpoint), ops)
-        assert network.vision is not None
+        assert network.vision is not None and isinstance(network.decoder, Decoder)
         self._vision, self._decoder = network.vision, network.decoder
         self._decoder.allocate_cache(CACHE_BLOCKS, rows=1)
 

@@ -13,8 +13,9 @@ import uvloop
 from rich.console import Console
 
 from ...engine.checkpoint import Checkpoint
+from ...engine.config import EngineConfig
 from ...engine.errors import VergenceError
-from ...engine.specs import read_spec
+from ...engine.specs import is_native, read_spec
 from ..client import STREAMED, Client, Json, Reply
 from ..extra import require_photos
 from ..server import NO_SPECULATION, LocalServer
@@ -42,7 +43,8 @@ def compare(
     if chosen - TEXT_ROWS:
         require_photos()
     checkpoint = Checkpoint.open(model)
-    if read_spec(checkpoint).vision is None and (with_baseline or chosen - TEXT_ROWS):
+    text_only = is_native(checkpoint, EngineConfig()) and read_spec(checkpoint).vision is None
+    if text_only and (with_baseline or chosen - TEXT_ROWS):
         raise VergenceError(f"{model} takes no images. Add --only solo many copy --no-baseline.")
     checkpoint.fetch_weights()  # so that the start-up time leaves out the download
     readings: Readings = defaultdict(list)

@@ -14,6 +14,7 @@ class ProcessorSpec(Struct, frozen=True, kw_only=True):
     settings: bytes  # its keyword arguments, as JSON
     placeholder: str
     nested: bool  # whether it takes a list of images for each prompt
+    sample_size: tuple[int, int]  # of an image that takes few tokens, for trial runs
     margins: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())  # the ids around the image's own
     filled_ids: frozenset[int] = frozenset()  # the tokens whose embeddings an image changes
 

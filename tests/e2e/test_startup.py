@@ -57,7 +57,7 @@ def copy_with_json_edit(folder, tmp_path, file, change):
         (["--session-len", "4096", "--kv-cache-gb", "0.0005"], "Use --max-model-len 2096 or less"),
         (["--kv-cache-gb", "9000"], "more than the model leaves free"),
         (["--hf-overrides", '{"vocab_size": 2000000000}'], "does not fit in"),
-        (["--hf-overrides", '{"architectures": ["Mamba"]}'], "Supported: "),
+        (["--hf-overrides", '{"architectures": ["Mamba"]}'], "neither a native family nor"),
     ],
 )
 def test_bad_options(refusal, tiny_llm, flags, phrase):

@@ -6,28 +6,14 @@ import logging
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, file_download, hf_api, try_to_load_from_cache
+from huggingface_hub import constants, file_download, try_to_load_from_cache
 
-from support.hub import NAME, running_hub
+from support.hub import NAME
 from vergence.engine.checkpoint import Checkpoint
 from vergence.frontend import AsyncEngine, StartupError
 from vergence.frontend.cli import main
 
 SAFE, BIN = "model.safetensors", "pytorch_model.bin"
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """The client reads its variables on import, so what it made of them is replaced."""
-    with running_hub() as hub:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield hub
 
 
 @pytest.fixture

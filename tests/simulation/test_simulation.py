@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from support import fake_worker
+from support.tiny_qwen import save_tiny_qwen
 from support.world import CONTEXT, simulate
 from vergence.engine.checkpoint import Checkpoint
 from vergence.engine.protocol import Chunk, Encode, EncoderItem, Limits, NewRow, Plan, Shared
@@ -33,6 +34,7 @@ class HashModel:
     patch_budgets = (2, 8, 40)
     recurrent = (False, False, False, True)
     windows, two_way_tokens = (0, 0, 0, 1, 17, 40), (0, 40)
+    two_way_prompts, grid = (False, False, False, True), (0, 0)
     fault_tokens = (fake_worker.CRASHES, fake_worker.CORRUPTS)
     samplings = ({"seed": 0}, {"seed": 1}, {"seed": fake_worker.REPEATS}, {"grammar": Shared("")})
     worker = fake_worker.FakeWorker
@@ -46,7 +48,7 @@ class TinyModel:
     """The real runner, row table and sampler. The C kernels give the same bits in any batch."""
 
     patch_budgets = (16, 64, 640)
-    fault_tokens, windows = (), (0,)
+    fault_tokens, windows, two_way_prompts, grid = (), (0,), (False,), (4, 4)
     samplings = (
         {},
         {"seed": 1, "temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2},
@@ -71,7 +73,8 @@ class TinyModel:
         self.reference = Runner(other, self.spec, self.ops, Ranks(), limits, None, [])
 
     def item(self, number, rng):
-        pixels = np.frombuffer(rng.randbytes(32 * 32 * 3), np.uint8).reshape(1, 32, 32, 3)
+        side = 8 * self.spec.vision.patch_size
+        pixels = np.frombuffer(rng.randbytes(side**2 * 3), np.uint8).reshape(1, side, side, 3)
         return EncoderItem(b"item %d" % number, pixels, patches=64, tokens=16)
 
     def worker(self, limits):
@@ -81,7 +84,7 @@ class TinyModel:
         runner.step = lambda plan: runner.launch(plan).result()
         return runner
 
-    def undisturbed(self, prompt, spans, items, sampling):
+    def undisturbed(self, limits, prompt, spans, items, sampling):
         """Alone, in one chunk and then a token at a time, with no drafts or recordings."""
         row = NewRow(0, list(prompt), len(prompt), spans, sampling)
         prefill = Chunk(0, 0, len(prompt), range(blocks_for(CONTEXT)))
@@ -109,3 +112,9 @@ def test_over_a_fake_worker(seeds):
 def test_over_the_real_runner(tiny_vlm):
     seen = simulate(TinyModel(tiny_vlm), range(12))
     assert all(seen[name] for name in EVENTS), seen
+
+
+@pytest.mark.slow
+def test_over_the_real_runner_with_recurrent_state_and_experts(tmp_path):
+    seen = simulate(TinyModel(save_tiny_qwen(tmp_path, "qwen3_5_moe")), range(8))
+    assert all(seen[name] for name in [*EVENTS, "restored snapshots"]), seen

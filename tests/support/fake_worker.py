@@ -33,14 +33,19 @@ def next_token(state, sampling, output_index):
     return value % VOCABULARY
 
 
-def undisturbed(prompt, spans, items, sampling):
+def first_state(limits, prompt, spans):
+    """In a two-way prompt, every key depends on the whole of it."""
+    return hash((*prompt, *spans)) if limits.two_way_prompts else 0
+
+
+def undisturbed(limits, prompt, spans, items, sampling):
     """The right answer, worked out with no blocks, chunks or caches."""
     inputs = list(prompt)
     by_digest = {each.digest: each for each in items}
     for span in spans:
         rows = [embedding(by_digest[span.digest], row) for row in range(span.length)]
         inputs[span.start : span.stop] = rows
-    state, output = 0, []
+    state, output = first_state(limits, prompt, spans), []
     for value in inputs:
         state = hash((state, hash((state, value))))
     while True:
@@ -144,7 +149,8 @@ class FakeWorker:
         assert chunk.start < chunk.stop <= len(row.tokens)
         if self.limits.two_way_tokens:
             assert not any(span.start < chunk.stop < span.stop for span in request.spans)
-        state = 0
+        assert chunk.stop >= request.prompt_length or not self.limits.two_way_prompts
+        state = first_state(self.limits, row.tokens[: request.prompt_length], request.spans)
         for position in range(chunk.stop):
             if position == chunk.start and self.limits.recurrent:  # the blocks are not enough
                 assert row.recurrent[0] == position

@@ -36,6 +36,12 @@ CONFIGS = {
         "vision_config": VISION | {"image_size": 48, "vision_use_head": False},
         "mm_tokens_per_image": 36,
     },
+    "gemma4_dense": {
+        "text_config": GEMMA4_TEXT
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"use_bidirectional_attention": "vision"},
+        "vision_config": GEMMA4_VISION | {"standardize": True},
+    },
     "gemma4_moe": {
         "text_config": GEMMA4_TEXT
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}

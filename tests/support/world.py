@@ -96,6 +96,11 @@ class World:
             limits = replace(limits, step_tokens=max(limits.step_tokens, limits.least_step_tokens))
             least = limits.blocks_per_window + limits.window_blocks_per_step
             self.limits = replace(limits, window_blocks=least + rng.choice([0, 3, 10, 60]))
+        elif not self.limits.recurrent and rng.choice(model.two_way_prompts):
+            limits = replace(self.limits, two_way_prompts=True, two_way_tokens=CONTEXT)
+            self.limits = replace(
+                limits, step_tokens=limits.least_step_tokens, encoder_cache_tokens=CONTEXT
+            )
         self.config = EngineConfig(
             enable_prefix_caching=rng.random() < 0.8, async_scheduling=rng.random() < 0.7
         )
@@ -133,7 +138,7 @@ class World:
             if len(prompt) + len(tokens) >= CONTEXT:
                 break
             if not isinstance(part, list):
-                spans.append(MediaSpan(part.digest, len(prompt), part.tokens))
+                spans.append(MediaSpan(part.digest, len(prompt), part.tokens, self.model.grid))
                 items[part.digest] = part
             prompt += tokens
         sampling = Sampling(
@@ -142,7 +147,7 @@ class World:
             **rng.choice(self.model.samplings),
         )
         items = list(items.values())
-        answer = self.model.undisturbed(prompt, spans, items, sampling)
+        answer = self.model.undisturbed(self.limits, prompt, spans, items, sampling)
         self.conversations.append([*parts, answer])
         pixels = Pixels(self, items) if items else None
         salt, prediction = rng.choice([b"", b"", b"salt"]), rng.choice([[], answer, answer[::-1]])

@@ -88,7 +88,7 @@ def _converted_tensors(weights: Weights) -> dict[str, Tensor]:
         dtype = torch.float32 if weights.ops.numerics.is_exact else dtype
     previous = transformers_logging.set_tqdm_hook(partial(_reporting, weights.report_progress))
     try:
-        model, report = model_class.from_pretrained(
+        loaded: Any = model_class.from_pretrained(
             None,
             config=config,
             state_dict=tensors,
@@ -98,6 +98,7 @@ def _converted_tensors(weights: Weights) -> dict[str, Tensor]:
         )
     finally:
         transformers_logging.set_tqdm_hook(previous)
+    model, report = loaded
     faults = {
         "lacks tensors that its config.json implies": report["missing_keys"],
         "has tensors that its config.json does not account for": report["unexpected_keys"],

@@ -33,12 +33,13 @@ def use_kernels(
         weights.report_progress()
         return ops.pack_linear(LinearSpec(matrix, bias, role, **options))
 
+    module: Any
     for module in model.modules():
         if (mlp := as_mlp(module)) and mlp.down in stored:
             first = pack(mlp.first, activation=mlp.activation, gated=mlp.gated)
             flops = sum(map(_row_flops, [*mlp.first, mlp.down]))
             module.forward = _ByRow(ops, partial(_mlp, ops, first, pack([mlp.down])), flops)
-        elif module in stored and isinstance(module, nn.Linear):
+        elif module in stored and module in roles:
             linear = partial(ops.linear, layer=pack([module]))
             module.forward = _ByRow(ops, linear, _row_flops(module))
         elif module in stored and (activation := experts_activation(module)):

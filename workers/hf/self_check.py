@@ -26,7 +26,6 @@ from .decoder import padded
 from .encoder import as_tensors
 from .modules import Stored
 
-SAMPLE_SIZE = 336, 224  # small, since the reference is slow, and not square, so that rows show
 SAMPLE_TOKENS = 24  # of a text model's prompt
 COMPARED_TOKENS = 6
 # Mean KL divergences. On real weights, int8 is at about 0.001.
@@ -40,7 +39,7 @@ class SelfCheck:
         self._weights, spec, ops = weights, weights.spec, weights.ops
         self._items, self._spans = [], []
         if spec.vision and spec.hf and (processor := spec.hf.processor):
-            size = process_blank(processor, SAMPLE_SIZE, spec.vision.max_item_tokens).size
+            size = process_blank(processor, processor.sample_size, spec.vision.max_item_tokens).size
             image = process(processor, sample_image(size))
             inputs, length = image.inputs, len(image.span)
             self._items = [EncoderItem(b"sample", np.empty(0), 1, length, inputs)]

@@ -22,7 +22,7 @@ from vergence.workers.models import NETWORKS
 from vergence.workers.ranks import Ranks
 
 FOLDER = Path(os.environ.get("VERGENCE_CHECKPOINTS", "unset"))
-UNSUPPORTED = ("GLM-OCR", "MiniCPM")  # prefixes
+NOT_NATIVE = ("GLM-OCR", "MiniCPM")  # prefixes
 # InternVL2.5-8B's index comes without its config, which differs from the 2B's in these.
 INTERNVL_8B = {
     "hidden_size": 4096,
@@ -35,9 +35,9 @@ UNQUANTIZED = {"quantization_config": None, "llm_config": {"quantization_config"
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="VERGENCE_CHECKPOINTS names no folder")
 
 
-def models_with(file, supported=True):
+def models_with(file, native=True):
     names = sorted(path.parent.name for path in FOLDER.glob(f"*/{file}"))
-    return [name for name in names if name.startswith(UNSUPPORTED) != supported]
+    return [name for name in names if name.startswith(NOT_NATIVE) != native]
 
 
 def shapes_read(model, overrides, stored=()):
@@ -98,8 +98,8 @@ def test_plan_gets_the_size_right(model, capsys):
         assert plan["kv_bytes_per_token"] == 2 * 2 * sum(keys)
 
 
-@pytest.mark.parametrize("model", models_with("config.json", supported=False))
-def test_an_unsupported_architecture_is_refused(model):
+@pytest.mark.parametrize("model", models_with("config.json", native=False))
+def test_other_architectures_have_no_native_reader(model):
     with pytest.raises(StartupError, match=r"The architecture of .* Supported: "):
         read_spec(Checkpoint.open(str(FOLDER / model)))
 

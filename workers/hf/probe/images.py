@@ -28,10 +28,9 @@ from ..encoder import features_in
 from ..passes import DEEPSTACK_FEATURES, DEEPSTACK_MASK
 from ..skeleton import decoder_of, linear_roles
 from . import Unservable
-from .prompts import SAMPLE_SIZE, ProcessorProbe
+from .prompts import ProcessorProbe
 from .tracing import Trace, is_close
 
-SECOND_SIZE = 168, 308
 MEDIUM_SIZE, LARGE_SIZES = (1024, 1024), [(4096, 4096), (4096, 3072)]
 HEADROOM = 1.5  # over the tokens of those, since another shape may take more tiles
 MAX_SMALL_TOKENS = 1024  # if a small image takes more, scaling images down saves no memory
@@ -42,15 +41,13 @@ OWN_INPUTS = ("inputs_embeds", "position_ids", "attention_mask", DEEPSTACK_MASK,
 class ImageProbe:
     def __init__(self, model: PreTrainedModel, processor: ProcessorProbe, spec: HfSpec) -> None:
         self._model, self._processor = model, processor
-        inputs = model_inputs(
-            processor.spec,
-            f"{BEFORE}{processor.spec.placeholder}{AFTER}",
-            [sample_image(SAMPLE_SIZE)],
-        )
+        width, height = size = processor.spec.sample_size
+        text = f"{BEFORE}{processor.spec.placeholder}{AFTER}"
+        inputs = model_inputs(processor.spec, text, [sample_image(size)])
         self.trace = Trace.of(model, inputs, whole=True)
         ids = inputs["input_ids"]
         self._call = replace(processor.spec, filled_ids=self._filled_ids(ids))
-        self.sample = process(self._call, sample_image(SAMPLE_SIZE))
+        self.sample = process(self._call, sample_image(size))
         if not {*self.sample.span} <= {*self.sample.tokens}:
             raise Unservable("an image changes the embeddings of the text around it")
 
@@ -58,12 +55,11 @@ class ImageProbe:
         axes = 1 if positions is None or positions.ndim == 2 else 3
         first = 0 if positions is None else int(positions.flatten()[0])
         self.spec = replace(spec, position_axes=axes, first_position=first, processor=self._call)
-        second = process(self._call, sample_image(SECOND_SIZE))
-        second_trace = Trace.of(model, second.inputs)
-        for image, trace in [(self.sample, self.trace), (second, second_trace)]:
+        second = process(self._call, sample_image((height, width + 56)))
+        alone = [(self.sample, self.trace), (second, Trace.of(model, second.inputs))]
+        for image, trace in alone:
             if not self._has_our_positions(trace, [_span(image, image.span.start)]):
                 raise Unservable("it gives an image's tokens positions of an unknown kind")
-        alone = [(self.sample, self.trace), (second, second_trace)]
         if not all(self._is_sum_of(text, alone[:1]) for text in processor.sample_texts(1)):
             raise Unservable("its processor treats an image differently in another prompt")
         self.takes_several = all(self._is_sum_of(text, alone) for text in processor.sample_texts(2))

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -14,7 +15,8 @@ from ....engine.hf_processor import AFTER, BEFORE, load_processor, model_inputs,
 from ....engine.specs.hf import ProcessorSpec, PromptSpec
 from . import Unservable
 
-SAMPLE_SIZE = 336, 224
+# Which is cheapest depends on how a processor tiles. None is square, so that rows show.
+SAMPLE_SIZES = [(336, 224), (448, 112), (256, 224)]
 
 # For a checkpoint with no chat template, whose processor frames the prompt or writes a whole one.
 ONE_TURN_TEMPLATE = """\
@@ -106,17 +108,24 @@ class ProcessorProbe:
             )
 
     def _find_call(self, folder: str, settings: bytes) -> tuple[ProcessorSpec, str, list[int]]:
-        reason = "its processor has no placeholder for an image"
+        reasons = []
         for placeholder in self._placeholders():
             for nested in (True, False):
-                spec = ProcessorSpec(
-                    folder=folder, settings=settings, placeholder=placeholder, nested=nested
+                call = partial(
+                    ProcessorSpec,
+                    folder=folder,
+                    settings=settings,
+                    placeholder=placeholder,
+                    nested=nested,
                 )
+                text = f"{BEFORE}{placeholder}{AFTER}"
                 try:
-                    return spec, *self._written(spec, f"{BEFORE}{placeholder}{AFTER}")
+                    specs = (call(sample_size=size) for size in SAMPLE_SIZES)
+                    calls = [(spec, *self._written(spec, text)) for spec in specs]
+                    return min(calls, key=lambda each: len(each[2]))
                 except Exception as error:  # a processor may raise anything
-                    reason = f"its processor fails on an image: {error!r:.300}"
-        raise Unservable(reason)
+                    reasons.append(f"its processor fails on an image: {error!r:.300}")
+        raise Unservable(next(iter(reasons), "its processor has no placeholder for an image"))
 
     def _placeholders(self) -> Iterator[str]:
         token = getattr(self._processor, "image_token", None)
@@ -128,9 +137,9 @@ class ProcessorProbe:
         """The text that the processor hands its tokenizer, and the ids that it returns."""
         kind = type(self._tokenizer)
         with mock.patch.object(kind, "__call__", autospec=True, side_effect=kind.__call__) as spy:
-            ids = model_inputs(spec, text, [sample_image(SAMPLE_SIZE)])["input_ids"][0].tolist()
+            inputs = model_inputs(spec, text, [sample_image(spec.sample_size)])
         written = spy.call_args.kwargs.get("text") or spy.call_args.args[1]
-        return written if isinstance(written, str) else written[0], ids
+        return written if isinstance(written, str) else written[0], inputs["input_ids"][0].tolist()
 
     def _template_image(self) -> tuple[list[int], Counter[int]]:
         """A message with an image, as the chat template writes it, and the image's added tokens."""

@@ -74,7 +74,8 @@ class Trace(Pass):
             raise ReachedDecoder
 
     def mask(self, **arguments: Any) -> Tensor | None:
-        mask = sdpa_mask(**arguments | {"allow_is_causal_skip": False})
+        arguments["allow_is_causal_skip"] = False
+        mask = sdpa_mask(**arguments)
         if mask is not None:
             self._windows[mask] = arguments.get("local_size") or 0
         return mask
@@ -119,8 +120,9 @@ def use_stand_ins(model: PreTrainedModel) -> None:
         return values.as_strided(meta.shape, [1] * meta.ndim)
 
     set_parameters(model, value_of)
+    module: Any
     for module in model.modules():
-        if isinstance(module, nn.Linear) and module in linears:
+        if module in linears:
             module.forward = partial(_linear, module.out_features)
         elif is_routed(module):
             module.forward = _experts
