@@ -1,5 +1,7 @@
 """Validates tensors, and describes them to C as pointers and as the fields of api.h's structs."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -14,20 +16,21 @@ NORM_KINDS = {"rms": api.RMS_NORM, "layer": api.LAYER_NORM}
 def address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | None) -> CData:
     """A pointer to the tensor, which must have this dtype and shape. None matches any size."""
     sizes = tensor.shape
-    if (
-        tensor.dtype != dtype
-        or not tensor.is_cpu
-        or len(sizes) != len(shape)
-        or any(wanted not in (None, size) for wanted, size in zip(shape, sizes, strict=True))
-    ):
+    if tensor.dtype is not dtype or not tensor.is_cpu or not _matches(sizes, shape):
         expected = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(
             f"{name} must be {dtype} [{expected}] on the CPU, "
             f"not {tensor.dtype} {list(sizes)} on {tensor.device}."
         )
-    if sizes[-1] > 1 and tensor.stride(-1) != 1 and tensor.numel():
+    if tensor.stride()[-1] != 1 and sizes[-1] > 1 and tensor.numel():
         raise ValueError(f"The last dimension of {name} must be contiguous.")
     return pointer(tensor.data_ptr())
+
+
+@lru_cache(maxsize=1024)  # an eager step asks about the same few shapes hundreds of times
+def _matches(sizes: tuple[int, ...], shape: tuple[int | None, ...]) -> bool:
+    pairs = zip(shape, sizes, strict=False)
+    return len(sizes) == len(shape) and all(wanted in (None, size) for wanted, size in pairs)
 
 
 def floats(name: str, tensor: Tensor, *shape: int | None) -> CData:
@@ -117,6 +120,8 @@ def delta_net(
 
 def require_writable(name: str, tensor: Tensor) -> None:
     """Refuses a tensor, such as an expanded one, whose elements share memory."""
+    if tensor.is_contiguous():
+        return
     extent = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride < extent and tensor.numel():

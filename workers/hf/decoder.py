@@ -54,8 +54,11 @@ class HfDecoder:
         assert step.ids is not None and step.positions is not None
         positions = position_ids(step.positions, self._hf)
         one_step = _DecoderPass(x, step, iter(self._layers))
-        logits = one_step.run(self._model, input_ids=step.ids.long()[None], position_ids=positions)
-        return padded(logits, self._vocab_size)
+        with torch.inference_mode():  # its many small ops and views then cost less
+            logits = one_step.run(
+                self._model, input_ids=step.ids.long()[None], position_ids=positions
+            )
+        return padded(logits.clone(), self._vocab_size)  # the sampler writes to it
 
 
 def padded(logits: Tensor, vocab_size: int) -> Tensor:

@@ -17,10 +17,11 @@ from .recognition import as_mlp, as_norm, experts_activation
 
 # The tensors of the layers that are to be packed, by module and name. They are still on disk.
 Stored = dict[nn.Module, dict[str, Tensor]]
+QKV = "q_proj", "k_proj", "v_proj"
 
 
 def use_kernels(
-    model: nn.Module, stored: Stored, roles: Mapping[nn.Linear, Role], weights: Weights
+    model: nn.Module, stored: Stored, roles: Mapping[Any, Role], weights: Weights
 ) -> None:
     """Empties `stored` as it goes, so that a layer is never held twice for long."""
     ops = weights.ops
@@ -39,6 +40,13 @@ def use_kernels(
             first = pack(mlp.first, activation=mlp.activation, gated=mlp.gated)
             flops = sum(map(_row_flops, [*mlp.first, mlp.down]))
             module.forward = _ByRow(ops, partial(_mlp, ops, first, pack([mlp.down])), flops)
+        elif roles.get(getattr(module, QKV[0], None)) == "decoder" and (
+            qkv := _qkv(module, stored)
+        ):
+            fused = _ByRow(ops, partial(ops.linear, layer=pack(qkv)), sum(map(_row_flops, qkv)))
+            shared = _SharedInput(fused, [layer.out_features for layer in qkv])
+            for index, layer in enumerate(qkv):
+                layer.forward = partial(shared.output, index)
         elif module in stored and module in roles:
             linear = partial(ops.linear, layer=pack([module]))
             module.forward = _ByRow(ops, linear, _row_flops(module))
@@ -57,6 +65,26 @@ class _ByRow:
     def __call__(self, x: Tensor) -> Tensor:
         y = current().map_rows(self._compute, _rows(x, self._dtype), self._row_flops)
         return _like(y, x)
+
+
+class _SharedInput:
+    """Layers that usually read the same tensor. The first to be called computes them all."""
+
+    def __init__(self, fused: _ByRow, widths: list[int]) -> None:
+        self._fused, self._widths = fused, widths
+        self._waiting: dict[int, tuple[Tensor, Tensor]] = {}  # by layer, an input and its output
+
+    def output(self, index: int, x: Tensor) -> Tensor:
+        if index not in self._waiting or self._waiting[index][0] is not x:
+            outputs = self._fused(x).split_with_sizes(self._widths, -1)
+            self._waiting = {each: (x, y) for each, y in enumerate(outputs)}
+        return self._waiting.pop(index)[1]
+
+
+def _qkv(attention: nn.Module, stored: Stored) -> list[Any]:
+    layers: list[Any] = [getattr(attention, name, None) for name in QKV]
+    fusable = all(each in stored and each.in_features == layers[0].in_features for each in layers)
+    return layers if fusable else []
 
 
 class _Experts:
