@@ -72,7 +72,8 @@ async def judge(model_type: str, folder: Path, **options: Any) -> Verdict:
             questions += questions[:1]  # now from the caches
             answers.append(await _answer(engine, questions[-1]))
     except StartupError as error:
-        return Verdict(model_type, "refused", str(error).partition(", because ")[2] or str(error))
+        reason = str(error).rpartition(", because ")[2].replace(str(folder), "the tiny checkpoint")
+        return Verdict(model_type, "refused", reason)
     except RequestError as error:
         return Verdict(model_type, "wrong", f"a request failed: {error}")
     with warnings.catch_warnings(action="ignore"):
@@ -154,7 +155,11 @@ def as_markdown(verdicts: Sequence[Verdict]) -> str:
         chosen = (x for x in verdicts if (x.result, x.one_image) == (result, one_image))
         return ", ".join(f"`{each.model_type}`" for each in chosen) or "None"
 
-    refusals = (f"| `{x.model_type}` | {x.detail} |" for x in verdicts if x.result == "refused")
+    refusals = (
+        "| `{}` | {} |".format(x.model_type, x.detail.replace("|", r"\|").replace("<", "&lt;"))
+        for x in verdicts
+        if x.result == "refused"
+    )
     counts = Counter(verdict.result for verdict in verdicts)
     return PAGE.format(
         version=transformers.__version__,

@@ -9,7 +9,7 @@ import pytest
 from support.photos import ask
 from support.reference import TINY_TOLERANCE, Reference, answer_of, assert_greedy_equal
 from support.tiny import save_tiny_text_model
-from vergence.bench.models import sweep
+from vergence.bench.models import sweep, tiny
 from vergence.frontend import AsyncEngine, SamplingParams
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -48,3 +48,9 @@ async def test_a_text_model(kind, settings, tmp_path):
     for question, answer in zip(questions, answers, strict=True):
         expected = reference.logprobs(reference.inputs(question), answer.token_ids)
         assert_greedy_equal(answer, expected, TINY_TOLERANCE)
+
+
+async def test_a_window_that_is_longer_than_the_probe_s_prompt(tmp_path, monkeypatch):
+    """Gemma 3 composes its own masks. The probe's has 301 tokens, and a question 900."""
+    monkeypatch.setitem(tiny.SIZES, "sliding_window", 400)
+    assert (await sweep.judge("gemma3", tmp_path)).result == "equal"

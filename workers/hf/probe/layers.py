@@ -61,7 +61,13 @@ def describe_decoder(
         raise Unservable("its layers differ in which tokens see later ones")
     two_way_prompts = any(kind and kind != image for kind in kinds)
     windows = [call.window or 0 for call in trace.attentions]
-    limits = [*_position_limits(model.config.get_text_config())]
+    config = model.config.get_text_config()
+    # The sample may be shorter than a window, which would then go unseen.
+    if (getattr(config, "layer_types", None) or []).count("sliding_attention") > sum(
+        map(bool, windows)
+    ):
+        raise Unservable("it has sliding windows of an unknown size")
+    limits = [*_position_limits(config)]
     # Up to a window's length it changes nothing. The plan needs a layer that keeps all its blocks,
     # and the kernels' windows differ from transformers' among two-way tokens.
     if all(windows) or (two_way_prompts and any(windows)):

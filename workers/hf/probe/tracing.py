@@ -90,6 +90,8 @@ class Trace(Pass):
             y = y + (k + v).repeat_interleave(heads // kv_heads, 1)
         if self.decoder_inputs is not None:
             window = self._windows.get(mask) if isinstance(mask, Tensor) else None
+            if window == 0:  # a model that composes its own mask states the window only here
+                window = options.get("sliding_window") or 0
             sizes = heads, kv_heads, dim, value_dim
             self.attentions.append(
                 AttentionCall(type(module).__name__, *sizes, mask, window, options)
