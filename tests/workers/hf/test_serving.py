@@ -36,7 +36,7 @@ async def test_caches_pages_and_bad_prompts_in_the_default_precision(tiny_type):
         assert (await answer_of(engine, moved, PARAMS)).usage.cached_tokens == 0
         assert engine.stats.encoded_items == 1
 
-        with pytest.raises(VergenceError, match=r"tokens.* 400"):
+        with pytest.raises(VergenceError, match="context length is 400 tokens"):
             await answer_of(engine, ask("Both?", *[noise(2, (560, 448))] * 2), PARAMS)
         with pytest.raises(VergenceError, match="placeholder"):
             await answer_of(engine, ask("<|image_token|>" * 2, page), PARAMS)
