@@ -12,6 +12,7 @@ import pytest
 
 from support.photos import ask, noise
 from support.reference import answer_of, assert_greedy_equal, reference_for
+from support.tiny_families import PUBLISHED
 from vergence.frontend import AsyncEngine, SamplingParams
 
 pytest.importorskip("triton")
@@ -41,18 +42,22 @@ def test_the_kernels_and_their_fallback():
 
 
 @pytest.mark.slow
-async def test_the_engine_on_the_kernels_equals_transformers(tiny_vlm, monkeypatch, capfd):
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_5_moe", "gemma4_moe"])
+async def test_the_engine_on_the_kernels_equals_transformers(
+    name, tiny_vlm, tmp_path, monkeypatch, capfd
+):
+    folder = tiny_vlm if name == "smolvlm" else PUBLISHED[name](tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(INTERPRETER))
     params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=5)
     cases = [("What is this?", [noise(2, (90, 30))]), ("Two cats on the table", [])]
     options = {"dtype": "float32", "max_num_batched_tokens": 48, "stall_timeout": 300}
-    async with AsyncEngine(tiny_vlm, **options) as engine:
+    async with AsyncEngine(folder, **options) as engine:
         answers = [answer_of(engine, ask(text, *images), params) for text, images in cases]
         answers = await asyncio.gather(*answers)
     log = capfd.readouterr().err
     assert "serving on Triton for sm_90" in log
     assert "FAILED ITS CHECK" not in log
-    reference = reference_for(tiny_vlm)
+    reference = reference_for(folder)
     for case, answer in zip(cases, answers, strict=True):
         expected = reference.logprobs(reference.inputs(*case), answer.token_ids)
         assert_greedy_equal(answer, expected, 1e-4)
