@@ -58,6 +58,10 @@ class InvalidApiKey(RequestError):
     status, code = 401, "invalid_api_key"
 
 
+class NotFound(RequestError):
+    status, code = 404, "not_found"
+
+
 class ModelNotFound(RequestError):
     status, code = 404, "model_not_found"
 

@@ -42,10 +42,13 @@ class Delta(Struct, kw_only=True):
     text: str = ""
     reasoning: str = ""  # what the model wrote between <think> and </think>
     tool_calls: list[ToolCall] = []  # a call is never split across deltas
+    # For the APIs that stream arguments: the call being written, with their JSON so far.
+    open_call: ToolCall | None = None
     token_ids: list[int] = []
     logprobs: list[Logprob] = []  # one for each token, if asked for
     choice: int = 0
     finish_reason: FinishReason | None = None
+    stop_string: str | None = None  # on a choice's last delta, if one ended it
     usage: Usage | None = None  # on the request's last delta
     prompt_token_ids: list[int] | None = None  # on a choice's last delta, with return_token_ids
 
@@ -59,7 +62,7 @@ class Answer(Delta, kw_only=True):
         self.tool_calls += delta.tool_calls
         self.token_ids += delta.token_ids
         self.logprobs += delta.logprobs
-        self.finish_reason = delta.finish_reason
+        self.finish_reason, self.stop_string = delta.finish_reason, delta.stop_string
         self.prompt_token_ids = delta.prompt_token_ids
 
 

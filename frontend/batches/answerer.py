@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 from fractions import Fraction
 from typing import Any
 
+from ..apis.api import Api
 from ..apis.json_limits import MIB
-from ..apis.openai.api import OpenAIApi
 from ..async_engine import AsyncEngine
 from ..errors import (
     EngineUnavailable,
@@ -34,9 +34,7 @@ logger = logging.getLogger("vergence")
 class Answerer:
     """Background lines are untrusted, and leave half of every budget to other requests."""
 
-    def __init__(
-        self, engine: AsyncEngine, api: OpenAIApi, checkpoint: str, *, background: bool
-    ) -> None:
+    def __init__(self, engine: AsyncEngine, api: Api, checkpoint: str, *, background: bool) -> None:
         self.checkpoint = checkpoint
         self._api = api
         self._options = Options(trusted=not background, background=background)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from ..apis.openai.api import OpenAIApi
+from ..apis.api import Api
 from ..async_engine import AsyncEngine
 from ..errors import RequestError
 from .answerer import Answerer
@@ -37,9 +37,7 @@ def lines_for(each: Input, question: Question) -> Iterator[bytes]:
 
 
 class CorpusAnswerer(Answerer):
-    def __init__(
-        self, engine: AsyncEngine, api: OpenAIApi, checkpoint: str, corpus: Corpus
-    ) -> None:
+    def __init__(self, engine: AsyncEngine, api: Api, checkpoint: str, corpus: Corpus) -> None:
         super().__init__(engine, api, checkpoint, background=False)
         self._inputs = {each.custom_id(None): each for each in corpus}
 

@@ -21,10 +21,6 @@ class BatchExpired(RequestError):
     code = "batch_expired"
 
 
-class NotFound(RequestError):
-    status, code = 404, "not_found"
-
-
 class Conflict(RequestError):
     status, code = 409, "conflict"
 

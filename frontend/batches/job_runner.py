@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ..apis.openai.api import OpenAIApi
+from ..apis.api import Api
 from ..async_engine import AsyncEngine
 from ..errors import RequestError, internal_error
 from .answerer import Answerer
@@ -30,7 +30,7 @@ class JobContext:
     """What a server's jobs share."""
 
     engine: AsyncEngine
-    api: OpenAIApi
+    api: Api
     folder: DataFolder
     checkpoint: asyncio.Future[str]  # the model's fingerprint, once it has loaded
     turn_to_run: asyncio.Lock = field(default_factory=asyncio.Lock)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...engine.errors import StartupError
-from ..apis.openai.api import OpenAIApi
+from ..apis.api import Api
 from ..async_engine import AsyncEngine
 from ..errors import EngineUnavailable, RequestError, ServerOverloaded
 from .errors import Conflict
@@ -29,7 +29,7 @@ logger = logging.getLogger("vergence")
 
 
 class Jobs:
-    def __init__(self, engine: AsyncEngine, api: OpenAIApi, data_dir: str | None) -> None:
+    def __init__(self, engine: AsyncEngine, api: Api, data_dir: str | None) -> None:
         self._engine = engine
         self._model_names = api.model_names
         self._folder = DataFolder(Path(data_dir) if data_dir else default_data_dir())

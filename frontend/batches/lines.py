@@ -1,18 +1,20 @@
 """The lines of a batch file, and the requests that they hold."""
 
 import codecs
+import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, BinaryIO, NamedTuple
 
 import msgspec
 
 from ..apis.json_limits import MAX_BODY_BYTES, MIB, JsonLimiter
-from ..apis.openai.api import CHAT_PATH, TEXT_PATH
+from ..apis.routes import CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH, TEXT_PATH
 from ..errors import InvalidValue, RequestTooLarge, UnsupportedParameter
 from ..params.validation import convert
 
-ENDPOINTS = (CHAT_PATH, TEXT_PATH)
+ENDPOINTS = (CHAT_PATH, TEXT_PATH, RESPONSES_PATH, MESSAGES_PATH)
 MAX_LINE_BYTES = MAX_BODY_BYTES
+MEDIA_TYPE = re.compile("image|video|file|document")
 
 CustomId = str | int
 
@@ -35,11 +37,8 @@ class Request(NamedTuple):
         return body
 
     def media_parts(self) -> Iterator[dict[str, Any]]:
-        """Content parts other than text. The body is not validated yet, and may be any shape."""
-        for message in as_list(self.body.get("messages")):
-            for part in as_list(message.get("content") if isinstance(message, dict) else None):
-                if isinstance(part, dict) and "text" not in str(part.get("type")):
-                    yield part
+        """In any dialect. The body is not validated yet, and may be any shape."""
+        return _media_in(self.body.get("messages") or self.body.get("input"))
 
 
 class _Named(msgspec.Struct):
@@ -105,6 +104,16 @@ def parse(line: Line, endpoints: Sequence[str]) -> Request:
 
 def as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
+
+
+def _media_in(items: object) -> Iterator[dict[str, Any]]:
+    for item in as_list(items):
+        if not isinstance(item, dict):
+            continue
+        if "content" in item or "output" in item:  # a message, or a tool's result
+            yield from _media_in(item.get("content") or item.get("output"))
+        elif MEDIA_TYPE.search(str(item.get("type") or "image")):
+            yield item
 
 
 def _trim(raw: bytes) -> bytes | None:

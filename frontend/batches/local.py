@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..apis.openai.api import OpenAIApi
+from ..apis.api import Api
 from ..async_engine import AsyncEngine
 from ..errors import InvalidValue
 from .answerer import Answerer
@@ -14,7 +14,7 @@ MAX_PATH_LENGTH = 4096
 
 
 class LocalAnswerer(Answerer):
-    def __init__(self, engine: AsyncEngine, api: OpenAIApi, checkpoint: str, folder: Path) -> None:
+    def __init__(self, engine: AsyncEngine, api: Api, checkpoint: str, folder: Path) -> None:
         super().__init__(engine, api, checkpoint, background=False)
         self._folder = folder.absolute()
 

@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanage
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..apis.openai.api import OpenAIApi
+from ..apis.api import Api
 from ..async_engine import AsyncEngine
 from ..params.sampling import SamplingParams
 from ..params.tool_choice import ToolUse
@@ -32,7 +32,7 @@ class BatchFile:
     def open(self) -> AbstractAsyncContextManager[Batch]:
         return Batch.open(self.path, self.output, retry_failed=self.retry_failed)
 
-    async def answerer(self, engine: AsyncEngine, api: OpenAIApi, checkpoint: str) -> Answerer:
+    async def answerer(self, engine: AsyncEngine, api: Api, checkpoint: str) -> Answerer:
         return LocalAnswerer(engine, api, checkpoint, self.path.parent)
 
 
@@ -68,7 +68,7 @@ class FilesAndFolders:
                         write_text_files, self._corpus, self.output, self.text_dir
                     )
 
-    async def answerer(self, engine: AsyncEngine, api: OpenAIApi, checkpoint: str) -> Answerer:
+    async def answerer(self, engine: AsyncEngine, api: Api, checkpoint: str) -> Answerer:
         """A schema that cannot be used is raised once, here, and not for every file."""
         params = convert(self.question.fields, SamplingParams)
         await engine.processor.grammars.write(params.structure(), ToolUse())

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +21,8 @@ from .lines import CustomId
 
 LINE_START = b'{"id":"' + ID_PREFIX.encode()
 SYNC_EVERY_S = 1.0  # what a power cut can cost; a killed process loses nothing that it wrote
+# How each API says that an answer reached a limit.
+CUT_SHORT = {"length", "repetition", "incomplete", "max_tokens", "model_context_window_exceeded"}
 
 
 class Response(Struct):
@@ -62,8 +65,9 @@ class Result(Struct):
 
     @property
     def is_cut_short(self) -> bool:
-        choices = self.response.body.get("choices", ()) if self.response else ()
-        return any(each.get("finish_reason") in ("length", "repetition") for each in choices)
+        body = self.response.body if self.response else {}
+        reasons = [each.get("finish_reason") for each in body.get("choices", ())]
+        return not CUT_SHORT.isdisjoint([*reasons, body.get("status"), body.get("stop_reason")])
 
 
 class Tally(Struct):
@@ -83,15 +87,18 @@ class Tally(Struct):
         if result.error or not result.response:
             self.failed += 1
             return
-        usage = result.response.body["usage"]
+        count = partial(_sum_counts, result.response.body["usage"])
         self.completed += 1
-        self.input_tokens += usage["prompt_tokens"]
-        self.cached_tokens += usage["prompt_tokens_details"]["cached_tokens"]
-        self.output_tokens += usage["completion_tokens"]
-        # Stored results may lack these details.
-        self.reasoning_tokens += usage.get("completion_tokens_details", {}).get(
-            "reasoning_tokens", 0
-        )
+        self.input_tokens += count("prompt_tokens", "input_tokens", "cache_read_input_tokens")
+        self.cached_tokens += count("cached_tokens", "cache_read_input_tokens")
+        self.output_tokens += count("completion_tokens", "output_tokens")
+        self.reasoning_tokens += count("reasoning_tokens", "thinking_tokens")
+
+
+def _sum_counts(usage: dict[str, Any], *names: str) -> int:
+    """Each API has its own names for a count, in `usage` itself or among its details."""
+    groups = [usage, *(each for each in usage.values() if isinstance(each, dict))]
+    return sum(group.get(name, 0) for group in groups for name in names)
 
 
 class ResultFile:

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..errors import InvalidValue
+from ..errors import InvalidValue, NotFound
 from .disk import open_locked, sync_folder
-from .errors import Conflict, DataDirInUse, DataDirUnusable, NotFound
+from .errors import Conflict, DataDirInUse, DataDirUnusable
 from .records import Job, StoredFile
 
 Record = TypeVar("Record", StoredFile, Job)

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from ...engine.logs import configure_logging
-from ..apis.openai.api import OpenAIApi
+from ..apis.api import Api
 from ..async_engine import AsyncEngine
 from ..batches.batch_run import Batch
 from ..batches.corpus import IMAGE_SUFFIXES, VIDEO_SUFFIXES
@@ -119,7 +119,7 @@ class _Command:
         """The files come first, so that a mistake in them shows before the model is loaded."""
         async with self._source.open() as batch, self._engine as engine:
             checkpoint = await asyncio.to_thread(fingerprint, engine.checkpoint, engine.config)
-            api = OpenAIApi(engine, self._names)
+            api = Api(engine, self._names)
             answerer = await self._source.answerer(engine, api, checkpoint)
             began, earlier = time.monotonic(), batch.tally.settled
             try:

@@ -9,8 +9,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ..apis.openai.api import BODIES, TOKENIZE_PATH, OpenAIApi
+from ...engine.sizing.memory import GIB
+from ..apis.api import Api
 from ..apis.openai.resources import List, Model
+from ..apis.responses.schema import DeletedResponse
+from ..apis.routes import RESPONSES_PATH, ROUTES
 from ..async_engine import AsyncEngine
 from ..errors import MethodNotAllowed, RequestError, UnknownUrl
 from ..playground.routes import playground_routes
@@ -26,7 +29,7 @@ from .probes import PROBES, probe_routes
 def create_app(
     engine: AsyncEngine, config: ServerConfig, more_routes: Sequence[Route] = ()
 ) -> Starlette:
-    api = OpenAIApi(engine, config.served_model_name)
+    api = Api(engine, config.served_model_name, int(config.response_store_gb * GIB))
     bodies, created = BodyBudget(), int(time.time())
 
     def card(name: str) -> Model:
@@ -41,6 +44,16 @@ def create_app(
         """Describe the model."""
         return json_response(card(api.served_name(request.path_params["name"])))
 
+    async def stored_response(request: Request) -> Response:
+        """Give a response that is still stored."""
+        return json_response(api.responses.response(request.path_params["response_id"]))
+
+    async def delete_response(request: Request) -> Response:
+        """Forget a response, and so any conversation that goes through it."""
+        response_id = api.responses.response(request.path_params["response_id"]).id
+        api.responses.discard(response_id)
+        return json_response(DeletedResponse(response_id))
+
     async def openapi(_: Request) -> Response:
         """This description."""
         return json_response(describe(routes, needs_key=bool(config.api_key)))
@@ -48,7 +61,7 @@ def create_app(
     async def refused(request: Request, error: Exception) -> Response:
         assert isinstance(error, RequestError)
         engine.monitor.refused(request.scope["request_id"], error)
-        return error_response(error)
+        return error_response(error, request.scope["path"])
 
     async def no_such_route(request: Request, _: Exception) -> Response:
         method, path = request.method, request.scope["path"]
@@ -60,10 +73,9 @@ def create_app(
         return response
 
     routes = [
-        *(
-            Route(path, Endpoint(path, engine, api, bodies), methods=["POST"])
-            for path in [*BODIES, TOKENIZE_PATH]
-        ),
+        *(Route(path, Endpoint(path, engine, api, bodies), methods=["POST"]) for path in ROUTES),
+        Route(f"{RESPONSES_PATH}/{{response_id}}", stored_response),
+        Route(f"{RESPONSES_PATH}/{{response_id}}", delete_response, methods=["DELETE"]),
         *more_routes,
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),

@@ -15,7 +15,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     ] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), flag("0 takes a free one", "--server-port")] = 8000
     api_key: Annotated[
-        list[Text], flag("Bearer keys to require; also VERGENCE_API_KEY", "--api-keys", value="KEY")
+        list[Text], flag("Keys to require; also VERGENCE_API_KEY", "--api-keys", value="KEY")
     ] = []
     served_model_name: Annotated[
         list[Text],
@@ -29,6 +29,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
         str | None,
         flag("The folder of batch jobs; by default ~/.local/share/vergence", value="DIR"),
     ] = None
+    response_store_gb: Annotated[
+        float, Meta(ge=0, le=1e9), flag("Memory for the responses that previous_response_id names")
+    ] = 0.25
     drain_timeout: Annotated[
         float,
         Meta(ge=0, le=1e9),

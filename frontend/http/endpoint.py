@@ -9,7 +9,9 @@ import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..apis.openai.api import TOKENIZE_PATH, OpenAIApi
+from ..apis.api import Api
+from ..apis.routes import COUNTING, DETOKENIZE_PATH
+from ..apis.writer import StreamWriter
 from ..async_engine import AsyncEngine
 from ..errors import RequestError, internal_error
 from ..telemetry.trace import RequestTrace
@@ -24,7 +26,7 @@ logger = logging.getLogger("vergence")
 class Endpoint:
     """A client that leaves cancels its request. One that stays always gets a response."""
 
-    def __init__(self, path: str, engine: AsyncEngine, api: OpenAIApi, bodies: BodyBudget) -> None:
+    def __init__(self, path: str, engine: AsyncEngine, api: Api, bodies: BodyBudget) -> None:
         self._path = path
         self._engine = engine
         self._api = api
@@ -53,8 +55,10 @@ class Endpoint:
             with trace.during("fetch"):
                 body = await reader.json_object()
             async with exchange.until_disconnect(self._timeout_s):
-                if self._path == TOKENIZE_PATH:
-                    await self._tokenize(exchange, body, trace)
+                if self._path in COUNTING:
+                    await exchange.respond(await self._api.count(self._path, body, trace))
+                elif self._path == DETOKENIZE_PATH:
+                    await exchange.respond(await self._api.detokenize(body))
                 else:
                     await self._generate(exchange, body, reader, trace)
 
@@ -67,13 +71,7 @@ class Endpoint:
             reader.release(keep=len(msgspec.json.encode([request.params, request.options])))
             body.clear()
             del request
-            if writer.streams:
-                await exchange.stream(writer.chunks(generations), writer.END_OF_STREAM)
+            if isinstance(writer, StreamWriter) and writer.streams:
+                await exchange.stream(writer.chunks(generations), writer)
             else:
                 await exchange.respond(await writer.whole(generations))
-
-    async def _tokenize(
-        self, exchange: Exchange, body: dict[str, Any], trace: RequestTrace
-    ) -> None:
-        source, options = self._api.parse_tokenize(body)
-        await exchange.respond(await self._engine.processor.count(source, options, trace))

@@ -10,7 +10,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..apis.json_lines import encode_line
-from ..apis.openai.errors import error_body
+from ..apis.routes import error_shape
+from ..apis.writer import Event, StreamWriter
 from ..errors import (
     BodyTimeout,
     EngineCrashed,
@@ -32,8 +33,8 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-def error_response(error: RequestError) -> Response:
-    response = json_response(error_body(error), error.status)
+def error_response(error: RequestError, path: str = "") -> Response:
+    response = json_response(error_shape(path)(error), error.status)
     if isinstance(error, ServerOverloaded | EngineUnavailable):
         response.headers["retry-after"] = "1"
     elif isinstance(error, EngineCrashed | RequestTimeout) and not isinstance(error, BodyTimeout):
@@ -47,7 +48,7 @@ class Exchange:
         self.request_id: str | None = scope.get("request_id")
         self._asgi = (scope, receive, send)
         self._send = send
-        self._streaming = False
+        self._writer: StreamWriter | None = None  # once it streams
         self._wrote_lately = False
 
     @asynccontextmanager
@@ -70,23 +71,24 @@ class Exchange:
     async def respond(self, content: object) -> None:
         await json_response(content)(*self._asgi)
 
-    async def stream(self, events: AsyncIterable[object], last: bytes) -> None:
+    async def stream(self, events: AsyncIterable[Event], writer: StreamWriter) -> None:
         """Sends a comment line in any pause, so that no proxy or client times out."""
-        self._streaming = True
+        self._writer = writer
         await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         keeping_alive = asyncio.create_task(self._keep_alive())
         try:
             async for event in events:
-                await self._write(_event(encode_line(event)))
+                await self._write(_encode(event))
         finally:
             keeping_alive.cancel()
-        await self._write(_event(last), last=True)
+        end = writer.END_OF_STREAM
+        await self._write(b"data: %s\n\n" % end if end else b"", last=True)
 
     async def fail(self, error: RequestError) -> None:
-        if self._streaming:
-            await self._write(_event(encode_line(error_body(error))), last=True)
+        if self._writer:
+            await self._write(b"".join(map(_encode, self._writer.failure(error))), last=True)
         else:
-            await error_response(error)(*self._asgi)
+            await error_response(error, self.request.scope["path"])(*self._asgi)
 
     async def _expire_on_disconnect(self, deadline: asyncio.Timeout) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
@@ -107,5 +109,7 @@ class Exchange:
         return self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
-def _event(data: bytes) -> bytes:
-    return b"data: %s\n\n" % data
+def _encode(event: Event) -> bytes:
+    if isinstance(event, dict):
+        return b"event: %s\ndata: %s\n\n" % (event["type"].encode(), encode_line(event))
+    return b"data: %s\n\n" % encode_line(event)

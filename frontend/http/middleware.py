@@ -10,6 +10,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..apis.routes import MESSAGES_PATH
 from ..errors import InvalidApiKey
 from ..telemetry.monitor import Monitor
 from .config import ServerConfig
@@ -46,11 +47,13 @@ class TagWithId:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get(REQUEST_ID, "")
         request_id = given if USABLE_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}"
-        header = (REQUEST_ID.encode(), request_id.encode())
+        added = [(REQUEST_ID.encode(), request_id.encode())]
+        if scope.get("path", "").startswith(MESSAGES_PATH):  # where Anthropic's SDK looks
+            added.append((b"request-id", request_id.encode()))
 
         def send_tagged(message: Message) -> Awaitable[None]:  # saves a coroutine for each chunk
             if message["type"] == "http.response.start":
-                message = {**message, "headers": [*message.get("headers", ()), header]}
+                message = {**message, "headers": [*message.get("headers", ()), *added]}
             return send(message)
 
         await self._app({**scope, "request_id": request_id}, receive, send_tagged)
@@ -66,15 +69,17 @@ class RequireKey:
         self._keys = [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        authorization = Headers(scope=scope).get("authorization", "")
-        if scope["path"] in self._keyless or self._accepts(authorization):
+        if scope["path"] in self._keyless or self._accepts(Headers(scope=scope)):
             await self._app(scope, receive, send)
             return
-        error = InvalidApiKey("The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+        error = InvalidApiKey(
+            "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        )
         self._monitor.refused(scope["request_id"], error)
-        await error_response(error)(scope, receive, send)
+        await error_response(error, scope["path"])(scope, receive, send)
 
-    def _accepts(self, authorization: str) -> bool:
-        scheme, _, key = authorization.encode("latin-1").partition(b" ")
-        matches = [hmac.compare_digest(key.strip(), known) for known in self._keys]
-        return scheme.lower() == b"bearer" and any(matches)
+    def _accepts(self, headers: Headers) -> bool:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        sent = [bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
+        keys = [key.encode("latin-1").strip() for key in sent]
+        return sum(hmac.compare_digest(key, known) for key in keys for known in self._keys) > 0

@@ -8,13 +8,12 @@ from typing import Any, get_args
 import msgspec
 from starlette.routing import Route
 
-from ..apis.openai import api
-from ..apis.openai.bodies import TokenizeRequest
+from ..apis.anthropic.schema import InputBlock, MessagesError, Turn
 from ..apis.openai.errors import Error
 from ..apis.openai.message_schema import Message
 from ..apis.openai.resources import Batch, DeletedFile, File, List, Model, Page, UploadPurpose
-from ..apis.openai.responses import ChatCompletion, Completion
-from ..outputs import Tokenization
+from ..apis.responses.schema import DeletedResponse, InputItem, Response
+from ..apis.routes import GENERATING, MESSAGES_PATH, ROUTES
 from ..params.options import ChatFields
 from .batch_routes import BatchQuery, BatchRequest
 from .file_routes import FileQuery
@@ -23,15 +22,14 @@ from .probes import PROBES, Health, Live
 Json = dict[str, Any]
 
 REFERENCE = "#/components/schemas/{name}"
-ENGINE_BODIES = {**api.BODIES, api.TOKENIZE_PATH: TokenizeRequest}
+ENGINE_BODIES = {path: route.body for path, route in ROUTES.items()}
 BODIES = {**ENGINE_BODIES, "/v1/batches": BatchRequest}  # of a POST
 QUERIES = {"/v1/files": FileQuery, "/v1/batches": BatchQuery}  # of a GET
 # The type of a JSON response, or else a media type.
 RESPONSES: dict[tuple[str, str], Any] = {
-    ("post", api.CHAT_PATH): ChatCompletion,
-    ("post", api.CHAT_BATCH_PATH): ChatCompletion,
-    ("post", api.TEXT_PATH): Completion,
-    ("post", api.TOKENIZE_PATH): Tokenization,
+    **{("post", path): route.reply for path, route in ROUTES.items()},
+    ("get", "/v1/responses/{response_id}"): Response,
+    ("delete", "/v1/responses/{response_id}"): DeletedResponse,
     ("post", "/v1/files"): File,
     ("get", "/v1/files"): Page[File],
     ("get", "/v1/files/{file_id}"): File,
@@ -62,7 +60,8 @@ UPLOAD_FORM = {
 
 def describe(routes: Sequence[Route], needs_key: bool) -> Json:
     responses = [kind for kind in RESPONSES.values() if not isinstance(kind, str)]
-    kinds = [*BODIES.values(), *responses, Error, Message, ChatFields]
+    kinds = [*BODIES.values(), *responses, Error, MessagesError, ChatFields]
+    kinds += [Message, InputItem, Turn, InputBlock]  # the bodies refer to these by name
     references, components = msgspec.json.schema_components(kinds, ref_template=REFERENCE)
     options = components.pop(ChatFields.__name__)["properties"]
     for body in ENGINE_BODIES.values():
@@ -97,16 +96,20 @@ def _operation(route: Route, method: str, schemas: dict[Any, Json]) -> Json:
 
     path = route.path_format
     body = BODIES.get(path) if method == "post" else None
-    events = content("text/event-stream") if path in api.BODIES else {}
+    events = content("text/event-stream") if path in GENERATING else {}
+    about = (
+        (path in ROUTES and ROUTES[path].summary) or inspect.getdoc(body or route.endpoint) or ""
+    )
+    error = MessagesError if path.startswith(MESSAGES_PATH) else Error
     operation: Json = {
-        "summary": (inspect.getdoc(body or route.endpoint) or "").partition("\n")[0],
+        "summary": about.partition("\n")[0],
         "parameters": [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in route.param_convertors
         ],
         "responses": {
             "200": {"description": "Success", "content": content(RESPONSES[method, path]) | events},
-            "default": {"description": "The cause and the fix", "content": content(Error)},
+            "default": {"description": "The cause and the fix", "content": content(error)},
         },
     }
     if body:

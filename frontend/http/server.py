@@ -18,7 +18,7 @@ from starlette.routing import Route
 from ...engine.errors import StartupError
 from ...engine.ipc.heap import freeze_gc_heap
 from ...engine.logs import show_activity
-from ..apis.openai.api import OpenAIApi
+from ..apis.api import Api
 from ..async_engine import AsyncEngine
 from ..batches.jobs import Jobs
 from .app import create_app
@@ -46,7 +46,7 @@ class _Uvicorn(uvicorn.Server):
 async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
     """Runs until SIGTERM or SIGINT. Raises if the engine cannot start or gives up."""
     listener = _listen(config.host, config.port)  # first, so that a port in use fails at once
-    jobs = Jobs(engine, OpenAIApi(engine, config.served_model_name), config.data_dir)
+    jobs = Jobs(engine, Api(engine, config.served_model_name), config.data_dir)
     engine.locate_file = jobs.locate_file
     routes = [*FileRoutes(jobs).routes, *BatchRoutes(jobs).routes, _metrics_route(engine, config)]
     show_activity()

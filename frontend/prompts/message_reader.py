@@ -36,22 +36,29 @@ MAX_NESTING = 128
 
 
 class MessageReader:
-    """Reads one request. It refuses more messages, parts and values than any context holds."""
+    """Reads one request. It refuses more messages, parts and values than any context holds.
+
+    Each other API has a subclass for its own form of a conversation.
+    """
 
     def __init__(self) -> None:
         self._pieces = 0
 
     def read(self, messages: Any) -> list[Message]:
+        return [self.read_message(*each) for each in self.listed(messages)]
+
+    def listed(self, messages: Any) -> list[tuple[Any, str]]:
+        """Each with its place in the request."""
         if not isinstance(messages, list | tuple) or not messages:
             raise InvalidValue("messages must be a list of at least one message.", "messages")
-        self._count(len(messages), "messages")
-        return [self._message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+        self.count(len(messages), "messages")
+        return [(message, f"messages[{i}]") for i, message in enumerate(messages)]
 
     def check_json(self, value: Any, param: str, depth: int = 0) -> None:
         if depth > MAX_NESTING:
             raise InvalidValue(f"{param} is nested more than {MAX_NESTING} deep.", param)
         if isinstance(value, dict | list | tuple):
-            self._count(len(value), param)
+            self.count(len(value), param)
             for item in [*value, *value.values()] if isinstance(value, dict) else value:
                 self.check_json(item, param, depth + 1)
         elif isinstance(value, str):
@@ -59,7 +66,7 @@ class MessageReader:
         elif not isinstance(value, int | float | None):
             raise wrong_type(param, "plain JSON", value)
 
-    def _message(self, message: Any, param: str) -> Message:
+    def read_message(self, message: Any, param: str) -> Message:
         if not isinstance(message, dict):
             raise wrong_type(param, "an object with a role and content", message)
         role = message.get("role")
@@ -71,9 +78,9 @@ class MessageReader:
                     f"{param}.{name} is not supported. {fix}.", f"{param}.{name}"
                 )
         if not message.keys() <= KNOWN_FIELDS:
-            self._count(len(message), param)
+            self.count(len(message), param)
             log_ignored("message", message.keys() - KNOWN_FIELDS)
-        parts = self._content(message.get("content"), f"{param}.content")
+        parts = [*self.read_content(message.get("content"), f"{param}.content")]
         if message.get("refusal") is not None:
             parts.append(check_text(message["refusal"], f"{param}.refusal"))
         fields: dict[str, Any] = {
@@ -94,17 +101,29 @@ class MessageReader:
         )
         return Message(ROLES[role], kept, param, fields, is_prefix=is_prefix)
 
-    def _content(self, content: Any, param: str) -> list[Part]:
-        if content is None:
-            return []
+    def read_content(self, content: Any, param: str) -> tuple[Part, ...]:
+        if content is None or content == "":
+            return ()
         if isinstance(content, str):
-            return [check_text(content, param)]
+            return (check_text(content, param),)
         if not isinstance(content, list | tuple):
             raise wrong_type(param, "a string or a list of parts", content)
-        self._count(len(content), param)
-        return [read_part(part, f"{param}[{i}]") for i, part in enumerate(content)]
+        self.count(len(content), param)
+        groups = (self.read_parts(part, f"{param}[{i}]") for i, part in enumerate(content))
+        return tuple(part for group in groups for part in group if part != "")
 
-    def _count(self, pieces: int, param: str) -> None:
+    def read_parts(self, part: Any, param: str) -> tuple[Part, ...]:
+        return (read_part(part, param),)
+
+    def read_call(self, call_id: Any, name: Any, arguments: Any, param: str) -> dict[str, Any]:
+        """An earlier tool call, as chat templates take it."""
+        self.check_json(arguments, param)
+        if not (isinstance(call_id, str) and isinstance(name, str)):
+            raise InvalidValue(f"{param} needs the call's id and its name, as strings.", param)
+        function = {"name": check_text(name, param), "arguments": arguments}
+        return {"id": check_text(call_id, param), "type": "function", "function": function}
+
+    def count(self, pieces: int, param: str) -> None:
         self._pieces += pieces
         if self._pieces > MAX_PIECES:
             raise RequestTooLarge(

@@ -1,6 +1,6 @@
 """What the prompt builder takes and gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from ...engine.protocol import EncoderItem, MediaSpan
 from ..errors import InvalidValue
 from ..media import ImageSource
 from ..media.decoded import DecodedMedia
+from .message_reader import MessageReader
 
 DEFAULT_RESERVED_TOKENS = 256
 MAX_COUNTED_TOKENS = 1 << 20
@@ -17,7 +18,8 @@ MAX_COUNTED_TOKENS = 1 << 20
 
 @dataclass(frozen=True)
 class ChatInput:
-    messages: Sequence[dict[str, Any]]  # as the caller gave them, not yet validated
+    messages: Sequence[Any]  # as the caller gave them, not yet validated
+    reader: Callable[[], MessageReader] = MessageReader  # for the form that they are in
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from ..errors import InvalidValue
 from ..params.options import Options
 from ..params.validation import check_text, without_numpy
 from .media_quota import MediaQuota
-from .message_reader import MessageReader, read_media
+from .message_reader import read_media
 from .overflow import overflow_error
 from .prompt import ChatInput, PromptInput, RawInput, TokenLimits
 from .prompt_format import PromptFormat
@@ -39,7 +39,7 @@ class InputReader:
     ) -> Chat | TokenizedPrompt:
         """A raw prompt has no template to wait for, so it is tokenized at once."""
         if isinstance(source, ChatInput):
-            return self._read_chat(source.messages, options, limits)
+            return self._read_chat(source, options, limits)
         return self._read_raw(source, options, limits)
 
     def within_quota(
@@ -53,7 +53,8 @@ class InputReader:
         )
         return content
 
-    def _read_chat(self, messages: Any, options: Options, limits: TokenLimits) -> Chat:
+    def _read_chat(self, source: ChatInput, options: Options, limits: TokenLimits) -> Chat:
+        messages = source.messages
         if not self._format.template:
             raise InvalidValue(
                 f"{self._model} has no chat template. Send a raw prompt to "
@@ -70,7 +71,7 @@ class InputReader:
             tokenizer, context = self._format.prompt_tokenizer, limits.max_model_len
             raise overflow_error(unread, [], tokenizer, context, "messages", can_truncate=True)
 
-        reader, variables = MessageReader(), options.chat_template_kwargs or {}
+        reader, variables = source.reader(), options.chat_template_kwargs or {}
         reader.check_json(options.shown_tools, "tools")
         reader.check_json(options.documents, "documents")
         reader.check_json(variables, param := "chat_template_kwargs")

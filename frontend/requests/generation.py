@@ -166,7 +166,9 @@ class Generation(Listener):
         caught_up = reader.read == len(choice.samples)
         if parser.stopped or parser.looping or (caught_up and choice.finish_reason):
             self._finish(reader, delta)
-        elif choice.ended or not caught_up:
+            return delta
+        parser.preview(delta)
+        if choice.ended or not caught_up:
             self._changed.set()
         return delta
 

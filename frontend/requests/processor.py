@@ -1,10 +1,11 @@
 """Takes a request as far as the core, or refuses it before the first byte of its response."""
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from typing import NamedTuple
 
@@ -70,6 +71,15 @@ class RequestProcessor:
         costs = zip(prompt.image_sizes, prompt.tokens_per_image, strict=True)
         images = [ImageCost(*size, tokens) for size, tokens in costs]
         return Tokenization(len(prompt.tokens), self.max_model_len, prompt.tokens, images)
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        model = self.prompts.format
+        if (token := max(tokens, default=0)) >= model.vocab_size:
+            message = f"tokens has the id {token}; ids end at {model.vocab_size - 1}."
+            raise InvalidValue(message, "tokens")
+        with self.admission.admit(choices=1):
+            decode = partial(model.tokenizer.decode, skip_special=False)
+            return await self.prompts.threads.run(decode, tokens)
 
 
 @lru_cache(RECENT_GRAMMARS)
@@ -145,6 +155,8 @@ class _Submission:
         if params.return_token_ids:
             self._count_returned_ids(n * len(prompt.tokens))
         form = reply_format(model, params, self._tools, prompt, self._is_chat)
+        if self._request.previews_calls:
+            form = dataclasses.replace(form, previews_calls=True)
         room = processor.max_model_len - len(prompt.tokens)
         sampling = replace(
             settings.sampling,

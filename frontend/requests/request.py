@@ -18,3 +18,4 @@ class GenerationRequest:
     options: Options
     trace: RequestTrace
     list_field: str | None = None  # the field that listed the inputs, for errors to index
+    previews_calls: bool = False  # whether deltas have their `open_call`

@@ -31,6 +31,7 @@ class Detokenizer:
         hidden: frozenset[int] | None = None,
     ) -> None:
         self.stopped = False
+        self.stop_string: str | None = None
         self._tokenizer = tokenizer
         self._hidden = tokenizer.special_ids if hidden is None else hidden
         self._stops, self._stand_ins = _spell_stops(
@@ -58,7 +59,7 @@ class Detokenizer:
         text = self._held + self._utf8.decode(data) + self._stand_ins.get(token, "")
         if self._min_tokens_left < 0 and (found := self._find_stop(text)):
             start, stop = found
-            self.stopped, self._held = True, ""
+            self.stopped, self.stop_string, self._held = True, stop, ""
             return self._visible(text[:start]) + (stop if stop in self._kept_stops else "")
         safe = self._safe_length(text)
         self._held = text[safe:]

@@ -28,6 +28,7 @@ class ReplyFormat:
     return_token_ids: bool = False
     loop_rule: LoopRule | None = None
     tool_format: ToolFormat = HERMES
+    previews_calls: bool = False
 
 
 class ReplyReader:
@@ -79,6 +80,10 @@ class ReplyReader:
         else:
             self._detokenizer.end_at(token)
 
+    def preview(self, delta: Delta) -> None:
+        if self._form.previews_calls:
+            delta.open_call = self._calls.open_call()
+
     def finish(self, delta: Delta) -> None:
         """Adds to `delta` all that was held back."""
         self._add(*self._reasoning.push(self._detokenizer.finish()), delta)
@@ -86,6 +91,7 @@ class ReplyReader:
         text, calls = self._calls.finish()
         delta.text += text
         delta.tool_calls += calls
+        delta.stop_string = self._detokenizer.stop_string
         self.stopped |= self._calls.done
 
     def _count_reasoning(self, token: int) -> None:

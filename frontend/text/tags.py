@@ -24,3 +24,9 @@ def hold_back_partial_tag(text: str, tag: str) -> tuple[str, str]:
         start = len(text)
     safe = text[:start].rstrip()
     return safe, text[len(safe) :]
+
+
+def without_partial_tag(text: str, tag: str) -> str:
+    """Without any end that may be the beginning of `tag`."""
+    lengths = (n for n in range(len(tag), 0, -1) if text.endswith(tag[:n]))
+    return text[: len(text) - next(lengths, 0)]

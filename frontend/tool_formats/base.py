@@ -43,6 +43,13 @@ class ToolFormat(ABC):
         """`block` may lack its `end`. Raises ValueError or RecursionError if it is malformed."""
 
     @abstractmethod
+    def preview(self, begun: str) -> Call | None:
+        """A call that has not ended, with as much of its arguments' JSON as is certain.
+
+        That never has the closing brace, so a call that fails later cannot be run by mistake.
+        """
+
+    @abstractmethod
     def call_rules(self, functions: list[Function], tags: TagRules) -> CallRules: ...
 
     def grammar(

@@ -11,11 +11,13 @@ import msgspec
 from ..grammar.rules import TagRules, quoted
 from ..params.structured import Schema
 from ..params.tool_choice import Function
+from ..text.tags import without_partial_tag
 from .base import Call, CallRules, ToolFormat
 from .schemas import SchemaRules, members
 
 CALL, END_CALL, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 NAMED = re.compile(r"\s*call:([^{]+)(\{.*\})\s*", re.DOTALL)
+BEGUN = re.compile(r"\s*call:([^{]+)(\{.*)", re.DOTALL)
 BARE_KEY = re.compile(r'(?<=[{,])([^{}\[\],:"]+):')
 ANY_KEY = r'/[^{}\[\],:"<\s]+:/'
 
@@ -31,11 +33,17 @@ class Gemma4(ToolFormat):
     def read(self, block: str) -> Call:
         if not (call := NAMED.fullmatch(block.removeprefix(CALL).removesuffix(END_CALL))):
             raise ValueError("no function")
-        pieces = call[2].split(QUOTE)
-        pieces[1::2] = map(quoted, pieces[1::2])
-        pieces[::2] = map(_structure_as_json, pieces[::2])
-        msgspec.json.decode(arguments := "".join(pieces), type=dict[str, msgspec.Raw])
+        arguments = _as_json(call[2].split(QUOTE))
+        msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
         return Call(call[1].strip(), arguments)
+
+    def preview(self, begun: str) -> Call | None:
+        if not (call := BEGUN.match(begun.removeprefix(CALL))):
+            return None
+        *pieces, last = call[2].split(QUOTE)
+        if len(pieces) % 2 == 0:  # outside a string, where a key is known only by its colon
+            return Call(call[1].strip(), _as_json(pieces))
+        return Call(call[1].strip(), _as_json([*pieces, without_partial_tag(last, QUOTE)])[:-1])
 
     def call_rules(self, functions: list[Function], tags: TagRules) -> CallRules:
         call, bodies = CallRules([], []), []
@@ -48,6 +56,11 @@ class Gemma4(ToolFormat):
             call.subgrammars += values.subgrammars
         call.rules.append(f'call: "call:" ({" | ".join(bodies)}) {tags.tag(END_CALL)}')
         return call
+
+
+def _as_json(pieces: list[str]) -> str:
+    """They are structure and strings in turn."""
+    return "".join(quoted(x) if i % 2 else _structure_as_json(x) for i, x in enumerate(pieces))
 
 
 def _structure_as_json(text: str) -> str:

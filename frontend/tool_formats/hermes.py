@@ -11,7 +11,7 @@ from ..chat_messages import Message
 from ..grammar.rules import TagRules
 from ..params.tool_choice import Function
 from .base import Call, CallRules, ToolFormat
-from .json_calls import ends_in_string, name_and_arguments, read_json_call
+from .json_calls import ends_in_string, name_and_arguments, preview_json_call, read_json_call
 from .parts import joined, to_json, with_calls_as
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
@@ -43,6 +43,9 @@ class Hermes(ToolFormat):
 
     def read(self, block: str) -> Call:
         return read_json_call(block.removeprefix(CALL).removesuffix(END_CALL), "arguments")
+
+    def preview(self, begun: str) -> Call | None:
+        return preview_json_call(begun, "arguments")
 
     def call_rules(self, functions: list[Function], tags: TagRules) -> CallRules:
         body, subgrammars = name_and_arguments(functions, "arguments")

@@ -10,7 +10,7 @@ from ..chat_messages import Message
 from ..grammar.rules import TagRules
 from ..params.tool_choice import Function
 from .base import Call, CallRules, ToolFormat
-from .json_calls import ends_in_string, name_and_arguments, read_json_call
+from .json_calls import ends_in_string, name_and_arguments, preview_json_call, read_json_call
 from .parts import to_json, with_calls_as
 
 ACTION, END_ACTION, PLUGIN = "<|action_start|>", "<|action_end|>", "<|plugin|>"
@@ -26,6 +26,9 @@ class InternLM2(ToolFormat):
     def read(self, block: str) -> Call:
         body = block.removeprefix(ACTION).removesuffix(END_ACTION)
         return read_json_call(body.lstrip().removeprefix(PLUGIN), "parameters")
+
+    def preview(self, begun: str) -> Call | None:
+        return preview_json_call(begun, "parameters")
 
     def call_rules(self, functions: list[Function], tags: TagRules) -> CallRules:
         body, subgrammars = name_and_arguments(functions, "parameters")

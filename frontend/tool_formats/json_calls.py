@@ -10,6 +10,8 @@ from ..params.tool_choice import Function
 from .base import Call
 
 JSON_ESCAPE = re.compile(r"\\.", re.DOTALL)
+OPENING = re.compile(r'"name"\s*:\s*"([^"\\]+)"\s*,\s*"(\w+)"\s*:\s*(?=\{)')
+STRING_OR_BRACE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[{}]', re.DOTALL)
 
 
 class _Call(msgspec.Struct, forbid_unknown_fields=True):
@@ -41,6 +43,18 @@ def read_json_call(text: str, key: Key) -> Call:
         arguments = msgspec.json.decode(arguments, type=str)
     msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
     return Call(call.name, arguments)
+
+
+def preview_json_call(begun: str, key: Key) -> Call | None:
+    if not (opening := OPENING.search(begun)) or opening[2] != key:
+        return None
+    if begun.count("{", 0, opening.start()) != 1:  # it is no key of the call's own
+        return None
+    arguments, depth = begun[opening.end() :], 0
+    for piece in STRING_OR_BRACE.finditer(arguments):
+        if not (depth := depth + (piece[0] == "{") - (piece[0] == "}")):
+            return Call(opening[1], arguments[: piece.start()])
+    return Call(opening[1], arguments)
 
 
 def name_and_arguments(functions: list[Function], key: Key) -> tuple[str, list[Subgrammar]]:

@@ -6,7 +6,7 @@ from typing import Self
 from ..grammar.rules import TagRules
 from ..params.tool_choice import Function
 from .base import Call, CallRules, ToolFormat
-from .json_calls import between_quotes, name_and_arguments, read_json_call
+from .json_calls import between_quotes, name_and_arguments, preview_json_call, read_json_call
 
 PYTHON_TAG = "<|python_tag|>"
 
@@ -32,6 +32,9 @@ class Llama3(ToolFormat):
 
     def read(self, block: str) -> Call:
         return read_json_call(block.removeprefix(PYTHON_TAG), "parameters")
+
+    def preview(self, begun: str) -> Call | None:
+        return preview_json_call(begun, "parameters")
 
     def call_rules(self, functions: list[Function], tags: TagRules) -> CallRules:
         body, subgrammars = name_and_arguments(functions, "parameters")

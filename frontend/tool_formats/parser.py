@@ -5,8 +5,11 @@ from collections.abc import Collection
 
 from ..outputs import ToolCall
 from ..text.tags import hold_back_partial_tag
-from .base import ToolFormat
+from .base import Call, ToolFormat
 from .hermes import HERMES
+
+# A preview reads the whole call again, so it waits until that has grown by this share.
+PREVIEW_GROWTH = 1 / 128
 
 
 class ToolCallParser:
@@ -23,6 +26,8 @@ class ToolCallParser:
         self._starts = (form.start, *form.other_starts)
         self._held = ""
         self._searched = 0  # where the search for the closing tag resumes; 0 outside a call
+        self._open: ToolCall | None = None
+        self._previewed = 0  # how much of the call that covers
 
     @property
     def done(self) -> bool:
@@ -52,7 +57,16 @@ class ToolCallParser:
                 calls.append(call)
             else:
                 content += block
+            self._open, self._previewed = None, 0
         return content, calls
+
+    def open_call(self) -> ToolCall | None:
+        """The call that is being held back, once its name is known. It may yet prove malformed."""
+        if self._searched and len(self._held) > self._previewed * (1 + PREVIEW_GROWTH):
+            self._previewed = len(self._held)
+            if (call := self._form.preview(self._held.lstrip())) and call.name in self._names:
+                self._open = self._identified(call)
+        return self._open
 
     def finish(self) -> tuple[str, list[ToolCall]]:
         """Flushes what was held back. Models often leave out the last call's closing tag."""
@@ -79,6 +93,15 @@ class ToolCallParser:
             return None
         if call.name not in self._names:
             return None
+        complete = self._identified(call)
         self.call_count += 1
-        call_id = f"call_{secrets.token_hex(12)}"
-        return ToolCall(self.call_count - 1, call_id, call.name, call.arguments)
+        return complete
+
+    def _identified(self, call: Call) -> ToolCall:
+        """It keeps the id of its preview, if it goes on from that."""
+        shown = self._open
+        if shown and call.name == shown.name and call.arguments.startswith(shown.arguments):
+            call_id = shown.id
+        else:
+            call_id = f"call_{secrets.token_hex(12)}"
+        return ToolCall(self.call_count, call_id, call.name, call.arguments)

@@ -14,6 +14,7 @@ import msgspec
 
 from ..grammar.rules import TagRules, parameters_of, quoted
 from ..params.tool_choice import Function
+from ..text.tags import without_partial_tag
 from .base import Call, CallRules, ToolFormat
 from .hermes import CALL, END_CALL
 from .schemas import TYPE_NAMES, SchemaRules, branches, members
@@ -23,6 +24,8 @@ FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 PARAMETER = re.compile(
     r"\s*<parameter=([^>\n]+)>(?:\n</parameter>|\n(.*?)\n</parameter>|(.*?)</parameter>)", re.DOTALL
 )
+BEGUN_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
+BEGUN_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(?=\n)")
 END_VALUE = "\n</parameter>"
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the chat template has them
 
@@ -62,6 +65,22 @@ class QwenXml(ToolFormat):
             arguments.append(f"{quoted(key)}: {_as_json(text, self.types.get((name, key)))}")
         return Call(name, f"{{{', '.join(arguments)}}}")
 
+    def preview(self, begun: str) -> Call | None:
+        if not (function := BEGUN_FUNCTION.match(begun, len(CALL))):
+            return None
+        name, at, arguments = function[1], function.end(), []
+        while parameter := BEGUN_PARAMETER.match(begun, at):
+            key, start = parameter[1], parameter.end()
+            allowed = self.types.get((name, key))
+            if (stop := begun.find(END_VALUE, start)) < 0:
+                text = without_partial_tag(begun[start:], END_VALUE)[1:]
+                if allowed and "string" in allowed and (len(allowed) == 1 or _is_prose(text)):
+                    arguments.append(f"{quoted(key)}: {quoted(text)[:-1]}")
+                break
+            arguments.append(f"{quoted(key)}: {_as_json(begun[start + 1 : stop], allowed)}")
+            at = stop + len(END_VALUE)
+        return Call(name, "{" + ", ".join(arguments))
+
     def call_rules(self, functions: list[Function], tags: TagRules) -> CallRules:
         call, bodies = CallRules([], []), []
         for i, function in enumerate(functions):
@@ -88,6 +107,11 @@ def _as_json(text: str, allowed: Types | None) -> str:
         if kind != "string" and (not allowed or kinds & allowed or "string" not in allowed):
             return literal
     return quoted(text)
+
+
+def _is_prose(begun: str) -> bool:
+    """Whether it is a string however it goes on: no literal is as long and starts with a letter."""
+    return (text := begun.strip())[:1].isalpha() and len(text) > len("false")
 
 
 def _parameter(rules: SchemaRules, key: str, schema: object, required: bool) -> str:

@@ -120,6 +120,14 @@ def test_real_requests_and_responses_match_the_schemas(web):
     call("post", f"{CHAT}/batch", json=chat | {"messages": [ask("Hi")]})
     call("post", "/v1/completions", json={"prompt": "Hi", "max_tokens": 2, "logprobs": 2})
     call("post", "/tokenize", json={"messages": ask("Hi", noise(1))})
+    call("post", "/detokenize", json={"tokens": [1]})
+    turns = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    call("post", "/v1/messages", json=turns)
+    call("post", "/v1/messages/count_tokens", json=turns)
+    call("post", "/v1/responses/input_tokens", json={"input": turns["messages"]})
+    stored = call("post", "/v1/responses", json={"input": "Hi", "max_output_tokens": 2})["id"]
+    call("get", "/v1/responses/{response_id}", stored)
+    call("delete", "/v1/responses/{response_id}", stored)
     call("get", "/v1/models/{name}", call("get", "/v1/models")["data"][0]["id"])
     for path in ("/health", "/live", "/metrics", "/openapi.json"):
         call("get", path)

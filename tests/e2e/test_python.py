@@ -21,7 +21,8 @@ from vergence.frontend import (
     SamplingParams,
     StartupError,
 )
-from vergence.frontend.apis.openai.api import CHAT_BATCH_PATH, TEXT_PATH, OpenAIApi
+from vergence.frontend.apis.api import Api
+from vergence.frontend.apis.routes import CHAT_BATCH_PATH, TEXT_PATH
 
 FIXED = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 ENDLESS = SamplingParams(ignore_eos=True, n=8)
@@ -76,7 +77,7 @@ async def test_a_list_with_too_many_logprobs_is_not_told_to_retry(engine, monkey
     monkeypatch.setattr("vergence.frontend.requests.admission.MAX_HELD_LOGPROBS", 2000)
     body = {"prompt": ["Hi"] * 8, "max_tokens": 40, "ignore_eos": True, "logprobs": 20}
     with pytest.raises(InvalidValue, match="logprobs"):
-        await OpenAIApi(engine, []).answer(TEXT_PATH, body, "list")
+        await Api(engine, []).answer(TEXT_PATH, body, "list")
 
 
 async def test_a_list_waits_for_the_image_memory_that_it_holds_itself(engine, monkeypatch):
@@ -85,7 +86,7 @@ async def test_a_list_waits_for_the_image_memory_that_it_holds_itself(engine, mo
         monkeypatch.setattr(pixels, "capacity", pixels.used)
     monkeypatch.setattr(pixels, "_timeout_s", 0.001)
     body = {"messages": [ask("What?", noise(5 + n)) for n in range(3)], "max_tokens": 4}
-    reply = await OpenAIApi(engine, []).answer(CHAT_BATCH_PATH, body, "list")
+    reply = await Api(engine, []).answer(CHAT_BATCH_PATH, body, "list")
     assert len(reply["choices"]) == 3
 
 

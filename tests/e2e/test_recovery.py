@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import anthropic
 import openai
 import pytest
 
@@ -86,6 +87,27 @@ def test_a_stream_resumes_with_no_token_lost_or_repeated(server, web, set_fault,
     assert restarts(web) == before + 1
     assert re.search(r" [12] open request\(s\) will resume", server.log[logged:])
     assert all(map(has_exited, [old["core"], old["worker 0"]]))
+
+
+@pytest.mark.slow
+def test_the_streams_of_the_other_apis_resume_too(server, web, client, set_fault):
+    body = request()
+    expected, before = answer(web, body), restarts(web)
+    messages, tokens = body.pop("messages"), body.pop("max_tokens")
+    settings = {"model": "tiny", "extra_body": body}
+    set_fault("step-delay", 0.02)
+    with (
+        anthropic.Anthropic(base_url=server.url, api_key="none") as claude,
+        claude.messages.stream(messages=messages, max_tokens=tokens, **settings) as first,
+        client.responses.stream(input=messages, max_output_tokens=tokens, **settings) as second,
+    ):
+        deltas = (event.delta for event in second if event.type == "response.output_text.delta")
+        streams = [first.text_stream, deltas]
+        texts = [next(stream) for stream in streams]
+        server.processes()["worker 0"].kill()
+        set_fault("step-delay", 0)
+        assert [a + "".join(b) for a, b in zip(texts, streams, strict=True)] == [expected] * 2
+    assert restarts(web) == before + 1
 
 
 @pytest.mark.slow

@@ -1,17 +1,15 @@
-"""The bodies of requests. Their options are declared in params/options.py, and listed here."""
+"""The bodies of requests for chat and text completions, and for tokens."""
 
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict
 
 from ...errors import InvalidValue
-from ...params.options import ChatFields, Options, PromptFields
-from ...params.sampling import Alternatives, NgramSize, SamplingFields, SamplingParams
-from ...params.structured import StructuredOutputs
-from ...params.validation import convert
+from ...params.options import ChatFields, PromptFields
+from ...params.sampling import Alternatives, SamplingParams
 from ...prompts import ChatInput, PromptInput, RawInput, text_or_chat
-from .verdicts import CHAT, TEXT, TOKENIZE, check_undeclared
+from ..bodies import GenerationBody
+from ..verdicts import CHAT, TEXT, TOKENIZE
 from .writers import Extras
 
 # The prompt builder validates messages; message_schema.py describes them under this name.
@@ -21,43 +19,7 @@ UnvalidatedMessage = Annotated[
 Conversation = list[UnvalidatedMessage]
 
 
-class StreamOptions(Struct, frozen=True):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
-
-
-class ExtraArguments(Struct, frozen=True):
-    no_repeat_ngram_size: NgramSize | None = None  # where MinerU sends it
-
-
-# Clients that always send these leave them empty.
-UNSET_IF_EMPTY = {
-    "prediction",
-    "vllm_xargs",
-    "reasoning_effort",
-    "verbosity",
-    "documents",
-    "media_io_kwargs",
-}
-NESTED_FIELDS = {
-    "stream_options": StreamOptions.__struct_fields__,
-    "structured_outputs": StructuredOutputs.__optional_keys__,
-    "vllm_xargs": ExtraArguments.__struct_fields__,
-}
-
-
-class GenerationBody(SamplingFields, frozen=True, kw_only=True):
-    INPUT_FIELD: ClassVar[str]
-    OPTIONS: ClassVar[tuple[str, ...]]  # the fields of `Options` that it may set
-    ROUTE: ClassVar[set[str]]
-
-    model: str | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    return_tokens_as_token_ids: bool | None = None
-    thinking_token_budget: Annotated[int, Meta(ge=-1)] | None = None  # -1 is none
-    vllm_xargs: ExtraArguments | None = None
-
+class CompletionsBody(GenerationBody, frozen=True, kw_only=True):
     @property
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
@@ -71,14 +33,8 @@ class GenerationBody(SamplingFields, frozen=True, kw_only=True):
             continuous_usage=self.include_usage and bool(continuous),
         )
 
-    def _params(self, logprobs: int | None) -> SamplingParams:
-        shared = {name: getattr(self, name) for name in SamplingFields.__struct_fields__}
-        if self.vllm_xargs and self.no_repeat_ngram_size is None:
-            shared["no_repeat_ngram_size"] = self.vllm_xargs.no_repeat_ngram_size
-        return SamplingParams(**shared, logprobs=logprobs)
 
-
-class ChatBody(GenerationBody, frozen=True, kw_only=True):
+class ChatBody(CompletionsBody, frozen=True, kw_only=True):
     INPUT_FIELD = "messages"
     OPTIONS = ChatFields.__struct_fields__
     ROUTE = CHAT
@@ -110,7 +66,7 @@ class ChatBatchRequest(ChatBody, frozen=True, kw_only=True):
         return [ChatInput(messages) for messages in self.messages]
 
 
-class CompletionRequest(GenerationBody, frozen=True, kw_only=True):
+class CompletionRequest(CompletionsBody, frozen=True, kw_only=True):
     """Continue a raw prompt, or each of a list."""
 
     INPUT_FIELD = "prompt"
@@ -158,15 +114,11 @@ class TokenizeRequest(Struct, frozen=True, kw_only=True):
         raise InvalidValue("Send either messages or a prompt.", "messages")
 
 
-Body = TypeVar("Body", bound=GenerationBody | TokenizeRequest)
+class DetokenizeRequest(Struct, frozen=True, kw_only=True):
+    """Turn token ids into text."""
 
+    OPTIONS: ClassVar[tuple[str, ...]] = ()
+    ROUTE: ClassVar[set[str]] = TOKENIZE
 
-def parse_body(body: dict[str, Any], kind: type[Body], caller: Options) -> tuple[Body, Options]:
-    """The body's own fields, and its options laid over those of `caller`."""
-    check_undeclared(body, {*kind.__struct_fields__, *kind.OPTIONS}, kind.ROUTE)
-    for name, declared in NESTED_FIELDS.items():
-        if name in kind.__struct_fields__ and isinstance(body.get(name), dict):
-            check_undeclared(body[name], declared, kind.ROUTE, f"{name}.")
-    body = {name: value for name, value in body.items() if value or name not in UNSET_IF_EMPTY}
-    options = asdict(caller) | {name: body[name] for name in kind.OPTIONS if name in body}
-    return convert(body, kind, string_keys=True), convert(options, Options)
+    tokens: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(max_length=1 << 20)]
+    model: str | None = None

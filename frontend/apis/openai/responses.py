@@ -154,3 +154,7 @@ class CompletionChunk(Envelope, tag="text_completion"):
     choices: list[TextChunkChoice]
     usage: CompletionUsage | UnsetType = UNSET
     truncated: Dropped | UnsetType = UNSET
+
+
+class Detokenized(Struct):
+    prompt: str

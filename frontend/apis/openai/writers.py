@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import AsyncGenerator
 from functools import cached_property
@@ -12,10 +12,13 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from msgspec import UNSET, Struct
 from msgspec.structs import astuple, replace
 
+from ...errors import RequestError
 from ...outputs import Answer, Delta, Logprob, Usage
 from ...prompts import Dropped
 from ...requests.generation import Generation, interleave, join
+from ..writer import Event, StreamWriter
 from . import responses as wire
+from .errors import error_body
 
 Counts = TypeVar("Counts", Usage, Dropped)
 
@@ -31,7 +34,7 @@ class Extras(NamedTuple):
 NO_EXTRAS = Extras()
 
 
-class ResponseWriter(ABC):
+class ResponseWriter(StreamWriter):
     """For one request. Choice `i * n + j` is answer `j` to prompt `i`."""
 
     ID_PREFIX: ClassVar[str]
@@ -91,6 +94,9 @@ class ResponseWriter(ABC):
                 yield chunk
         if self._include_usage:
             yield self.CHUNK(*self._envelope, [], _usage(generations))
+
+    def failure(self, error: RequestError) -> list[Event]:
+        return [error_body(error)]
 
     def _add_prompt_ids(self, response: Any, generations: list[Generation]) -> None:
         """To a response or a first chunk, whose choices are the answers to these generations."""

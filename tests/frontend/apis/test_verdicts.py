@@ -10,15 +10,14 @@ from openai.types.chat import completion_create_params as chat
 from openai.types.shared_params.response_format_json_schema import JSONSchema
 
 from vergence.frontend import UnsupportedParameter
-from vergence.frontend.apis.openai.api import REMOTE_CLIENT
+from vergence.frontend.apis.api import REMOTE_CLIENT
+from vergence.frontend.apis.bodies import NESTED_FIELDS, parse_body
 from vergence.frontend.apis.openai.bodies import (
-    NESTED_FIELDS,
     ChatRequest,
     CompletionRequest,
     TokenizeRequest,
-    parse_body,
 )
-from vergence.frontend.apis.openai.verdicts import HARMLESS, REFUSED
+from vergence.frontend.apis.verdicts import HARMLESS, REFUSED
 from vergence.frontend.params.structured import JsonSchemaFormat
 from vergence.frontend.params.tool_choice import Function
 

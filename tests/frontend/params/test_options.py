@@ -1,7 +1,7 @@
 import pytest
 
 from vergence.frontend import InvalidValue
-from vergence.frontend.apis.openai.api import REMOTE_CLIENT
+from vergence.frontend.apis.api import REMOTE_CLIENT
 from vergence.frontend.apis.openai.bodies import ChatRequest, CompletionRequest, parse_body
 from vergence.frontend.errors import RequestTooLarge
 from vergence.frontend.params.options import Options

@@ -143,6 +143,21 @@ def test_a_call_is_read_however_it_is_chunked(form, arguments, cuts):
 
 
 @pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("arguments", [*GOOD, {"city": "a </parameter> <|", "note": "not null"}])
+def test_a_preview_only_grows_into_the_call_and_is_never_whole(form, arguments):
+    parser = ToolCallParser({"plan"}, True, form().for_tools(FUNCTIONS))
+    previews, calls = [], []
+    for character in written(form, "plan", arguments):
+        calls += parser.push(character)[1]
+        previews += filter(None, [parser.open_call()])
+    (call,) = calls
+    assert {(each.id, each.name) for each in previews} == {(call.id, "plan")}
+    texts = [*dict.fromkeys(each.arguments for each in previews), call.arguments]
+    assert all(b.startswith(a) and a != b for a, b in pairwise(texts))
+    assert len(texts) > len(arguments["city"]) // 2
+
+
+@pytest.mark.parametrize("form", FORMATS)
 def test_what_is_no_call_of_a_known_tool_stays_content(form):
     call = written(form, "plan", GOOD[0])
     for text in (written(form, "other", {"a": {"b": 1}}) + " Done.", call[: call.index("007")]):
