@@ -49,19 +49,22 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
     def read_json(self, file: str, *, required: bool = False) -> dict[str, Any]:
         """A settings file's content; empty if the file is optional and absent."""
-        path = self.path(file)
-        if not path.exists():
+        if not self.path(file).exists():
             if required:
                 raise StartupError(f"{self.name} has no {file}. Is it a whole model folder?")
             return {}
-        try:
-            # Not msgspec: Python writes NaN and Infinity into these files.
-            content = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise StartupError(f"Cannot read {path}: {error}. Download it again.") from None
-        if not isinstance(content, dict):
-            raise StartupError(f"{path} must hold a JSON object. Download it again.")
-        return content
+        return self._parse(file, dict[str, Any], "a JSON object")
+
+    def read_json_list(self, file: str) -> list[dict[str, Any]]:
+        exists = self.path(file).exists()
+        return self._parse(file, list[dict[str, Any]], "a list of objects") if exists else []
+
+    def fetch(self, file: str) -> Path | None:
+        """Downloads one more file, if need be. None if there is no such file."""
+        if self.commit and not self.path(file).exists():
+            # The client warns if nothing matches, and the settings always do.
+            download(self.name, [file, "*config.json"], lambda done, total: None, self.commit)
+        return self.path(file) if self.path(file).exists() else None
 
     def image_settings(self, *, required: bool = True) -> dict[str, Any]:
         """The image processor's settings, from wherever this checkpoint keeps them."""
@@ -83,6 +86,16 @@ class Checkpoint(msgspec.Struct, frozen=True):
             )
         if self.commit:
             record_revision(Path(self.folder), self.revision)
+
+    def _parse(self, file: str, kind: Any, described: str) -> Any:
+        path = self.path(file)
+        try:
+            # Not msgspec: Python writes NaN and Infinity into these files.
+            return msgspec.convert(json.loads(path.read_bytes()), kind)
+        except msgspec.ValidationError:
+            raise StartupError(f"{path} must hold {described}. Download it again.") from None
+        except (OSError, ValueError) as error:
+            raise StartupError(f"Cannot read {path}: {error}. Download it again.") from None
 
     def _download_weights(self, on_bytes: OnBytes | None) -> None:
         for file in WEIGHTS_FILES:

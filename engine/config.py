@@ -38,6 +38,16 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "transformers", "vllm"],
         flag("auto (or vllm) takes a native family if there is one, else transformers' own code"),
     ] = "auto"
+    convert: Annotated[
+        Literal["auto", "none", "embed"],
+        flag("embed serves embeddings; auto does if the model has sentence-transformers' files"),
+    ] = "auto"
+    lora_modules: Annotated[
+        list[str],
+        flag(
+            "PEFT adapters, which a request chooses as its model", "--adapters", value="NAME=PATH"
+        ),
+    ] = []
     device: Annotated[Literal["auto", "cpu", "cuda"], flag("Where the model runs")] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
@@ -154,8 +164,31 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     disable_log_stats: Annotated[bool, topic("logging"), flag("Log no periodic statistics")] = False
     disable_log_requests: Annotated[bool, flag("Log no line for each request")] = False
 
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        """By name, in the order of their slots."""
+        pairs = [*map(_named_path, self.lora_modules)]
+        if len(paths := dict(pairs)) < len(pairs):
+            raise StartupError("Two of --lora-modules have one name. Give each its own.")
+        return paths
+
     def media_limit(self, kind: Literal["image", "video"]) -> int:
         return self.limit_mm_per_prompt.get(kind, DEFAULT_MEDIA_LIMITS[kind])
+
+
+def _named_path(text: str) -> tuple[str, str]:
+    """From NAME=PATH, or vLLM's JSON, or a bare path, which LMDeploy names "default"."""
+    if text.lstrip().startswith("{"):
+        try:
+            fields = msgspec.json.decode(text, type=dict[str, Any])
+        except msgspec.DecodeError:
+            fields = {}
+        name, path = fields.get("name"), fields.get("path")
+    else:
+        name, path = text.split("=", 1) if "=" in text else ("default", text)
+    if not (name and path and isinstance(name, str) and isinstance(path, str)):
+        raise StartupError(f"{text!r:.200} is no adapter. Write --lora-modules NAME=PATH.")
+    return name, path
 
 
 def parse_options(kind: type[Options], values: dict[str, Any]) -> Options:

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from msgspec.structs import replace
+
 from .config import EngineConfig
 from .protocol import (
     MAX_PLANS_IN_FLIGHT,
@@ -79,5 +81,6 @@ class Core:
                 submit.prompt.value, self._limits.dynamic_rope_from, self._limits.two_way_prompts
             )
         if items := submit.items and submit.items.value:
-            items[:] = [self._items.setdefault(item.digest, item) for item in items]
+            adapted = (replace(item, adapter=submit.prompt.value.adapter) for item in items)
+            items[:] = [self._items.setdefault(item.digest, item) for item in adapted]
         return Request(submit, self._prompts[submit.prompt])

@@ -44,7 +44,10 @@ def download_newest(name: str, revision: str, patterns: list[str]) -> str:
 def download(
     name: str, patterns: list[str], on_bytes: OnBytes | None, revision: str | None = None
 ) -> str:
-    """Returns the snapshot's folder, which is named after its commit."""
+    """Returns the snapshot's folder, which is named after its commit.
+
+    Subfolders are left out, unless the first pattern is in one.
+    """
     from huggingface_hub import snapshot_download
 
     try:
@@ -52,7 +55,7 @@ def download(
             name,
             revision=revision,
             allow_patterns=patterns,
-            ignore_patterns=["*/*"],
+            ignore_patterns=None if "/" in patterns[0] else ["*/*"],
             tqdm_class=on_bytes and _reporting_bar(on_bytes),
         )
     except Exception as error:

@@ -20,9 +20,10 @@ from .params.options import Options
 from .params.sampling import SamplingParams
 from .prompts import ChatInput, PromptBuilder, PromptInput, RawInput, text_or_chat
 from .requests.admission import Admission
+from .requests.embedding import Embedder, Vector
 from .requests.generation import Generation
 from .requests.journal import Journal
-from .requests.offline_batch import BatchItem, BatchRunner, Messages
+from .requests.offline_batch import BatchItem, BatchRunner, EmbedItem, Messages, messages_of
 from .requests.processor import RequestProcessor
 from .requests.request import GenerationRequest
 from .requests.supervisor import Supervisor
@@ -168,8 +169,42 @@ class AsyncEngine:
         # Errors that all items would share are raised once, here.
         if (self.processor.sampling.check(params or SamplingParams()).n or 1) > 1:
             raise InvalidValue("A batch gives one answer an item. Repeat the item instead.", "n")
-        Options.from_keywords(options).tool_use()
-        return await self._batches.run(items, params, options)
+        (shared := Options.from_keywords(options)).tool_use()
+        self.processor.adapter_slot(shared.adapter)
+
+        async def answer(item: BatchItem) -> Answer:
+            async with self.open_chat(messages_of(item), params, **options) as generation:
+                return (await generation.collect())[0]
+
+        return await self._batches.run(items, answer)
+
+    async def embed(
+        self,
+        items: Iterable[EmbedItem] | AsyncIterable[EmbedItem],
+        *,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        **options: Any,
+    ) -> list[Vector | RequestError]:
+        """The embedding of each item, in order; for one that fails, its error.
+
+        An item is a text, an image, a tuple of a text and its images, or a list of messages.
+        """
+        if isinstance(items, str):
+            raise InvalidValue("items must be a list, not one string.", "items")
+        embedder, shared = self.processor.embedder, Options.from_keywords(options)
+        shape = embedder.shape(dimensions, normalize)
+        self.processor.adapter_slot(shared.adapter)
+
+        async def embed_one(item: EmbedItem) -> Vector:
+            content = item if isinstance(item, str) else messages_of(item)
+            with self.monitor.request() as trace:
+                request = embedder.request([content], shared, trace, None)
+                async with self.processor.submit(request) as (generation,):
+                    await generation.collect()
+                    return shape.vector_of(generation)
+
+        return await self._batches.run(items, embed_one)
 
     async def tokenize(
         self,
@@ -222,12 +257,20 @@ class AsyncEngine:
             prompts, grammars = self._start_preprocessing(model)
             self.limits = await self._supervisor.start(stages)
         model.prompt_format.limit_items(self.limits.max_item_patches)
+        spec = model.start.spec
         self._processor = RequestProcessor(
-            self._admission, journal, prompts, model.sampling, grammars, self.limits.max_model_len
+            self._admission,
+            journal,
+            prompts,
+            model.sampling,
+            grammars,
+            self.limits.max_model_len,
+            [adapter.name for adapter in spec.adapters],
+            spec.pooling and Embedder(spec.pooling, spec.decoder.width),
         )
         # Twice a step's worth, so that images are ready in time; half the queue is left to others.
         window = min(2 * self.limits.step_sequences, max(self.config.max_queued_requests // 2, 1))
-        self._batches = BatchRunner(self, window, self.config.request_timeout)
+        self._batches = BatchRunner(window, self.config.request_timeout)
         self._supervision = asyncio.create_task(self._supervise(self._supervisor))
         self.monitor.start(self.limits)
         self._admission.accept_new()

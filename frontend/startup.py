@@ -15,6 +15,8 @@ from ..engine.sizing.host import free_memory_bytes, has_gpu, usable_cores, usabl
 from ..engine.sizing.memory import MemoryPlan, fit_media_budgets, plan_memory
 from ..engine.sizing.precision import choose_precision, describe_cpu, describe_gpu
 from ..engine.specs import ModelSpec, is_native, read_spec
+from ..engine.specs.adapters import MERGE, read_adapters
+from ..engine.specs.pooling import read_pooling
 from .media.loader import MediaLoader
 from .params.resolver import SamplingResolver
 from .prompts import PromptFormat
@@ -49,11 +51,19 @@ def preflight(config: EngineConfig, device_bytes: int | None = None) -> Prefligh
     on_gpu, ranks = config.device == "cuda", config.tensor_parallel_size
     checkpoint = Checkpoint.open(config.model, config.revision)
     spec = (read_spec if is_native(checkpoint, config) else _probe)(checkpoint, config)
+    spec = replace(
+        spec, pooling=read_pooling(checkpoint, config), adapters=read_adapters(config, checkpoint)
+    )
+    if spec.adapters and spec.family == "cogvlm2":
+        raise spec.adapters[0].refusal(f"CogVLM2 is served without adapters. {MERGE}")
     spec.decoder.check_tensor_parallel_size(ranks)
     precision = choose_precision(config, spec)
     host_bytes = (None if on_gpu else device_bytes) or free_memory_bytes()
     served = _served(spec, config)
     config, notes = fit_media_budgets(config, host_bytes) if served.vision else (config, [])
+    if spec.pooling and spec.pooling.mode == "mean" and config.enable_prefix_caching:
+        config = replace(config, enable_prefix_caching=False)
+        notes.append("Prefix caching is off, since a mean needs every token's hidden state")
 
     device = None
     if on_gpu and device_bytes:

@@ -3,9 +3,10 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
@@ -19,7 +20,8 @@ from .errors import EngineUnavailable, RequestError
 from .media import ImageSource
 from .outputs import Answer, Delta, Tokenization
 from .params.sampling import SamplingParams
-from .requests.offline_batch import BatchItem, Messages
+from .requests.embedding import Vector
+from .requests.offline_batch import BatchItem, EmbedItem, Messages
 
 Result = TypeVar("Result")
 
@@ -99,27 +101,19 @@ class Engine:
         **options: Any,
     ) -> list[Answer | RequestError]:
         """The answer to each item, in order; for one that fails, its error."""
-        if isinstance(items, Sequence):
-            return self._call(self._engine.batch(items, params, **options))
-        # A generator is run on its caller's thread: it may block, or call this engine.
-        pulls: SimpleQueue[Future[list[BatchItem]] | None] = SimpleQueue()
+        return self._through(items, lambda some: self._engine.batch(some, params, **options))
 
-        async def relay() -> AsyncGenerator[BatchItem]:
-            while True:
-                pulls.put(pull := Future())
-                if not (items_read := await asyncio.wrap_future(pull)):
-                    return
-                yield items_read[0]
-
-        remaining = iter(items)
-        with _cancelled_on_exit(
-            self._submit(self._engine.batch(relay(), params, **options))
-        ) as future:
-            future.add_done_callback(lambda _: pulls.put(None))
-            while pull := pulls.get():
-                if pull.set_running_or_notify_cancel():
-                    pull.set_result(list(islice(remaining, 1)))
-            return future.result()
+    def embed(
+        self,
+        items: Iterable[EmbedItem],
+        *,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        **options: Any,
+    ) -> list[Vector | RequestError]:
+        """The embedding of each item, in order; for one that fails, its error."""
+        embed = partial(self._engine.embed, dimensions=dimensions, normalize=normalize, **options)
+        return self._through(items, embed)
 
     def tokenize(
         self,
@@ -149,6 +143,29 @@ class Engine:
     def _call(self, work: Coroutine[Any, Any, Result]) -> Result:
         """Waits with no deadline of its own, since each of AsyncEngine's waits has one."""
         with _cancelled_on_exit(self._submit(work)) as future:
+            return future.result()
+
+    def _through(
+        self, items: Iterable[Any], run: Callable[[Any], Coroutine[Any, Any, Result]]
+    ) -> Result:
+        if isinstance(items, Sequence):
+            return self._call(run(items))
+        # A generator is run on its caller's thread: it may block, or call this engine.
+        pulls: SimpleQueue[Future[list[Any]] | None] = SimpleQueue()
+
+        async def relay() -> AsyncGenerator[Any]:
+            while True:
+                pulls.put(pull := Future())
+                if not (items_read := await asyncio.wrap_future(pull)):
+                    return
+                yield items_read[0]
+
+        remaining = iter(items)
+        with _cancelled_on_exit(self._submit(run(relay()))) as future:
+            future.add_done_callback(lambda _: pulls.put(None))
+            while pull := pulls.get():
+                if pull.set_running_or_notify_cancel():
+                    pull.set_result(list(islice(remaining, 1)))
             return future.result()
 
     def _stream(self, deltas: AsyncGenerator[Delta]) -> Generator[Delta]:

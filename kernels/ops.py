@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .delta_net import DeltaLayer, DeltaState, RecurrentBatch
 from .formats import Activation, Gate, Numerics, Role
+from .lora import LoraSpec
 from .quantized import QuantizedWeight
 from .sampling import Draw
 
@@ -123,6 +124,20 @@ class Ops(ABC, Generic[Packed, Cache]):
         """weight[ids], for a layer that was packed from floats and has no activation.
 
         A tied LM head is thus the embedding table too.
+        """
+
+    @abstractmethod
+    def pack_lora(self, spec: LoraSpec) -> Any:
+        """Like `pack_linear`, for `lora`."""
+
+    @abstractmethod
+    def lora(
+        self, x: Tensor, layer: Any, slots: Tensor, y: Tensor, norm: Norm | None = None
+    ) -> Tensor:
+        """activation(y + norm(x) @ A.T @ B.T), where each token takes the A and B of its slot.
+
+        `slots` is int32 [tokens], and may be expanded. y is overwritten; with no activation, by
+        the result.
         """
 
     @abstractmethod

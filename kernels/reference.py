@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .delta_net import DeltaLayer, DeltaState
 from .formats import FLOAT32, KV_SCALE_BYTES, Activation, Gate, Numerics
+from .lora import LoraSpec
 from .ops import CAUSAL, ExpertsSpec, LinearSpec, Mask, Norm, Ops, PagedBatch
 from .quantized import QuantizedWeight
 from .reference_delta_net import delta_net
@@ -73,15 +74,28 @@ class ReferenceOps(Ops[StoredLayer, Tensor]):
         if isinstance(weight, QuantizedWeight):
             weight = _dequantize(weight, inputs=x.shape[-1]).to(self.dtype)
         y = F.linear(x if norm is None else self.normalize(x, norm), weight, layer.bias)
-        if layer.activation is not None:
-            activate = ACTIVATIONS[layer.activation]
-            gate, up = y.tensor_split(2, dim=-1)
-            y = activate(gate) * up if layer.gated else activate(y)
+        y = _activate(y, layer.activation, layer.gated)
         return y if residual is None else residual.add_(y)
 
     def weight_rows(self, ids: Tensor, layer: StoredLayer) -> Tensor:
         assert isinstance(layer.weight, Tensor)
         return layer.weight.index_select(0, ids)
+
+    def pack_lora(self, spec: LoraSpec) -> LoraSpec:
+        down, up = (x.to(self.device, self.dtype, copy=True) for x in (spec.down, spec.up))
+        return replace(spec, down=down, up=up)
+
+    def lora(
+        self, x: Tensor, layer: LoraSpec, slots: Tensor, y: Tensor, norm: Norm | None = None
+    ) -> Tensor:
+        x = x if norm is None else self.normalize(x, norm)
+        for slot in slots.unique().tolist():
+            rows, ranks = (slots == slot).nonzero()[:, 0], slice(*layer.starts[slot : slot + 2])
+            for start, stop, group in layer.segments:
+                y[rows, start:stop] += (
+                    x[rows] @ layer.down[ranks, group].T @ layer.up[ranks, start:stop]
+                )
+        return _activate(y, layer.activation, layer.gated)
 
     def pack_experts(self, spec: ExpertsSpec) -> StoredExperts:
         gate_up, down = ([*map(self.pack_linear, each)] for each in (spec.gate_up, spec.down))
@@ -224,3 +238,10 @@ def _attend_capped(cap: float, q: Tensor, k: Tensor, v: Tensor, visible: Tensor)
     scores = torch.einsum("qhgd,khd->hgqk", grouped, k.float()) / q.shape[2] ** 0.5
     weights = (cap * torch.tanh(scores / cap)).masked_fill(~visible, -torch.inf).softmax(-1)
     return torch.einsum("hgqk,khd->qhgd", weights, v.float()).flatten(1).to(q.dtype)
+
+
+def _activate(y: Tensor, activation: Activation | None, gated: bool) -> Tensor:
+    if activation is None:
+        return y
+    gate, up = y.tensor_split(2, dim=-1)
+    return ACTIVATIONS[activation](gate) * up if gated else ACTIVATIONS[activation](y)

@@ -10,6 +10,7 @@ from ..engine.protocol import Advance, Encode, EncoderItem, MediaSpan
 from ..engine.specs import ModelSpec
 from ..kernels.ops import Ops
 from .layers import MediaRows
+from .models.network import Network
 from .models.pieces import Pieces
 from .models.vision import VisionEncoder
 from .ranks import ALONE, Ranks
@@ -23,6 +24,7 @@ MIN_SHARED_PATCHES = 8192
 @dataclass(slots=True)
 class _PausedItem:
     pieces: Pieces[Tensor]
+    adapter: int
     features: Tensor | None = None
 
 
@@ -33,10 +35,8 @@ class MediaEmbeddings:
     some of a batch's items and broadcasts them, and they divide the patches of a large item.
     """
 
-    def __init__(
-        self, encoder: VisionEncoder | None, spec: ModelSpec, ops: Ops[Any, Any], ranks: Ranks
-    ) -> None:
-        self._encoder = encoder
+    def __init__(self, network: Network, spec: ModelSpec, ops: Ops[Any, Any], ranks: Ranks) -> None:
+        self._encoder, self._adapters = network.vision, network.adapters
         self._width = spec.embedding_width
         # A step's budget is for all the ranks together.
         self._patch_flops = 2 * spec.vision.parameters / ranks.size if spec.vision else 0
@@ -57,15 +57,9 @@ class MediaEmbeddings:
             features = self._paused.pop(digest).features
             assert features is not None
             self._by_digest[digest] = features.clone()
-        fair_share = sum(item.patches for item in work.items) / self._replicas.size
-        dealt = []
-        for item in work.items:
-            if item.patches > max(fair_share, MIN_SHARED_PATCHES):
-                features = self._encoder([self._upload(item)], self._replicas)
-                self._by_digest[item.digest] = features.clone()
-            else:
-                dealt.append(item)
-        self._deal(self._encoder, dealt)
+        for adapter in sorted({item.adapter for item in work.items}):
+            with self._adapters.using(adapter):
+                self._encode_batch(self._encoder, [x for x in work.items if x.adapter == adapter])
         return self._advance(self._encoder, work.advance) if work.advance else False
 
     def merge(
@@ -82,16 +76,27 @@ class MediaEmbeddings:
                 merged.append(MediaRows(target, features[:, width:], rows.stop == span.length))
         return merged
 
+    def _encode_batch(self, encoder: VisionEncoder, items: list[EncoderItem]) -> None:
+        fair_share, dealt = sum(item.patches for item in items) / self._replicas.size, []
+        for item in items:
+            if item.patches > max(fair_share, MIN_SHARED_PATCHES):
+                features = encoder([self._upload(item)], self._replicas)
+                self._by_digest[item.digest] = features.clone()
+            else:
+                dealt.append(item)
+        self._deal(encoder, dealt)
+
     def _advance(self, encoder: VisionEncoder, work: Advance) -> bool:
         flops = work.patches * self._patch_flops
         if work.item:
             pixels = [self._upload(work.item)]
             pieces = encoder.encode(pixels, flops / PIECES_PER_STEP, self._replicas)
-            self._paused[work.digest] = _PausedItem(pieces)
+            self._paused[work.digest] = _PausedItem(pieces, work.item.adapter)
         item = self._paused[work.digest]
         try:
-            while item.features is None and flops > 0:
-                flops -= next(item.pieces)
+            with self._adapters.using(item.adapter):
+                while item.features is None and flops > 0:
+                    flops -= next(item.pieces)
         except StopIteration as end:
             item.features = end.value
         return item.features is not None

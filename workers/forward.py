@@ -47,7 +47,9 @@ class ForwardPass:
         self._rows, self._media = rows, media
         self._vocab_size = spec.decoder.vocab_size
         self._longest_row = min(limits.max_model_len, limits.kv_blocks * BLOCK_SIZE)
-        self.shapes = sorted(shapes) if network.recordable else []
+        self._pools, self._last_adapter = bool(spec.pooling), len(spec.adapters)
+        usable = (shape for shape in shapes if shape.is_mixed or not self._pools)
+        self.shapes = sorted(usable) if network.recordable else []
         self._recordings: dict[StepShape, Forward] = {}
 
         tokens, width = limits.step_tokens, spec.decoder.width
@@ -61,32 +63,41 @@ class ForwardPass:
         self._deepstack = self._x.new_zeros(most, spec.embedding_width - width)
 
     def __call__(self, chunks: list[Chunk]) -> Tensor:
-        """The logits after each chunk's last token."""
+        """The logits after each chunk's last token; for pooling, every token's hidden state."""
         exact = StepShape(sum(chunk.stop - chunk.start for chunk in chunks), len(chunks))
-        if shape := self._recorded_shape(chunks, exact):
-            replay = self._recordings.get(shape) or self._record(shape)
-            self._fill_for_replay(chunks, shape)
-            result = replay()
-            if not shape.is_mixed:
-                return result[: len(chunks)]
-            last = self._rows.batch(exact).last_tokens
-            return self._recordable.logits(result.index_select(0, last))
+        shape = self._recorded_shape(chunks, exact)
+        with self._network.adapters.using(self._rows.adapters(shape or exact)):
+            return self._replay(chunks, exact, shape) if shape else self._run(chunks, exact)
+
+    def _run(self, chunks: list[Chunk], exact: StepShape) -> Tensor:
         ids, positions, media = self._fill(chunks, exact)
         step = self._step_inputs(exact, self._rows.batch(exact, chunks), media)
-        step = replace(step, ids=ids, positions=positions)
-        return self._decoder.next_logits(self._x[: exact.tokens], step)
+        run = self._decoder.hidden_states if self._pools else self._decoder.next_logits
+        return run(self._x[: exact.tokens], replace(step, ids=ids, positions=positions))
+
+    def _replay(self, chunks: list[Chunk], exact: StepShape, shape: StepShape) -> Tensor:
+        replay = self._recordings.get(shape) or self._record(shape)
+        self._fill_for_replay(chunks, shape)
+        result = replay()
+        if self._pools:
+            return self._recordable.vocabulary.normalize(result[: exact.tokens])
+        if not shape.is_mixed:
+            return result[: len(chunks)]
+        last = self._rows.batch(exact).last_tokens
+        return self._recordable.logits(result.index_select(0, last))
 
     def record_and_check(self, shape: StepShape) -> None:
         """For start-up, when no row or block is in use. A wrong recording is replaced by eager.
 
         The two run the same collectives, so the ranks need not agree on that.
         """
-        replay, eager, results = self._record(shape), self._forward(shape), []
-        for run in (replay, eager):  # the replay first, so that it cannot read the other's keys
-            chunks = self._assign_trial_row(shape)
-            self._fill_for_replay(chunks, shape)
-            results.append(run()[: chunks[-1].stop].float().nan_to_num())
-            self._rows.free([0])
+        with self._network.adapters.using(self._rows.adapters(shape)):
+            replay, eager, results = self._record(shape), self._forward(shape), []
+            for run in (replay, eager):  # the replay first, so that it cannot read the other's keys
+                chunks = self._assign_trial_row(shape)
+                self._fill_for_replay(chunks, shape)
+                results.append(run()[: chunks[-1].stop].float().nan_to_num())
+                self._rows.free([0])
         actual, expected = results
         allowed = TOLERANCES[self._ops.dtype] * expected.norm(dim=1)
         if not ((actual - expected).norm(dim=1) <= allowed).all():
@@ -168,7 +179,7 @@ class ForwardPass:
         """Puts random tokens in row 0, and cuts them into a step unlike the one recorded."""
         length = min(shape.tokens - shape.is_mixed, self._longest_row)
         tokens = np.random.default_rng(shape).integers(self._vocab_size, size=length).tolist()
-        row = NewRow(0, tokens, length, [], Sampling(max_tokens=1))
+        row = NewRow(0, tokens, length, [], Sampling(max_tokens=1), adapter=self._last_adapter)
         self._rows.assign(row, self._network.positions([]), None)
         singles = min((shape.sequences - 1) // 2 if shape.is_mixed else length, length - 1)
         later = pairwise(range(length - singles, length + 1))

@@ -56,6 +56,8 @@ class Row:
     grammar: Grammar | None = None
     sampling_s: float = 0.0  # of a recent slow token, with its mask; it fades as quick ones follow
     state_length: int | None = None  # the tokens that its recurrent state has seen, once it has run
+    adapter: int = 0
+    hidden_sum: Tensor | float = 0.0  # of its tokens so far, for a model that takes their mean
 
     def ends_with(self, chunk: Chunk) -> bool:
         return chunk.stop == self.length
@@ -70,12 +72,13 @@ class StepBuffer:
     def __init__(self, limits: Limits, device: torch.device, pinned: bool = False) -> None:
         sequences, tokens = limits.step_sequences + 1, limits.step_tokens  # and one of padding
         sizes = [sequences + 1, sequences, sequences, *[tokens] * 3, POSITION_AXES * tokens]
-        sizes += [tokens * bool(limits.window), tokens * bool(limits.two_way_tokens)]
+        sizes += [tokens * bool(limits.window), tokens * bool(limits.two_way_tokens), tokens]
         sizes += [sequences, sequences] * limits.recurrent
         self.whole = torch.zeros(sum(sizes), dtype=torch.int32, device=device, pin_memory=pinned)
         fields = self.whole.split(sizes)
-        self.fields, self.recurrent = fields[:7], fields[9:]
+        self.fields, self.recurrent = fields[:7], fields[10:]
         self.window_slots, self.lookahead = fields[7:9]  # empty if the model has no use for them
+        self.adapters = fields[9]
 
 
 class RowTable:
@@ -113,9 +116,8 @@ class RowTable:
             self._windows.clear(new.row)
         rules = self._rules_on_device(new.sampling.token_rules)
         settings = draw_settings(new.sampling, tokens, new.prompt_length, rules)
-        self._rows[new.row] = Row(
-            settings, length, new.prompt_length, new.spans, new.sampling, positions, grammar
-        )
+        row = Row(settings, length, new.prompt_length, new.spans, new.sampling, positions, grammar)
+        self._rows[new.row], row.adapter = row, new.adapter
 
     def free(self, rows: list[int]) -> None:
         for row in rows:
@@ -160,7 +162,8 @@ class RowTable:
         table_rows[: shape.sequences], firsts, lengths[: shape.sequences], *_ = sequences
         counts = lengths[: shape.sequences] - firsts
         starts[1 : shape.sequences + 1] = counts.cumsum()
-        rows, _, _, prompt_lengths[:count], shifts = sequences.repeat(counts, axis=1)
+        rows, _, _, prompt_lengths[:count], shifts, adapters = sequences.repeat(counts, axis=1)
+        self._staging[0].adapters.numpy()[:count] = adapters
         at = np.arange(count) + (firsts - starts[: shape.sequences]).repeat(counts)
         slots[:count] = self._tables.slots(rows, at)
         if self._windows:
@@ -215,6 +218,10 @@ class RowTable:
         windowed = replace(batch, block_tables=self._windows.on_device, slots=slots)
         return replace(batch, windowed=windowed)
 
+    def adapters(self, shape: StepShape) -> Tensor:
+        """Each token's slot, once `fill_inputs` has run."""
+        return self._inputs.adapters[: shape.tokens]
+
     def _advance_states(
         self, chunks: list[Chunk], state_lengths: np.ndarray, draft_counts: np.ndarray
     ) -> None:
@@ -229,17 +236,17 @@ class RowTable:
             row.state_length = chunk.stop
 
     def _describe(self, chunks: list[Chunk], shape: StepShape) -> np.ndarray:
-        """[5, sequences]: each one's row, start, stop, prompt length and shift of positions.
+        """[6, sequences]: each one's row, start, stop, prompt length, position shift and adapter.
 
         A decode step is padded with sequences of one token. In a mixed step one sequence takes all
         the padding, and the rest are empty.
         """
-        table = np.zeros((shape.sequences, 5), np.int64)
+        table = np.zeros((shape.sequences, 6), np.int64)
         rows = (self._rows[chunk.row] for chunk in chunks)
         if chunks:
             table[: len(chunks)] = [
-                (chunk.row, chunk.start, chunk.stop, row.prompt_length, row.positions.final_shift)
-                for chunk, row in zip(chunks, rows, strict=True)
+                (x.row, x.start, x.stop, row.prompt_length, row.positions.final_shift, row.adapter)
+                for x, row in zip(chunks, rows, strict=True)
             ]
         spare = table[len(chunks) :]
         spare[:, 0] = self._spare_row

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from ..engine.protocol import Chunk, Encode, Limits, NewRow, Plan, Sampling
 from ..engine.specs import ModelSpec
 from ..kernels.ops import Ops
@@ -11,6 +13,7 @@ from .forward import ForwardPass
 from .hardware.stopwatch import Stopwatch
 from .hardware.transfer import Download
 from .models import Network
+from .pooling import PoolingStep
 from .ranks import Ranks
 from .rows import RowTable, StepShape
 from .sampling.grammar import Grammars
@@ -38,12 +41,13 @@ class Runner:
         self._first_snapshot = limits.step_sequences + 1
         rows = self._first_snapshot + limits.state_snapshots
         network.decoder.allocate_cache(limits.kv_blocks + 1, rows, limits.window_blocks + 1)
-        self._media = MediaEmbeddings(network.vision, spec, ops, ranks)
+        self._media = MediaEmbeddings(network, spec, ops, ranks)
         self._rows = RowTable(limits, ops.device)
         self._forward = ForwardPass(
             network, spec, ops, limits, self._rows, self._media, recorded_shapes
         )
         self._logit_soft_cap = spec.decoder.logit_soft_cap
+        self._pooling = spec.pooling
         self._ops = ops
         self._ranks = ranks
         self._grammars = grammars
@@ -67,7 +71,7 @@ class Runner:
         encoding, encoded = self._encode(plan.encode) if plan.encode else (None, False)
         for new_row in plan.new_rows:
             self._assign(new_row)
-        step = self._sample(plan.chunks) if plan.chunks else PendingStep(Download(self._ops.device))
+        step = self._decode(plan.chunks) if plan.chunks else PendingStep(Download(self._ops.device))
         step.encoding, step.encoded = encoding, encoded
         if plan.grammars:
             idle = not (plan.chunks or plan.encode)
@@ -80,13 +84,18 @@ class Runner:
         stopwatch.stop()
         return stopwatch, encoded
 
-    def _sample(self, chunks: list[Chunk]) -> PendingStep:
-        logits = self._forward(self._rows.expand_drafts(chunks)).float()
-        if cap := self._logit_soft_cap:
-            logits.div_(cap).tanh_().mul_(cap)
+    def _decode(self, chunks: list[Chunk]) -> PendingStep:
+        result = self._forward(self._rows.expand_drafts(chunks))
         for chunk in chunks:
             if chunk.snapshot is not None:
                 self._network.decoder.copy_state(chunk.row, self._first_snapshot + chunk.snapshot)
+        if self._pooling:
+            return PoolingStep(result, chunks, self._rows, self._pooling)
+        return self._sample(result.float(), chunks)
+
+    def _sample(self, logits: Tensor, chunks: list[Chunk]) -> PendingStep:
+        if cap := self._logit_soft_cap:
+            logits.div_(cap).tanh_().mul_(cap)
         if any(self._rows[chunk.row].grammar for chunk in chunks):
             self._previous.result()  # the masks depend on its tokens; this step's forward is queued
         self._previous = SamplingStep(

@@ -39,6 +39,7 @@ class EncoderItem(Struct, frozen=True, array_like=True, eq=False, weakref=True):
     patches: int  # what it costs the encoder
     tokens: int  # the embeddings it yields
     inputs: dict[str, np.ndarray] = {}  # from transformers' processor, in place of `pixels`
+    adapter: int = 0  # the slot to encode it with, which its digest covers
 
 
 class MediaSpan(Struct, frozen=True, array_like=True):

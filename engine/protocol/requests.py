@@ -12,6 +12,7 @@ class PromptTokens(Struct, frozen=True, array_like=True):
     spans: list[MediaSpan] = []  # in order
     salt: bytes = b""  # only prompts with the same salt share KV blocks
     prediction: list[int] = []  # a guess at the answer, from which draft tokens are taken
+    adapter: int = 0  # its LoRA adapter's slot, which its salt covers; 0 is the base
 
 
 class Precedence(Struct, frozen=True, array_like=True, order=True):
@@ -77,6 +78,7 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     samples: list[Sample]
     finish_reason: FinishReason | None
     predicted: tuple[int, int] | None = None  # accepted and rejected drafts from its prediction
+    embedding: bytes = b""  # float32, from a pooling model, in place of any sample
 
 
 class Stats(Struct, kw_only=True, array_like=True):

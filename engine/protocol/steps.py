@@ -18,6 +18,7 @@ class NewRow(Struct, frozen=True, array_like=True):
     spans: list[MediaSpan]
     sampling: Sampling
     snapshot: int | None = None  # that its recurrent state starts from
+    adapter: int = 0
 
 
 class Advance(Struct, frozen=True, array_like=True):
@@ -72,3 +73,4 @@ class StepResult(Message, frozen=True):
     compiled: Sequence[bool] = ()  # for each of the plan's grammars
     slow_rows: dict[int, float] = field(default_factory=dict)  # the seconds to sample each
     encoded: bool = False  # the item that the plan advanced has reached its end
+    embeddings: dict[int, bytes] = field(default_factory=dict)  # by row, of those that have ended

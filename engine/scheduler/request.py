@@ -24,6 +24,7 @@ class Prompt:
         self.tokens = array("i", prompt.tokens)
         self.spans = prompt.spans
         self.prediction = prompt.prediction
+        self.adapter = prompt.adapter
         own_rope_base = dynamic_rope_from is not None and len(self.tokens) > dynamic_rope_from
         self.root_key = (len(self.tokens) if own_rope_base else 0).to_bytes(32) + prompt.salt
         self._two_way = two_way

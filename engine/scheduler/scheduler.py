@@ -156,6 +156,9 @@ class Scheduler:
                 outputs.append(self._accept(run, chunk, samples))
             else:
                 self._prefix_cache.cache(run, computed=chunk.stop)
+                if embedding := result.embeddings.get(run.row):
+                    self._end(run)
+                    outputs.append(Output(run.request.id, [], "stop", embedding=embedding))
         return Outputs(outputs, self.stats(), encoder_s)
 
     def _count(self, plan: Plan, result: StepResult) -> None:
@@ -363,5 +366,5 @@ class Scheduler:
 def _new_row(run: RunningRequest) -> NewRow:
     request = run.request
     tokens = request.tokens.tolist()
-    spans, sampling = request.spans, request.sampling
-    return NewRow(run.row, tokens, request.prompt_length, spans, sampling, run.snapshot)
+    spans, sampling, adapter = request.spans, request.sampling, request.prompt.adapter
+    return NewRow(run.row, tokens, request.prompt_length, spans, sampling, run.snapshot, adapter)

@@ -16,11 +16,17 @@ def weights_bytes(spec: ModelSpec, device: Device, rank: int = 0, ranks: int = 1
     gate_weights = sum(half.gate_weight_count(rank, ranks) for half in decoder.halves)
     table = decoder.vocab_size * decoder.width // ranks
     stored_bytes = 4 if spec.stored_dtype == "float32" else 2
+    head_bytes = numerics.weights["head"].bytes_per_weight
     embedding_bytes = 0 if decoder.tied_head else stored_bytes
+    if spec.pooling and not spec.hf:
+        embedding_bytes, head_bytes = stored_bytes, 0
+    # At most, since a file may hold 16 bits a weight.
+    adapter_bytes = sum(each.file_bytes for each in spec.adapters) * (1 + numerics.is_exact)
     return int(
         layer_weights * _format(spec, numerics, "decoder").bytes_per_weight
         + gate_weights * numerics.weights["gate"].bytes_per_weight
-        + table * (embedding_bytes + numerics.weights["head"].bytes_per_weight)
+        + table * (embedding_bytes + head_bytes)
+        + adapter_bytes
         + decoder.vocab_size * decoder.layer_inputs_width // ranks * stored_bytes
         + (_vision_bytes(spec, spec.vision, numerics, rank) if spec.vision else 0)
     )
@@ -46,7 +52,8 @@ def activation_bytes(spec: ModelSpec, device: Device, limits: Limits, ranks: int
     values = limits.step_tokens * max(layer.activations_per_token for layer in decoder.layers)
     values += limits.step_tokens * 3 * decoder.layer_inputs_width
     peak = values * numerics.activation_bytes
-    peak += limits.step_sequences * decoder.vocab_size * SAMPLER_BYTES_PER_LOGIT
+    if not spec.pooling:
+        peak += limits.step_sequences * decoder.vocab_size * SAMPLER_BYTES_PER_LOGIT
     if vision:
         batch = min(limits.step_patches, limits.step_items * vision.max_item_patches)
         encoder = max(batch, vision.max_item_patches) * vision.activations_per_patch

@@ -1,5 +1,6 @@
 """Turns a checkpoint's config.json into a ModelSpec."""
 
+import re
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
 
@@ -65,12 +66,14 @@ READERS: dict[str, Callable[[Settings], ModelSpec]] = {
     "Qwen3_5MoeForConditionalGeneration": read_qwen3_5,
     "SmolVLMForConditionalGeneration": read_smolvlm,
 }
+# The same without a head, as embedding models are saved.
+HEADLESS = {re.sub("For(Cau|Con).*", "Model", name): name for name in READERS}
 
 
 def is_native(checkpoint: Checkpoint, options: EngineConfig) -> bool:
     """If not, `read_spec` does not apply: the model may run on transformers' own code."""
     with _naming_the_file(checkpoint, options):
-        architecture = architecture_of(read_config(checkpoint, options))
+        architecture = _architecture(read_config(checkpoint, options))
         return options.model_impl != "transformers" and architecture in READERS
 
 
@@ -96,7 +99,7 @@ def _naming_the_file(checkpoint: Checkpoint, options: EngineConfig) -> Generator
 
 def _read(checkpoint: Checkpoint, options: EngineConfig) -> ModelSpec:
     config = read_config(checkpoint, options)
-    architecture = architecture_of(config)
+    architecture = _architecture(config)
     if architecture not in READERS:
         raise StartupError(
             f"The architecture of {checkpoint.name} is {architecture}. "
@@ -120,6 +123,10 @@ def _read(checkpoint: Checkpoint, options: EngineConfig) -> ModelSpec:
         stored_dtype=_dtype(config) or _dtype(decoder_section(config)) or spec.stored_dtype,
         quantization=read_quantization(config, checkpoint, options.quantization),
     )
+
+
+def _architecture(config: Settings) -> str:
+    return HEADLESS.get(name := architecture_of(config), name)
 
 
 def _scale_rope(decoder: DecoderSpec, factor: float) -> DecoderSpec:

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from ...kernels.formats import Activation
 from ..config import Amount, Count
 from ..errors import StartupError
+from .adapters import AdapterSpec
 from .decoder import DecoderSpec
 from .hf import HfSpec
+from .pooling import PoolingSpec
 from .quantization import QuantizationSpec
 from .shards import even_share, shard_channels
 
@@ -140,6 +142,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     stored_dtype: str = "bfloat16"
     quantization: QuantizationSpec | None = None
     hf: HfSpec | None = None  # if it runs on transformers' own code
+    pooling: PoolingSpec | None = None  # if it gives embeddings, and so needs no head
+    adapters: tuple[AdapterSpec, ...] = ()
 
     @property
     def embedding_width(self) -> int:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ...engine.errors import StartupError
 from ..async_engine import AsyncEngine
 from ..errors import InvalidValue, ModelNotFound, UnsupportedParameter
 from ..params.options import Options
@@ -17,6 +18,7 @@ from .anthropic.body import MessagesRequest
 from .anthropic.writer import MessageWriter
 from .bodies import BlocksBody, GenerationBody, parse_body
 from .openai.bodies import ChatBatchRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from .openai.embeddings import EmbeddingRequest, EmbeddingWriter
 from .openai.responses import Detokenized
 from .openai.writers import ChatWriter, TextWriter
 from .responses.body import ResponsesRequest
@@ -33,16 +35,23 @@ class Api:
     def __init__(self, engine: AsyncEngine, model_names: list[str], store_bytes: int = 0) -> None:
         self._engine = engine
         self.model_names = model_names or [engine.config.model]
+        self._adapters = [*engine.config.adapter_paths]
+        for name in {*self._adapters}.intersection(self.model_names):
+            raise StartupError(f"{name} names both the model and an adapter. Rename the adapter.")
         self.responses = ResponseStore(store_bytes)
 
     def with_names(self, model_names: list[str]) -> Self:
         return type(self)(self._engine, model_names)
 
+    @property
+    def served_names(self) -> list[str]:
+        return [*self.model_names, *self._adapters]
+
     def served_name(self, requested: str | None) -> str:
-        if requested and requested not in self.model_names:
+        if requested and requested not in self.served_names:
             raise ModelNotFound(
                 f"The model {requested[:200]!r} is not served here. "
-                f"Use {' or '.join(map(repr, self.model_names))}.",
+                f"Use {' or '.join(map(repr, self.served_names))}.",
                 "model",
             )
         return requested or self.model_names[0]
@@ -52,11 +61,11 @@ class Api:
     ) -> tuple[GenerationRequest, Writer]:
         """`caller` supplies the options that a body cannot set."""
         parsed, options = parse_body(body, ROUTES[path].body, caller)
-        model, params, inputs = (
-            self.served_name(parsed.model),
-            parsed.params(),
-            self._inputs(parsed),
-        )
+        if (model := self.served_name(parsed.model)) in self._adapters:
+            options = replace(options, adapter=model)
+        if isinstance(parsed, EmbeddingRequest):
+            return self._parse_embedding(parsed, model, options, trace)
+        params, inputs = parsed.params(), self._inputs(parsed)
         self._check_size(len(inputs), params.n or 1, parsed.INPUT_FIELD)
         self._check_thinking_budget(parsed)
         is_list = len(inputs) > 1 or isinstance(parsed, ChatBatchRequest)
@@ -91,6 +100,15 @@ class Api:
             async with self._engine.processor.submit(request) as generations:
                 del body, request  # so that their images are freed
                 return msgspec.json.decode(msgspec.json.encode(await writer.whole(generations)))
+
+    def _parse_embedding(
+        self, body: EmbeddingRequest, model: str, options: Options, trace: RequestTrace
+    ) -> tuple[GenerationRequest, Writer]:
+        embedder, items = self._engine.processor.embedder, body.items()
+        self._check_size(len(items), 1, "input")
+        shape = embedder.shape(body.dimensions, body.normalize)
+        request = embedder.request(items, options, trace, None if body.messages else "input")
+        return request, EmbeddingWriter(model, shape, body.encoding_format == "base64")
 
     def _inputs(self, body: Any) -> list[PromptInput]:
         if not isinstance(body, ResponsesRequest):

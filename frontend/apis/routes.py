@@ -12,6 +12,7 @@ from .anthropic.body import MessagesRequest
 from .anthropic.writer import error_body as anthropic_error_body
 from .openai import bodies
 from .openai import responses as openai
+from .openai.embeddings import EmbeddingRequest, Embeddings
 from .openai.errors import error_body as openai_error_body
 from .responses import schema as responses
 from .responses.body import ResponsesRequest
@@ -27,7 +28,7 @@ class EngineRoute(NamedTuple):
 CHAT_PATH, TEXT_PATH = "/v1/chat/completions", "/v1/completions"
 CHAT_BATCH_PATH, TOKENIZE_PATH = f"{CHAT_PATH}/batch", "/tokenize"
 RESPONSES_PATH, MESSAGES_PATH = "/v1/responses", "/v1/messages"
-DETOKENIZE_PATH = "/detokenize"
+EMBEDDINGS_PATH, DETOKENIZE_PATH = "/v1/embeddings", "/detokenize"
 
 COUNT = "Count the tokens of such a request."
 GENERATING = {
@@ -45,6 +46,7 @@ COUNTING = {
 ROUTES = {
     **GENERATING,
     **COUNTING,
+    EMBEDDINGS_PATH: EngineRoute(EmbeddingRequest, Embeddings),
     DETOKENIZE_PATH: EngineRoute(bodies.DetokenizeRequest, openai.Detokenized),
 }
 

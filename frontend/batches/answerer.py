@@ -93,7 +93,8 @@ class Answerer:
 
 def _answers_in(request: Request) -> int:
     choices = request.body.get("n")
-    prompts = sum(isinstance(prompt, str | list) for prompt in as_list(request.body.get("prompt")))
+    listed = as_list(request.body.get("prompt") or request.body.get("input"))
+    prompts = sum(isinstance(prompt, str | list) for prompt in listed)
     return max(choices if isinstance(choices, int) else 1, 1) * max(prompts, 1)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from ..apis.api import Api
+from ..apis.routes import EMBEDDINGS_PATH
 from ..async_engine import AsyncEngine
 from ..errors import RequestError
 from .answerer import Answerer
@@ -20,6 +21,7 @@ class Question:
     prompt: str
     system: str | None
     fields: dict[str, Any]  # of each request's body
+    embeds: bool = False
 
 
 def lines_for(each: Input, question: Question) -> Iterator[bytes]:
@@ -33,6 +35,7 @@ def lines_for(each: Input, question: Question) -> Iterator[bytes]:
         user = {"role": "user", "content": [part, {"type": "text", "text": question.prompt}]}
         body = {"messages": [*system, user], **question.fields}
         line = {"custom_id": each.custom_id(page), "body": body}
+        line |= {"url": EMBEDDINGS_PATH} if question.embeds else {}
         yield msgspec.json.encode(line, order="sorted") + b"\n"
 
 

@@ -1,10 +1,13 @@
 """Tells one model from another by its files, whatever it is called and wherever it lies."""
 
+from pathlib import Path
+
 import msgspec
 from blake3 import blake3
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.config import EngineConfig
+from ...engine.specs.adapters import read_adapters
 
 SAMPLES_PER_FILE, SAMPLE_BYTES = 256, 4096
 
@@ -18,7 +21,11 @@ def fingerprint(checkpoint: Checkpoint, config: EngineConfig) -> str:
     settings = [checkpoint.read_json("config.json"), config.hf_overrides]
     digest = blake3(msgspec.json.encode(settings, order="sorted"))
     weight_files = [] if config.load_format == "dummy" else checkpoint.weight_files()
-    for path in map(checkpoint.path, weight_files):
+    paths = [*map(checkpoint.path, weight_files)]
+    for adapter in read_adapters(config, checkpoint):
+        digest.update(msgspec.json.encode([adapter.name, adapter.scaling], order="sorted"))
+        paths.append(Path(adapter.file))
+    for path in paths:
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:
             for sample in range(SAMPLES_PER_FILE):

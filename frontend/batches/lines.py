@@ -8,11 +8,11 @@ from typing import Annotated, Any, BinaryIO, NamedTuple
 import msgspec
 
 from ..apis.json_limits import MAX_BODY_BYTES, MIB, JsonLimiter
-from ..apis.routes import CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH, TEXT_PATH
+from ..apis.routes import CHAT_PATH, EMBEDDINGS_PATH, MESSAGES_PATH, RESPONSES_PATH, TEXT_PATH
 from ..errors import InvalidValue, RequestTooLarge, UnsupportedParameter
 from ..params.validation import convert
 
-ENDPOINTS = (CHAT_PATH, TEXT_PATH, RESPONSES_PATH, MESSAGES_PATH)
+ENDPOINTS = (CHAT_PATH, TEXT_PATH, RESPONSES_PATH, MESSAGES_PATH, EMBEDDINGS_PATH)
 MAX_LINE_BYTES = MAX_BODY_BYTES
 MEDIA_TYPE = re.compile("image|video|file|document")
 
@@ -109,8 +109,8 @@ def as_list(value: object) -> list[Any]:
 def _media_in(items: object) -> Iterator[dict[str, Any]]:
     for item in as_list(items):
         if not isinstance(item, dict):
-            continue
-        if "content" in item or "output" in item:  # a message, or a tool's result
+            yield from _media_in(item)  # it may be a conversation
+        elif "content" in item or "output" in item:  # a message, or a tool's result
             yield from _media_in(item.get("content") or item.get("output"))
         elif MEDIA_TYPE.search(str(item.get("type") or "image")):
             yield item

@@ -17,6 +17,7 @@ from .answerer import Answerer
 from .batch_run import Batch
 from .corpus import Corpus
 from .corpus_requests import CorpusAnswerer, Question, lines_for
+from .errors import BatchError
 from .local import LocalAnswerer
 from .text_files import write_text_files
 
@@ -70,6 +71,8 @@ class FilesAndFolders:
 
     async def answerer(self, engine: AsyncEngine, api: Api, checkpoint: str) -> Answerer:
         """A schema that cannot be used is raised once, here, and not for every file."""
+        if engine.processor.pooling and not self.question.embeds:
+            raise BatchError(f"{engine.config.model} gives embeddings. Add --convert embed.")
         params = convert(self.question.fields, SamplingParams)
         await engine.processor.grammars.write(params.structure(), ToolUse())
         return CorpusAnswerer(engine, api, checkpoint, self._corpus)

@@ -1,5 +1,5 @@
 """Answers an OpenAI batch file offline, or --prompt for every image, video and page in files and
-folders. Run it again to resume."""
+folders; with --convert embed, it embeds them. Run it again to resume."""
 
 import argparse
 import asyncio
@@ -43,8 +43,11 @@ def run(words: list[str]) -> int:
     parser = _parser()
     arguments = parser.parse_strictly(words)
     configure_logging(arguments.log_level)
-    source = _source(parser, arguments)
-    engine = AsyncEngine(**msgspec.structs.asdict(engine_config(arguments)))
+    config = engine_config(arguments)
+    if arguments.prompt is not None and config.lora_modules and not arguments.adapter:
+        parser.error(f"say which to ask with --adapter: {', '.join(config.adapter_paths)}")
+    source = _source(parser, arguments, embeds=config.convert == "embed")
+    engine = AsyncEngine(**msgspec.structs.asdict(config))
     command = _Command(engine, read_flags(arguments, ServerConfig).served_model_name, source)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         try:
@@ -66,6 +69,7 @@ def _parser() -> Parser:
     add = parser.topic("files and folders").add_argument
     add("--prompt", metavar="TEXT", help="Ask this of each image, video and page")
     add("--system", metavar="TEXT", help="The system prompt")
+    add("--adapter", metavar="NAME", help="Which of --lora-modules to ask")
     add("--text-dir", type=Path, metavar="DIR", help="Also write a text file for each input")
     add_engine_flags(parser, positional_model=False)
     add_sampling_flags(parser, default_temperature="0")
@@ -74,22 +78,29 @@ def _parser() -> Parser:
     return parser
 
 
-def _source(parser: Parser, arguments: argparse.Namespace) -> Source:
+def _source(parser: Parser, arguments: argparse.Namespace, embeds: bool) -> Source:
     fields, first = sampling_fields(arguments), Path(arguments.paths[0])
-    if arguments.prompt is not None:
-        if first.suffix.lower() == ".jsonl":
+    is_batch_file = first.suffix.lower() == ".jsonl"
+    if arguments.prompt is not None or (embeds and not is_batch_file):
+        if is_batch_file:
             parser.error(f"{first} is a batch file, whose lines hold their own --prompt")
-        prompt = check_text(arguments.prompt, "--prompt")
+        if embeds and (fields or arguments.text_dir):
+            parser.error("sampling flags and --text-dir do not go with --convert embed")
+        prompt = check_text(arguments.prompt or "", "--prompt")
         system = check_text(arguments.system or "", "--system")
-        question = Question(prompt, system, {"temperature": 0.0} | fields)
+        fields = {} if embeds else {"temperature": 0.0} | fields
+        fields |= {"model": arguments.adapter} if arguments.adapter else {}
+        question = Question(prompt, system, fields, embeds)
         return FilesAndFolders(
             arguments.output, arguments.retry_failed, arguments.paths, question, arguments.text_dir
         )
     is_media = first.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES
     if len(arguments.paths) > 1 or is_media or first.is_dir():
         parser.error("give one batch file, or --prompt TEXT to ask of files and folders")
-    if fields.keys() - {"seed"} or arguments.system or arguments.text_dir:
-        parser.error("sampling flags, --system and --text-dir need --prompt and media files")
+    if fields.keys() - {"seed"} or arguments.system or arguments.text_dir or arguments.adapter:
+        parser.error(
+            "sampling flags, --adapter, --system and --text-dir need --prompt and media files"
+        )
     if fields:
         logger.warning("Ignoring --seed: each line of a batch file may have its own.")
     return BatchFile(arguments.output, arguments.retry_failed, first)

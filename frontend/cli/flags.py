@@ -105,7 +105,8 @@ def _refuse_model_after_list(arguments: argparse.Namespace) -> None:
     for name, values in vars(arguments).items():
         if isinstance(values, list) and len(values) > 1:
             last = str(values[-1])
-            if ("/" in last and "://" not in last) or Path(last, "config.json").exists():
+            is_name = "/" in last and not re.search("://|=|{", last)  # and not a URL or an adapter
+            if is_name or Path(last, "config.json").exists():
                 raise StartupError(
                     f"{_flag_name(name)} takes several values, so it is unclear whether "
                     "its last is the model. Put MODEL before the flags, or use --model."

@@ -109,6 +109,11 @@ IGNORED = {
     "Tokens are streamed as they come, and closing a connection aborts its request": (
         "--stream-interval N, --enable-abort-handling"
     ),
+    "Every adapter of --lora-modules is loaded at start-up, and any may share a batch": (
+        "--enable-lora, --max-loras N, --max-lora-rank N, --max-cpu-loras N, --lora-dtype NAME, "
+        "--lora-extra-vocab-size N, --fully-sharded-loras, --enable-tower-connector-lora, "
+        "--specialize-active-lora"
+    ),
     "The limits on headers are fixed": (
         "--h11-max-incomplete-event-size N, --h11-max-header-count N"
     ),
@@ -119,11 +124,8 @@ IGNORED = {
 # A literal value, as in `-pp 1`, matches what Vergence does anyway and is accepted. So is the
 # server's own MODEL or REVISION.
 REFUSED = {
-    "There are no adapters. Merge yours into the weights, and serve that folder": (
-        "--enable-lora, --lora-modules ..., --max-loras N, --max-lora-rank N, --max-cpu-loras N, "
-        "--adapters ..., --lora-dtype auto, --lora-target-modules ..., --lora-extra-vocab-size N, "
-        "--fully-sharded-loras, --default-mm-loras JSON, --enable-tower-connector-lora, "
-        "--specialize-active-lora"
+    "An adapter is applied whole, to the requests that name it as their model": (
+        "--lora-target-modules ..., --default-mm-loras JSON"
     ),
     "The server speaks plain HTTP on a TCP port. Put a reverse proxy in front of it for this": (
         "--ssl, --ssl-keyfile FILE, --ssl-certfile FILE, --ssl-ca-certs FILE, --ssl-cert-reqs 0, "
@@ -152,8 +154,7 @@ REFUSED = {
         "--enable-elastic-ep, --kv-events-config JSON, --ec-transfer-config JSON, "
         "--mm-encoder-only, --migration-backend DLSlime"
     ),
-    "Only text generation, a token at a time, is served. Keep the other engine for this": (
-        "--task auto|generate, --runner auto|generate, --convert auto|none, "
+    "Only text, a token at a time, and pooled embeddings are served. Keep the other engine": (
         "--enable-prompt-embeds, --enable-mm-embeds, --pooler-config JSON, "
         "--override-pooler-config JSON, --diffusion-config JSON, --dllm-block-length N, "
         "--dllm-unmasking-strategy NAME, --dllm-denoising-steps N, --dllm-confidence-threshold N"
@@ -234,6 +235,13 @@ def _speculation(text: str) -> dict[str, Any] | None:
     return {key: settings[key] for key in settings.keys() & {"num_speculative_tokens"}}
 
 
+def _task(text: str) -> dict[str, Any]:
+    choices = {"auto": "auto", "generate": "none", "pooling": "embed", "embed": "embed"}
+    if text not in choices:
+        raise ValueError(f"{text} is not one of {', '.join(choices)}")
+    return {"convert": choices[text]}
+
+
 # Each maps its value to our options, or to None to be ignored. Our own flags override these.
 TRANSLATED: dict[str, Callable[[Any], dict[str, Any] | None]] = {
     "--rope-scaling JSON": lambda text: {"hf_overrides": {"rope_scaling": mapping(text)}},
@@ -246,6 +254,8 @@ TRANSLATED: dict[str, Callable[[Any], dict[str, Any] | None]] = {
     "--max-num-queued-reqs N": lambda text: {"max_queued_requests": whole_number(text)},
     "--device-memory-utilization N": lambda text: {"gpu_memory_utilization": float(text)},
     "--async N": lambda text: {"async_scheduling": bool(whole_number(text))},
+    "--runner NAME": _task,
+    "--task NAME": _task,
     "--speculative-config JSON": _speculation,
     "-sc JSON": _speculation,
     "--enable-log-requests": lambda on: {"disable_log_requests": not on},
@@ -288,6 +298,7 @@ UNSUPPORTED_VALUE_HINTS = {
     "kv_cache_dtype": "auto follows --dtype, and int8 is as small as fp8",
     "quant_policy": "There is no 4-bit or fp8 KV cache",
     "quantization": "On a GPU, serve a checkpoint that is already in such a format, or use fp8",
+    "convert": "There is no classification or reranking",
     "load_format": "Weights are read from safetensors or .bin files",
     "generation_config": "Put your generation_config.json in the model's folder",
 }

@@ -34,11 +34,12 @@ def create_app(
 
     def card(name: str) -> Model:
         context = engine.limits.max_model_len if engine.started else UNSET
-        return Model(name, created, "vergence", context)
+        parent = UNSET if name in api.model_names else api.model_names[0]
+        return Model(name, created, "vergence", context, parent)
 
     async def models(_: Request) -> Response:
-        """List the names that the model answers to."""
-        return json_response(List([card(name) for name in api.model_names]))
+        """List the names that the model answers to, and its adapters."""
+        return json_response(List([card(name) for name in api.served_names]))
 
     async def model(request: Request) -> Response:
         """Describe the model."""

@@ -33,12 +33,6 @@ class PromptFields(Struct, frozen=True, kw_only=True):
     cache_salt: str | None = None  # requests with different salts share no cached prefix or image
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None  # the lowest goes first
 
-    @property
-    def salt(self) -> bytes:
-        """`cache_salt` as a part of cache keys; empty if there is none."""
-        text = self.cache_salt
-        return blake3(text.encode(errors="surrogatepass")).digest() if text else b""
-
 
 class ChatFields(PromptFields, frozen=True, kw_only=True):
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
@@ -94,6 +88,13 @@ class Options(ChatFields, frozen=True, kw_only=True):
 
     trusted: bool = True  # False for other people's input: its media cannot be any local path
     background: bool = False  # low priority: admitted last, and preempted first
+    adapter: str | None = None  # one of `lora_modules`, which an HTTP client names as its model
+
+    @property
+    def salt(self) -> bytes:
+        """What every cache key has of `cache_salt` and the adapter; empty if there is neither."""
+        texts = [self.cache_salt or "", self.adapter or ""]
+        return blake3(ascii(texts).encode()).digest() if any(texts) else b""
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:

@@ -35,6 +35,8 @@ class Fitter:
         self._layouts = {part: opened.layout for part, opened in media.items()}
         self._literal = bool(options.literal_placeholders)
         self._add_start = bool(options.add_special_tokens)
+        special = options.add_special_tokens
+        self._add_end = limits.embeds and (tokenizer.has_processor if special is None else special)
         self._truncate = options.truncation == "auto"
         self._limits = limits
 
@@ -65,9 +67,10 @@ class Fitter:
 
     def _tokenize(self, chat: Chat, messages: list[Message]) -> TokenizedPrompt:
         limit = self._limits.min_refused_length
-        return self._tokenizer.chat(
+        tokenized = self._tokenizer.chat(
             messages, chat.variables, self._layouts, self._literal, limit, self._add_start
         )
+        return self._tokenizer.with_end(tokenized) if self._add_end else tokenized
 
     def _length(self, tokenized: TokenizedPrompt) -> int:
         """Once expanded. Media that the quota dropped was never opened, and counts as nothing."""
@@ -84,7 +87,7 @@ class Fitter:
     def _checked(
         self, tokenized: TokenizedPrompt, param: str, can_truncate: bool
     ) -> tuple[list[int], list[OpenMedia]]:
-        media, context = [self._media[part] for part in tokenized.media], self._limits.max_model_len
+        media, limits = [self._media[part] for part in tokenized.media], self._limits
         if tokenized.tokens is None or self._length(tokenized) >= self._limits.min_refused_length:
-            raise overflow_error(tokenized, media, self._tokenizer, context, param, can_truncate)
+            raise overflow_error(tokenized, media, self._tokenizer, limits, param, can_truncate)
         return tokenized.tokens, media

@@ -11,6 +11,7 @@ from ..errors import ContextLengthExceeded
 from ..families import Layout, Preprocessor
 from ..media.opening import OpenMedia
 from .placeholders import counted
+from .prompt import TokenLimits
 from .tokenizing import PromptTokenizer, TokenizedPrompt
 
 # A data URL, or the first bytes of a JPEG, PNG, GIF or WebP file.
@@ -24,19 +25,20 @@ def overflow_error(
     tokenized: TokenizedPrompt,
     images: list[OpenMedia],
     tokenizer: PromptTokenizer,
-    limit: int,
+    limits: TokenLimits,
     param: str,
     can_truncate: bool,
 ) -> ContextLengthExceeded:
-    cost = tokenizer.media_tokens
+    cost, limit = tokenizer.media_tokens, limits.max_model_len
     costs = [cost(image.layout) for image in images]
     total = tokenized.text_tokens + sum(costs)
     bound = "at least " if tokenized.tokens is None else ""
     # Clients recognize an overflow by the wording of this first sentence, which is OpenAI's.
     message = (
         f"This model's maximum context length is {limit} tokens. However, your request has "
-        f"{bound}{total} input tokens, and the answer needs at least 1."
+        f"{bound}{total} input tokens"
     )
+    message += "." if limits.embeds else ", and the answer needs at least 1."
     if images:
         message += (
             f" The text has {bound}{tokenized.text_tokens} tokens, and {_count_by_kind(images)} "

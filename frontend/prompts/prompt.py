@@ -26,6 +26,7 @@ class ChatInput:
 class RawInput:
     prompt: str | list[int]  # with a placeholder for each image
     images: Sequence[ImageSource] = ()
+    is_plain_text: bool = False  # if so, a control token that it spells out stays text
 
 
 PromptInput = ChatInput | RawInput
@@ -47,13 +48,14 @@ class TokenLimits:
     max_model_len: int
     max_tokens: int | None = None  # of the answer, if the request says
     count_only: bool = False  # decodes nothing, gives no spans, and may exceed max_model_len
+    embeds: bool = False  # no answer follows, and the tokenizer's own last token is added
 
     @property
     def min_refused_length(self) -> int:
         """A prompt of this many tokens or more is refused."""
         if self.count_only:
             return max(2 * self.max_model_len, MAX_COUNTED_TOKENS)
-        return self.max_model_len
+        return self.max_model_len + self.embeds
 
     @property
     def truncate_to(self) -> int:

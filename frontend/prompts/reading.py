@@ -68,8 +68,8 @@ class InputReader:
             and len(messages) > limits.min_refused_length
         ):
             unread = TokenizedPrompt(None, len(messages), [], [])  # each takes a token at least
-            tokenizer, context = self._format.prompt_tokenizer, limits.max_model_len
-            raise overflow_error(unread, [], tokenizer, context, "messages", can_truncate=True)
+            tokenizer = self._format.prompt_tokenizer
+            raise overflow_error(unread, [], tokenizer, limits, "messages", can_truncate=True)
 
         reader, variables = source.reader(), options.chat_template_kwargs or {}
         reader.check_json(options.shown_tools, "tools")
@@ -92,7 +92,12 @@ class InputReader:
         prompt = without_numpy(source.prompt, depth=1)
         if not isinstance(prompt, list | tuple):
             check_text(prompt, "prompt")
+            if source.is_plain_text:
+                prompt = self._format.tokenizer.escape(prompt)
         literal, add_start = options.literal_placeholders, options.add_special_tokens is not False
-        return self._format.prompt_tokenizer.raw(
+        tokenizer = self._format.prompt_tokenizer
+        tokenized = tokenizer.raw(
             prompt, media, bool(literal), limits.min_refused_length, add_start
         )
+        adds_end = limits.embeds and add_start and isinstance(prompt, str)
+        return tokenizer.with_end(tokenized) if adds_end else tokenized

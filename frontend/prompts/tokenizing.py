@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...engine.errors import StartupError
@@ -74,8 +74,7 @@ class PromptTokenizer:
         ]
         if any(map(any, captions)):
             text = self._with_captions(text, iter(captions))
-        # As in transformers, a processor adds the start token and a bare tokenizer does not.
-        tokens = self._encode(text, images, add_start or self._preprocessor is not None)
+        tokens = self._encode(text, images, add_start or self.has_processor)
         if (written := self._count_placeholders(tokens)) != len(images):
             raise ImagePlaceholderMismatch(
                 f"The chat template wrote {counted(written, 'placeholder')} for "
@@ -118,6 +117,17 @@ class PromptTokenizer:
                 "prompt",
             )
         return self._checked(tokens, images, texts, "prompt")
+
+    def with_end(self, prompt: TokenizedPrompt) -> TokenizedPrompt:
+        """With what the tokenizer puts after every text. An embedding is read at that token."""
+        end = self._tokenizer.end_ids
+        tokens = prompt.tokens and prompt.tokens + end
+        return replace(prompt, tokens=tokens, text_tokens=prompt.text_tokens + len(end))
+
+    @property
+    def has_processor(self) -> bool:
+        """As in transformers, a processor adds special tokens to a chat; a tokenizer does not."""
+        return self._preprocessor is not None
 
     def place_images(self, messages: list[Message]) -> list[Message]:
         """Moves images to the placeholders that users typed, or raises if the counts differ."""

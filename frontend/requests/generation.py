@@ -76,6 +76,11 @@ class Generation(Listener):
         return len(self._readers)
 
     @property
+    def embedding(self) -> bytes:
+        """In float32, once a request for one is done."""
+        return self._readers[0].choice.embedding
+
+    @property
     def usage(self) -> Usage:
         choices = [reader.choice for reader in self._readers]
         return Usage(
@@ -146,6 +151,8 @@ class Generation(Listener):
                 raise choice.error
             if choice.ended:
                 self._close(reader)
+                if choice.embedding:
+                    choice.trace.delivered("stop", 0)
             return None
 
         delta = Delta(choice=choice.sampling.choice)

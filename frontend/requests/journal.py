@@ -54,6 +54,7 @@ class Choice:
     precedence: Precedence = field(default_factory=Precedence)
 
     samples: list[Sample] = field(default_factory=list)
+    embedding: bytes = b""
     accepted_predictions: int = 0
     rejected_predictions: int = 0
     finish_reason: FinishReason | None = None
@@ -170,8 +171,9 @@ class Journal:
         for output in message.outputs:
             if not (choice := self._submitted.get(output.request_id)):
                 continue
-            if output.samples:
+            if output.samples or output.embedding:
                 choice.samples += output.samples
+                choice.embedding = output.embedding
                 choice.trace.sampled(len(output.samples), now)
             if choice.holds_pixels:
                 _release_pixels(choice)

@@ -1,17 +1,16 @@
-"""`AsyncEngine.batch`: answers any number of conversations, a bounded number at a time."""
+"""`AsyncEngine.batch` and `embed`: any number of items, a bounded number at a time."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from itertools import count
-from typing import Any, Protocol, cast
+from typing import Any, TypeVar, cast
+
+from PIL import Image
 
 from ..errors import RequestError, ServerOverloaded, internal_error
 from ..media import ImageSource
-from ..outputs import Answer
-from ..params.sampling import SamplingParams
-from .generation import Generation
 
 RETRY_PAUSE_S = 0.25
 
@@ -20,30 +19,23 @@ logger = logging.getLogger("vergence")
 Messages = Sequence[dict[str, Any]]
 # Messages, a question, or a question followed by its images.
 BatchItem = Messages | str | tuple[str, *tuple[ImageSource | Sequence[ImageSource], ...]]
-
-
-class OpensChats(Protocol):
-    def open_chat(
-        self, messages: Messages, params: SamplingParams | None = None, **options: Any
-    ) -> AbstractAsyncContextManager[Generation]: ...
+# There a string is a text by itself, and an image needs no question.
+EmbedItem = BatchItem | Image.Image | os.PathLike | bytes
+Item, Result = TypeVar("Item"), TypeVar("Result")
 
 
 class BatchRunner:
     """All its batches share one limit on open items, so that they never fill the queue."""
 
-    def __init__(self, engine: OpensChats, window: int, retry_for_s: float) -> None:
-        self._engine = engine
+    def __init__(self, window: int, retry_for_s: float) -> None:
         self._window = window
         self._open_items = asyncio.Semaphore(window)
         self._retry_for_s = retry_for_s
 
     async def run(
-        self,
-        items: Iterable[BatchItem] | AsyncIterable[BatchItem],
-        params: SamplingParams | None,
-        options: dict[str, Any],
-    ) -> list[Answer | RequestError]:
-        results: dict[int, Answer | RequestError] = {}
+        self, items: Iterable[Item] | AsyncIterable[Item], ask: Callable[[Item], Awaitable[Result]]
+    ) -> list[Result | RequestError]:
+        results: dict[int, Result | RequestError] = {}
         # Read as needed, so a generator may open images lazily.
         pending = aiter(items if isinstance(items, AsyncIterable) else _one_by_one(items))
         reading, indices = asyncio.Lock(), count()
@@ -56,7 +48,7 @@ class BatchRunner:
                     except StopAsyncIteration:
                         return
                 async with self._open_items:
-                    results[index] = await self._answer(_messages(item), params, options)
+                    results[index] = await self._answer(item, ask)
 
         try:
             async with asyncio.TaskGroup() as workers:
@@ -67,14 +59,13 @@ class BatchRunner:
         return [results[index] for index in range(len(results))]
 
     async def _answer(
-        self, messages: Messages, params: SamplingParams | None, options: dict[str, Any]
-    ) -> Answer | RequestError:
+        self, item: Item, ask: Callable[[Item], Awaitable[Result]]
+    ) -> Result | RequestError:
         now = asyncio.get_running_loop().time
         deadline = now() + self._retry_for_s
         while True:
             try:
-                async with self._engine.open_chat(messages, params, **options) as generation:
-                    return (await generation.collect())[0]
+                return await ask(item)
             except RequestError as error:
                 if not isinstance(error, ServerOverloaded) or now() > deadline:
                     return error.detached()
@@ -84,14 +75,16 @@ class BatchRunner:
             await asyncio.sleep(RETRY_PAUSE_S)
 
 
-async def _one_by_one(items: Iterable[BatchItem]) -> AsyncIterator[BatchItem]:
+async def _one_by_one(items: Iterable[Item]) -> AsyncIterator[Item]:
     for item in items:
         yield item
 
 
-def _messages(item: Any) -> Messages:
+def messages_of(item: Any) -> Messages:
     """Expands the short forms. Anything else is left for the prompt builder to validate."""
     match [item] if isinstance(item, str) else item:
+        case Image.Image() | os.PathLike() | bytes():
+            return [{"role": "user", "content": [{"type": "image", "image": item}]}]
         case [str(question), [*images]] | [str(question), *images]:
             parts = [{"type": "image", "image": image} for image in images]
             return [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]

@@ -2,7 +2,8 @@
 
 import asyncio
 import dataclasses
-from collections.abc import AsyncGenerator, Iterator
+import re
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from ...engine.fair_queue import on_behalf_of
 from ...engine.protocol import Precedence, PromptTokens, Sampling, Shared
-from ..errors import InvalidValue, RequestError
+from ..errors import InvalidValue, RequestError, UnsupportedParameter
 from ..grammar.writer import GrammarWriter
 from ..outputs import ImageCost, Tokenization
 from ..params.options import Options
@@ -23,6 +24,7 @@ from ..prompts import ChatInput, PromptBuilder, PromptInput, TokenLimits
 from ..telemetry.trace import RequestTrace
 from ..text.reasoning import Reasoning
 from .admission import Admission
+from .embedding import Embedder
 from .generation import Generation
 from .journal import Journal
 from .reply_format import reply_format
@@ -44,7 +46,25 @@ class RequestProcessor:
     sampling: SamplingResolver
     grammars: GrammarWriter
     max_model_len: int
+    adapters: Sequence[str] = ()  # their names, in the order of their slots
+    pooling: Embedder | None = None
     arrivals: Iterator[int] = field(default_factory=count)
+
+    @property
+    def embedder(self) -> Embedder:
+        if not self.pooling:
+            raise UnsupportedParameter(
+                "This model is served to generate text. For embeddings, start it with "
+                "--convert embed.",
+                "model",
+            )
+        return self.pooling
+
+    def adapter_slot(self, name: str | None) -> int:
+        if name and name not in self.adapters:
+            known = " or ".join(map(repr, self.adapters)) or "none, or load it with lora_modules"
+            raise InvalidValue(f"There is no adapter {name!r:.200}. Use {known}.", "adapter")
+        return self.adapters.index(name) + 1 if name else 0
 
     @asynccontextmanager
     async def submit(self, request: GenerationRequest) -> AsyncGenerator[list[Generation]]:
@@ -101,6 +121,13 @@ class _Submission:
     def __init__(
         self, processor: RequestProcessor, request: GenerationRequest, held: ExitStack
     ) -> None:
+        if processor.pooling and not request.embeds:
+            raise UnsupportedParameter(
+                "This model is served for embeddings. Use /v1/embeddings or engine.embed, or start "
+                "it with --convert none.",
+                "model",
+            )
+        self._adapter = processor.adapter_slot(request.options.adapter)
         self._processor = processor
         self._request = request
         self._held = held
@@ -134,17 +161,19 @@ class _Submission:
             async with builds:
                 return await self._submit_prompt(index)
         except RequestError as error:
-            if not (error.param and error.param.startswith(list_field)):
+            if not (within := re.fullmatch(r"(?:messages|prompt)\b(.*)", error.param or "")):
                 raise
             place = f"{list_field}[{index}]"
-            param = place + error.param.removeprefix(list_field)
+            param = place + within[1]
             raise error.at(param, prefix=f"In {place}") from None
 
     async def _submit_prompt(self, index: int) -> Generation:
         processor, params, held = self._processor, self._params, self._held
         options, trace, n = self._request.options, self._request.trace, params.n or 1
         source, model = self._request.inputs[index], processor.prompts.format
-        limits = TokenLimits(processor.max_model_len, params.max_tokens)
+        limits = TokenLimits(
+            processor.max_model_len, params.max_tokens, embeds=self._request.embeds
+        )
         slot = held.enter_context(processor.admission.admit(n, owner=trace))
         with trace.during("preprocess"):
             async with slot.interruptible():
@@ -157,7 +186,7 @@ class _Submission:
         form = reply_format(model, params, self._tools, prompt, self._is_chat)
         if self._request.previews_calls:
             form = dataclasses.replace(form, previews_calls=True)
-        room = processor.max_model_len - len(prompt.tokens)
+        room = limits.min_refused_length - len(prompt.tokens)
         sampling = replace(
             settings.sampling,
             max_tokens=min(settings.sampling.max_tokens, room),
@@ -165,7 +194,7 @@ class _Submission:
         )
         choices = [(replace(sampling, choice=i), self._precedence(index * n + i)) for i in range(n)]
         prediction = settings.prediction or prompt.prediction
-        tokens = PromptTokens(prompt.tokens, prompt.spans, options.salt, prediction)
+        tokens = PromptTokens(prompt.tokens, prompt.spans, options.salt, prediction, self._adapter)
         generation = Generation(processor.journal, model.tokenizer, prompt, form, slot)
         slot.generation = generation
         held.callback(generation.end)

@@ -19,3 +19,4 @@ class GenerationRequest:
     trace: RequestTrace
     list_field: str | None = None  # the field that listed the inputs, for errors to index
     previews_calls: bool = False  # whether deltas have their `open_call`
+    embeds: bool = False  # whether each prompt gives an embedding, and no tokens

@@ -122,6 +122,7 @@ class Tokenizer:
             raise ValueError("its decoder is neither byte-level nor SentencePiece")
         probe = self._backend.encode("a")
         self._bos_ids = probe.ids[: probe.special_tokens_mask.index(0)]
+        self.end_ids = probe.ids[len(probe.ids) - probe.special_tokens_mask[::-1].index(0) :]
         spaced = self.encode("a a")[-1:]
         self.strips_leading_space = self.token_bytes(spaced[0]) == b" a" and (
             self._backend.decode(spaced) == "a"

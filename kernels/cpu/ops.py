@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ..delta_net import DeltaLayer, DeltaState
 from ..formats import Gate, Numerics
+from ..lora import LoraSpec
 from ..ops import CAUSAL, ExpertsSpec, LinearSpec, Mask, Norm, Ops, PagedBatch
 from ..sampling import Draw, draw_table
 from . import native, operands
 from .allocators import LINE_BYTES, BufferPool, Bytes, map_pages
+from .lora import PackedLora, pack_lora
 from .native import Call, CData, Isa, Launcher, Program, api, call, pointer
 from .packing import PackedExperts, PackedLayer, Packer
 from .recording import Recording, RefuseHostReads, RefuseTorchOps, Replay
@@ -77,6 +79,29 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
         kernel = call(api.WEIGHT_ROWS, layer=layout, ids=source, y=target, count=len(ids))
         self._launch(kernel, ids, layer)
         return y
+
+    def pack_lora(self, spec: LoraSpec) -> PackedLora:
+        return pack_lora(spec, self.numerics)
+
+    def lora(
+        self, x: Tensor, layer: PackedLora, slots: Tensor, y: Tensor, norm: Norm | None = None
+    ) -> Tensor:
+        layout, tokens = layer.layout, len(x)
+        operands.require_writable("y", y)
+        kernel = call(
+            api.LORA,
+            layer=layout,
+            norm=operands.norm(norm, layout.inputs),
+            x=operands.floats("x", x, tokens, layout.inputs),
+            y=operands.floats("y", y, tokens, layout.outputs),
+            slots=operands.indices("slots", slots[:, None], tokens, 1),
+            tokens=tokens,
+            x_stride=x.stride(0),
+            y_stride=y.stride(0),
+            slot_stride=slots.stride(0),
+        )
+        self._launch(kernel, x, y, slots, layer, norm)
+        return y[:, : layout.outputs // 2] if layout.gated else y
 
     def pack_experts(self, spec: ExpertsSpec) -> PackedExperts:
         return self._packer.pack_experts(spec)

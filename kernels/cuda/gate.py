@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from ..formats import Gate
+from ..formats import Activation, Gate
 from .activation import TILES, activated, sigmoid
 from .tiling import ceil_div
 from .untyped_triton import tl, triton
 
 
-def gate(x: Tensor, gates: Tensor, kind: Gate) -> None:
+def gate(x: Tensor, gates: Tensor, kind: Gate | Activation) -> None:
     count, width = x.shape
     _gate[ceil_div(count, TILES.rows), ceil_div(width, TILES.columns)](
         x,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..delta_net import DeltaLayer, DeltaState
 from ..formats import Gate, Numerics
+from ..lora import LoraSpec
 from ..ops import CAUSAL, ExpertsSpec, LinearSpec, Mask, Norm, Ops, PagedBatch
 from ..reference import empty_cache
 from ..sampling import Draw
@@ -21,6 +22,7 @@ from .gate import gate
 from .graphs import CudaGraphs
 from .kv_cache import apply_rope, rope_and_cache
 from .linear import LinearKernels
+from .lora import Lora, lora, pack_lora
 from .norm import add_normalized, prepare
 from .packing import Layer
 from .sampler import sample
@@ -52,6 +54,14 @@ class CudaOps(Ops[Layer, Tensor]):
         matrix = layer.matrix
         assert isinstance(matrix, Tensor)
         return matrix[:, : matrix.shape[1] - layer.padding[1]].index_select(0, ids)
+
+    def pack_lora(self, spec: LoraSpec) -> Lora:
+        return pack_lora(spec, self.dtype, self.device)
+
+    def lora(
+        self, x: Tensor, layer: Lora, slots: Tensor, y: Tensor, norm: Norm | None = None
+    ) -> Tensor:
+        return lora(prepare(x, norm), layer, slots, y)
 
     def pack_experts(self, spec: ExpertsSpec) -> Experts:
         return pack_experts(spec, self.dtype, self.device, self._gpu)

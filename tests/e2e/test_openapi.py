@@ -28,10 +28,11 @@ def exposed(tiny_vlm, tmp_path_factory):
         yield server
 
 
-@pytest.fixture
-def fuzzed(tiny_vlm):
+@pytest.fixture(params=["none", "embed"])
+def fuzzed(tiny_vlm, request):
     """Real processes, so that a crash in a native library cannot end the test run."""
-    with LocalServer(tiny_vlm, *FLAGS) as server:
+    with LocalServer(tiny_vlm, *FLAGS, "--convert", request.param) as server:
+        server.embeds = request.param == "embed"
         yield server
 
 
@@ -142,7 +143,7 @@ def test_real_requests_and_responses_match_the_schemas(web):
     call("get", "/v1/files/{file_id}", file)
     call("get", "/v1/files/{file_id}/content", file)
     call("delete", "/v1/files/{file_id}", file)
-    assert not uncalled
+    assert uncalled == {("post", "/v1/embeddings")}  # this server generates
 
 
 @pytest.mark.slow
@@ -158,9 +159,10 @@ def test_fuzzed_requests_get_no_server_error(fuzzed, tmp_path):
     command += ["--url", fuzzed.url, "--header", "Authorization: Bearer secret"]
     command += ["--checks", "not_a_server_error,response_schema_conformance"]
     command += ["--phases", "fuzzing", "--seed", "1", "--max-examples", "20"]
+    command += ["--include-path", "/v1/embeddings"] * fuzzed.embeds
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Traceback" not in fuzzed.log
-    assert re.search(r" Request .* [1-9]\d* output", fuzzed.log), "no request reached the model"
+    assert re.search(r" Request \S+ finished", fuzzed.log), "no request reached the model"
     with http(fuzzed) as web:
         assert web.get("/health").json()["restarts"] == 0

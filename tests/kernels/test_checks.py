@@ -19,11 +19,13 @@ from vergence.kernels.checks.trials import (
     ExpertsTrial,
     GateTrial,
     LinearTrial,
+    LoraTrial,
     NormTrial,
     RotaryTrial,
     SampleTrial,
 )
 from vergence.kernels.cpu.native import ffi
+from vergence.kernels.lora import Segment
 from vergence.kernels.ops import LinearSpec, Ops
 from vergence.kernels.reference import ReferenceOps
 from vergence.kernels.sampling import TABLE_ROW, DrawSettings
@@ -38,6 +40,7 @@ TRIAL_OF_OP = {
     "paged_attention": CacheTrial(4, 2, 24, allow_int8=False),
     "sample": SampleTrial(1000),
     "linear": LINEAR,
+    "lora": LoraTrial(70, 300, 8, (Segment(0, 300, 0),), "silu", True),
     "experts": ExpertsTrial(300, 40, 2),
     "gate": GateTrial(70, 70, "silu"),
     "delta_net": DeltaNetTrial(2, 4, 24, 64, 4),
@@ -146,6 +149,7 @@ def test_a_correct_op_serves(name, trial, caplog):
 def test_only_a_fallback_that_syncs_with_the_host_prevents_graph_capture(name, trial):
     ops = with_fallback(wrong_at(name, []), lambda: None, Graphs())
     syncs = name in ("attention", "rope_and_cache", "paged_attention", "experts", "delta_net")
+    syncs |= name == "lora"
     assert (ops.record(lambda: list(trial.run(ops))) != "a graph") == syncs
     assert ops.record(lambda: None) == "a graph"
 

@@ -1,4 +1,4 @@
-"""The C kernels of experts, the delta net and masked attention, in every instruction set."""
+"""The C kernels of experts, LoRA, the delta net and masked attention, in every instruction set."""
 
 from dataclasses import replace
 
@@ -11,14 +11,17 @@ from vergence.kernels.checks.trials import (
     DeltaNetTrial,
     ExpertsTrial,
     GateTrial,
+    LoraTrial,
     NormTrial,
 )
 from vergence.kernels.cpu import CpuOps
 from vergence.kernels.formats import CPU_FLOAT32, CPU_INT8, FLOAT32
+from vergence.kernels.lora import Segment
 from vergence.kernels.ops import Mask
 from vergence.kernels.reference import ReferenceOps
 
 AWQ = Scheme(4, 32, zeros=True)
+Q_AND_V = (Segment(0, 300, 0), Segment(330, 361, 1), Segment(361, 370, 0))
 MASKS = [Mask(1), Mask(24), Mask(100, True), Mask(0, True), Mask(40, False, 2.0)]
 
 
@@ -29,6 +32,9 @@ MASKS = [Mask(1), Mask(24), Mask(100, True), Mask(0, True), Mask(40, False, 2.0)
         ExpertsTrial(128, 64, 4, "gelu_tanh", (AWQ, AWQ)),
         DeltaNetTrial(2, 4, 128, 128, 4),
         DeltaNetTrial(1, 3, 24, 64, 2),
+        LoraTrial(70, 370, 20, Q_AND_V, batches=(1, 21, 130)),
+        LoraTrial(64, 370, 4, Q_AND_V, "gelu", batches=(3, 130)),
+        LoraTrial(70, 370, 16, Q_AND_V, "silu", True, batches=(3, 130)),
         GateTrial(70, 1, "sigmoid"),
         GateTrial(70, 70, "silu"),
         GateTrial(70, 70, "gelu_tanh"),
@@ -46,6 +52,7 @@ def test_the_int8_forms_stay_near_the_reference(isa):
     ops = CpuOps(CPU_INT8.with_int8_kv(), threads=3, isa=isa)
     for trial in (ExpertsTrial(128, 64, 2), CacheTrial(4, 2, 256, mask=Mask(24, True))):
         assert trial.error(ops, ReferenceOps()) < 0.1
+    assert LoraTrial(70, 370, 20, Q_AND_V).error(ops, ReferenceOps()) < 2e-3
 
 
 def attend(ops, chunks, window):

@@ -1,5 +1,6 @@
 """Asynchronous copies between host and device."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,10 @@ class Download:
     def done(self) -> bool:
         return self._event is None or self._event.query()
 
-    def lists(self) -> list[Any]:
+    def tensors(self) -> Sequence[Tensor]:
         if self._event:
             self._event.synchronize()
-        return [tensor.tolist() for tensor in self._tensors]
+        return self._tensors
+
+    def lists(self) -> list[Any]:
+        return [tensor.tolist() for tensor in self.tensors()]

@@ -51,14 +51,20 @@ class HfDecoder:
         return dict.fromkeys(self._ropes, (self._zero + 1, self._zero))
 
     def next_logits(self, x: Tensor, step: StepInputs) -> Tensor:
+        logits = self._run(_DecoderPass(x, step, iter(self._layers)), step)
+        return padded(logits.clone(), self._vocab_size)  # the sampler writes to it
+
+    def hidden_states(self, x: Tensor, step: StepInputs) -> Tensor:
+        self._run(one_step := _PoolingPass(x, step, iter(self._layers)), step)
+        return one_step.hidden.clone()
+
+    def _run(self, one_step: Pass, step: StepInputs) -> Tensor:
         assert step.ids is not None and step.positions is not None
         positions = position_ids(step.positions, self._hf)
-        one_step = _DecoderPass(x, step, iter(self._layers))
         with torch.inference_mode():  # its many small ops and views then cost less
-            logits = one_step.run(
+            return one_step.run(
                 self._model, input_ids=step.ids.long()[None], position_ids=positions
             )
-        return padded(logits.clone(), self._vocab_size)  # the sampler writes to it
 
 
 def padded(logits: Tensor, vocab_size: int) -> Tensor:
@@ -105,6 +111,12 @@ class _DecoderPass(Pass):
 
     def head_rows(self, hidden: Tensor) -> Tensor:
         return hidden.index_select(1, self._step.batch.last_tokens)
+
+
+class _PoolingPass(_DecoderPass):
+    def head_rows(self, hidden: Tensor) -> Tensor:
+        self.hidden = hidden[0]
+        return hidden[:, :1]
 
 
 def scaled(q: Tensor, options: dict[str, Any]) -> Tensor:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from ...kernels.formats import Activation, Role
 from ...kernels.ops import ExpertsSpec, LinearSpec, Norm, Ops
+from ..layers import Linear
+from ..loading.adapters import Source, StoredLinear
 from ..loading.linear_weights import as_served
 from ..loading.weights import Weights
 from .passes import current
@@ -24,32 +26,34 @@ def use_kernels(
     model: nn.Module, stored: Stored, roles: Mapping[Any, Role], weights: Weights
 ) -> None:
     """Empties `stored` as it goes, so that a layer is never held twice for long."""
-    ops = weights.ops
+    ops, names = weights.ops, {module: name for name, module in model.named_modules()}
 
-    def pack(layers: Sequence[nn.Linear], **options: Any) -> Any:
+    def pack(layers: Sequence[nn.Linear], **options: Any) -> Linear:
         tensors, role = [stored.pop(layer) for layer in layers], roles[layers[0]]
         matrix = as_served(weights, torch.cat([each["weight"] for each in tensors]), role)
         biases = [each.get("bias", torch.zeros(len(each["weight"]))).float() for each in tensors]
         bias = torch.cat(biases) if any("bias" in each for each in tensors) else None
         weights.report_progress()
-        return ops.pack_linear(LinearSpec(matrix, bias, role, **options))
+        sources = [
+            Source(names[x], (x.out_features, x.in_features), range(x.out_features)) for x in layers
+        ]
+        return Linear(weights, StoredLinear(matrix, bias, role, sources=sources, **options))
 
     module: Any
     for module in model.modules():
         if (mlp := as_mlp(module)) and mlp.down in stored:
             first = pack(mlp.first, activation=mlp.activation, gated=mlp.gated)
             flops = sum(map(_row_flops, [*mlp.first, mlp.down]))
-            module.forward = _ByRow(ops, partial(_mlp, ops, first, pack([mlp.down])), flops)
+            module.forward = _ByRow(ops, partial(_mlp, first, pack([mlp.down])), flops)
         elif roles.get(getattr(module, QKV[0], None)) == "decoder" and (
             qkv := _qkv(module, stored)
         ):
-            fused = _ByRow(ops, partial(ops.linear, layer=pack(qkv)), sum(map(_row_flops, qkv)))
+            fused = _ByRow(ops, pack(qkv), sum(map(_row_flops, qkv)))
             shared = _SharedInput(fused, [layer.out_features for layer in qkv])
             for index, layer in enumerate(qkv):
                 layer.forward = partial(shared.output, index)
         elif module in stored and module in roles:
-            linear = partial(ops.linear, layer=pack([module]))
-            module.forward = _ByRow(ops, linear, _row_flops(module))
+            module.forward = _ByRow(ops, pack([module]), _row_flops(module))
         elif module in stored and (activation := experts_activation(module)):
             module.forward = _Experts(weights, module, stored.pop(module), activation)
         elif norm := as_norm(module):
@@ -115,8 +119,8 @@ class _Experts:
         return _like(y.mul_(shares.sum(1, keepdim=True)), hidden_states)
 
 
-def _mlp(ops: Ops[Any, Any], first: Any, down: Any, x: Tensor) -> Tensor:
-    return ops.linear(ops.linear(x, first), down)
+def _mlp(first: Linear, down: Linear, x: Tensor) -> Tensor:
+    return down(first(x))
 
 
 def _normalize(ops: Ops[Any, Any], norm: Norm, x: Tensor) -> Tensor:

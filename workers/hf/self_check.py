@@ -85,7 +85,7 @@ class SelfCheck:
         )
         network.decoder.allocate_cache(2 * count + 1, 3, 2 * count + 1)
         rows = RowTable(limits, ops.device)
-        media = MediaEmbeddings(network.vision, spec, ops, self._weights.ranks)
+        media = MediaEmbeddings(network, spec, ops, self._weights.ranks)
         forward = ForwardPass(network, spec, ops, limits, rows, media, shapes=[])
         if self._items:
             media.encode(Encode(self._items))

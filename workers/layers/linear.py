@@ -9,6 +9,7 @@ from torch import Tensor
 from ...engine.errors import StartupError
 from ...kernels.formats import Activation, Role
 from ...kernels.ops import LinearSpec, Norm
+from ..loading.adapters import Source, StoredLinear
 from ..loading.linear_weights import (
     as_served,
     read_matrix,
@@ -41,7 +42,14 @@ class Linear:
         """A `row_parallel` layer holds a shard of the inputs, so its output is all-reduced."""
         self._ops = weights.ops
         self._ranks = weights.ranks if row_parallel else Ranks()
-        self._packed = self._ops.pack_linear(spec)
+        self._adapters = weights.adapters
+        lora = self._adapters.read(spec) if isinstance(spec, StoredLinear) else None
+        self._lora = lora and self._ops.pack_lora(lora)
+        # An update comes before the activation, so that moves to its op.
+        self._packed = self._ops.pack_linear(
+            replace(spec, activation=None, gated=False) if lora else spec
+        )
+        self._activates = spec.activation is not None
         self._norm = norm
 
     @classmethod
@@ -73,7 +81,11 @@ class Linear:
         """Adds its output to `residual`, if given, which it may overwrite."""
         if self._ranks.rank:  # before an all-reduce, only rank 0 adds the residual
             residual = None
-        return self._ranks.all_reduce(self._ops.linear(x, self._packed, self._norm, residual))
+        y = self._ops.linear(x, self._packed, self._norm, residual)
+        if self._lora:
+            assert residual is None or not self._activates
+            y = self._ops.lora(x, self._lora, self._adapters.slots(len(x)), y, self._norm)
+        return self._ranks.all_reduce(y)
 
 
 class BranchOutput:
@@ -118,4 +130,6 @@ def read_linear(
     adds_bias = bias and not (input_shard and weights.ranks.rank)
     fused_bias = torch.cat(biases) * scale if adds_bias else None
     matrix = scale_matrix(stack_matrices(weights, matrices), scale)
-    return LinearSpec(as_served(weights, matrix, role), fused_bias, role)
+    sources = [Source((weights / name).module, (n, inputs), rows) for name, n, rows in outputs]
+    matrix = as_served(weights, matrix, role)
+    return StoredLinear(matrix, fused_bias, role, sources=sources, columns=columns, scale=scale)

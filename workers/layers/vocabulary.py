@@ -26,8 +26,12 @@ class VocabularyLayers:
         self._scale = torch.tensor(spec.embedding_scale, dtype=self._dtype).item()
         read = partial(self.read_shard, width=spec.width)
         table, self.table = read(embedding), None
+        self.normalize = partial(head.ops.normalize, norm=norm)
+        if head.spec.pooling:
+            self.table = table.to(head.ops.device, copy=True)
+            head.skip_all()
         # A stored head overrides the flag, unless it is only a copy.
-        if spec.tied_head and not (
+        elif spec.tied_head and not (
             is_quantized(head) or ("weight" in head and not torch.equal(read(head), table))
         ):
             self._head = Linear(head, LinearSpec(table, None, "head"), norm)

@@ -1,17 +1,14 @@
 """Gives layers their tensors from a checkpoint, and checks that every tensor is used."""
 
 import logging
-import pickle
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
-from pathlib import Path
+from functools import lru_cache
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...engine.checkpoint import Checkpoint
@@ -19,13 +16,14 @@ from ...engine.errors import StartupError
 from ...engine.specs import ModelSpec
 from ...kernels.ops import Ops
 from ..ranks import Ranks
+from .adapters import Adapters
 from .damage import find_damage
+from .files import map_file
 
 # Older checkpoints store this buffer, which is derived from the config.
 DERIVED_SUFFIX = "rotary_emb.inv_freq"
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MAX_NAMES_SHOWN = 5
-LFS_POINTER = b"version https://git-lfs"
 
 logger = logging.getLogger("vergence")
 
@@ -42,6 +40,7 @@ class Weights:
     ops: Ops[Any, Any]
     ranks: Ranks
     report_progress: Callable[[], None]
+    adapters: Adapters = field(default_factory=Adapters)
     _readers: dict[str, Callable[[], Tensor]] = field(default_factory=dict)  # by tensor name
     _unread: set[str] = field(default_factory=set)
     _prefix: str = ""
@@ -51,9 +50,13 @@ class Weights:
         """On exit, an unread tensor is an error: the config does not describe this checkpoint."""
         with ExitStack() as stack:
             paths = map(self.checkpoint.path, self.checkpoint.weight_files())
-            files = [(path, _map_file(path, stack)) for path in paths]
+            files = [(path, map_file(path, stack)) for path in paths]
             for _, readers in files:
                 self._readers.update(readers)
+            if self.spec.pooling and not any("model" in name.split(".") for name in self._readers):
+                # It was saved without its head, and so without the prefix for the rest.
+                for name in [*self._readers]:
+                    self._readers[f"model.{name}"] = self._readers.pop(name)
             self._unread.update(name for name in self._readers if not name.endswith(DERIVED_SUFFIX))
             try:
                 yield self
@@ -73,6 +76,10 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._readers
+
+    @property
+    def module(self) -> str:
+        return self._prefix.removesuffix(".")
 
     def describe(self, name: str = "") -> str:
         """For error messages: the full name of a tensor, or with no `name` of this module."""
@@ -149,22 +156,3 @@ def _random_tensor(
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     values = torch.randn(shape, generator=generator, dtype=dtype, device=device)
     return values.mul_((values.numel() / len(values)) ** -0.5 if len(shape) > 1 else 0.5)
-
-
-def _map_file(path: Path, stack: ExitStack) -> dict[str, Callable[[], Tensor]]:
-    """A reader for each tensor of a file, valid while the stack is open."""
-    try:
-        with path.open("rb") as start:
-            if start.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise StartupError(
-                    f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder."
-                )
-        if path.suffix == ".bin":
-            tensors = torch.load(path, "cpu", weights_only=True, mmap=True)  # runs no pickled code
-            return {name: tensor.detach for name, tensor in tensors.items()}
-        file = stack.enter_context(safe_open(path, "pt"))
-        return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
-    except (pickle.UnpicklingError, AttributeError):
-        raise StartupError(f"{path} holds more than tensors. Convert it to safetensors.") from None
-    except (OSError, RuntimeError, SafetensorError) as error:
-        raise StartupError(f"Cannot read {path}: {error}. Download it again.") from None

@@ -1,11 +1,13 @@
 """The networks, by family."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ...engine.checkpoint import Checkpoint
 from ...engine.specs import ModelSpec
 from ...kernels.ops import Ops
+from ..loading.adapters import Adapters
 from ..loading.weights import DummyWeights, Weights
 from ..ranks import Ranks
 from .cogvlm2 import load_cogvlm2
@@ -42,12 +44,16 @@ def load_network(
     check: bool = True,
 ) -> Network:
     """`check` is whether a model on transformers' own code is checked against that."""
+    adapters = Adapters(spec.adapters, ops.device)
     source = (DummyWeights if dummy else Weights)(
-        checkpoint, spec, ops, ranks or Ranks(), report_progress
+        checkpoint, spec, ops, ranks or Ranks(), report_progress, adapters
     )
     with source.open() as weights:
         if spec.hf:
             from ..hf.loading import load_hf  # transformers' models are slow to import
 
-            return load_hf(weights, check)
-        return NETWORKS[spec.family](weights, spec)
+            network = load_hf(weights, check)
+        else:
+            network = NETWORKS[spec.family](weights, spec)
+    adapters.finish_loading()
+    return replace(network, adapters=adapters)

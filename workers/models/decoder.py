@@ -112,3 +112,7 @@ class Decoder:
     def next_logits(self, x: Tensor, step: StepInputs) -> Tensor:
         """After each sequence's last token."""
         return self.logits(self(x, step).index_select(0, step.batch.last_tokens))
+
+    def hidden_states(self, x: Tensor, step: StepInputs) -> Tensor:
+        """Of every token, after the final norm."""
+        return self.vocabulary.normalize(self(x, step))

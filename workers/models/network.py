@@ -1,7 +1,7 @@
 """A whole model, as the runner sees it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from ...engine.protocol import MediaSpan
 from ...engine.specs import ModelSpec, RopeSpec
 from ..layers import StepInputs
 from ..layers.layer_inputs import LayerInputs
+from ..loading.adapters import Adapters
 from ..loading.weights import Weights
 from .decoder import Decoder
 from .positions import Positions, consecutive_positions
@@ -37,6 +38,8 @@ class LanguageModel(Protocol):
 
     def next_logits(self, x: Tensor, step: StepInputs) -> Tensor: ...
 
+    def hidden_states(self, x: Tensor, step: StepInputs) -> Tensor: ...
+
 
 @dataclass(frozen=True)
 class Network:
@@ -47,6 +50,7 @@ class Network:
     recordable: bool = True
     # The same for a step with media tokens: not if the host decides which layers those go through.
     records_media: bool = True
+    adapters: Adapters = field(default_factory=Adapters)
 
 
 def find_prefix(weights: Weights, tensor: str, *prefixes: str) -> Weights:

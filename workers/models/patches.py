@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...engine.specs import VisionSpec
-from ...kernels.ops import LinearSpec
 from ..layers import Linear
+from ..loading.adapters import Source, StoredLinear
 from ..loading.weights import Weights
 
 
@@ -50,7 +50,8 @@ def load_convolution(weights: Weights, *shape: int, bias: bool = True) -> Linear
     """
     kernel = weights.read("weight", *shape).movedim(1, -1).flatten(1)
     bias_vector = weights.read("bias", shape[0]) if bias else None
-    return Linear(weights, LinearSpec(kernel, bias_vector, "connector"))
+    sources = [Source(weights.module, shape, range(shape[0]))]
+    return Linear(weights, StoredLinear(kernel, bias_vector, "connector", sources=sources))
 
 
 def space_to_depth(grid: Tensor, size: int) -> Tensor:

@@ -34,6 +34,7 @@ class PendingStep:
         self._download = download
         self._result: StepResult | None = None
         self._slow_rows: dict[int, float] = {}
+        self._embeddings: dict[int, bytes] = {}
 
     def done(self) -> bool:
         return self._download.done()
@@ -43,7 +44,7 @@ class PendingStep:
         if self._result is None:
             samples, encoder_s = self._read(), self.encoding.seconds() if self.encoding else 0
             self._result = StepResult(
-                samples, encoder_s, self.compiled, self._slow_rows, self.encoded
+                samples, encoder_s, self.compiled, self._slow_rows, self.encoded, self._embeddings
             )
         return self._result
 

@@ -27,6 +27,7 @@ class Model(Resource, tag="model"):
     created: int
     owned_by: str
     max_model_len: int | UnsetType = UNSET  # once the model has loaded
+    parent: str | UnsetType = UNSET  # of an adapter, the model
 
 
 class File(Resource, tag="file"):

@@ -16,6 +16,7 @@ from .delta_net import DeltaNetTrial
 from .experts import ExpertsTrial, GateTrial
 from .kv_cache import CacheTrial
 from .linear import MAX_FUSED_NORM_WIDTH, LinearTrial, NormTrial
+from .lora import LoraTrial
 from .sampler import SampleTrial
 from .trial import INT8_TOLERANCE, TOLERANCES, LayerTrial, Op, Trial
 
@@ -33,6 +34,7 @@ __all__ = [
     "Guard",
     "LayerTrial",
     "LinearTrial",
+    "LoraTrial",
     "NormTrial",
     "Op",
     "RotaryTrial",
@@ -82,4 +84,8 @@ GUARDS = {
     "sample": Guard(SampleTrial, lambda logits, draws, bitmask: (logits.shape[1],)),
 }
 # Ops of the form NAME(x, layer, ...), whose layer comes from pack_NAME(spec).
-LAYER_TRIALS: dict[str, type[LayerTrial]] = {"linear": LinearTrial, "experts": ExpertsTrial}
+LAYER_TRIALS: dict[str, type[LayerTrial]] = {
+    "linear": LinearTrial,
+    "lora": LoraTrial,
+    "experts": ExpertsTrial,
+}

@@ -15,6 +15,7 @@ enum {
     HADAMARD_SIZE = 64,  // inputs that one Hadamard transform rotates
     OUTLIERS = 16,       // input channels of a ROTATED layer that are not quantized
     MAX_TAPS = 8,        // of a delta net's convolution
+    LORA_PADDING = 64,   // the most columns that the LoRA kernel reads at once
     STATS_PARTS = 8,     // fixed, so that the column sums do not depend on the thread count
 };
 
@@ -102,6 +103,23 @@ typedef struct {
     float *y;  // [count][inputs]
     int64_t count;
 } WeightRowsArgs;
+
+// kernels/lora.py explains the fields. Rows of weights are padded with zeros.
+typedef struct {
+    const void *down, *up;  // [rank][group][down_stride] and [rank][up_stride]
+    const int32_t *starts, *tiles;
+    int64_t type, slot_count, tile_count, groups, max_rank, activation, gated;
+    int64_t inputs, outputs, down_stride, up_stride;
+} Lora;
+
+typedef struct {
+    Lora layer;
+    Norm norm;
+    const float *x;
+    float *y;  // a gated result is left in the first half of each row
+    const int32_t *slots;
+    int64_t tokens, x_stride, y_stride, slot_stride;
+} LoraArgs;
 
 typedef struct {
     const Layer *gate_up, *down;  // [count]
@@ -204,6 +222,7 @@ typedef enum {
     PACK_CODES,
     LINEAR,
     WEIGHT_ROWS,
+    LORA,
     EXPERTS,
     GATE,
     NORMALIZE,

@@ -7,6 +7,7 @@
 #include "experts.h"
 #include "gate.h"
 #include "linear.h"
+#include "lora.h"
 #include "norm.h"
 #include "pack.h"
 #include "paged.h"
@@ -25,6 +26,7 @@ const Kernels KERNELS = {
             [PACK_CODES] = pack_codes,
             [LINEAR] = linear,
             [WEIGHT_ROWS] = weight_rows,
+            [LORA] = lora,
             [EXPERTS] = experts,
             [GATE] = gate,
             [NORMALIZE] = normalize,

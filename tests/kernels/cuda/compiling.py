@@ -25,6 +25,7 @@ from vergence.kernels.checks.trials import (
     ExpertsTrial,
     GateTrial,
     LinearTrial,
+    LoraTrial,
     NormTrial,
     RotaryTrial,
     SampleTrial,
@@ -32,6 +33,7 @@ from vergence.kernels.checks.trials import (
 from vergence.kernels.cuda import CudaOps, GpuInfo
 from vergence.kernels.cuda.matmul import batch_sizes_for
 from vergence.kernels.formats import Numerics
+from vergence.kernels.lora import Segment
 from vergence.kernels.ops import Mask
 
 LOG_NAME = "ptxas.log"
@@ -68,6 +70,7 @@ def trials(gpu):
         DeltaNetTrial(16, 32, 128, 128, 4),
         ExpertsTrial(2048, 768, 8),
         ExpertsTrial(2048, 768, 8, schemes=(awq, awq)),
+        LoraTrial(3584, 4608, 16, (Segment(0, 3584, 0), Segment(4096, 4608, 1))),
         GateTrial(4096, 4096, "sigmoid"),
         LinearTrial(6840, 1280, None, True, "gelu", True),
         LinearTrial(37888, 3584, awq, False, "silu", True, batches),

@@ -18,7 +18,7 @@ from vergence.kernels.cuda.rounding import fp8_decoding_factor, fp8_fields_ptx, 
 CACHE = Path(__file__).parents[3] / "build" / "triton-cache"  # kept between runs
 OLDEST_TRITON = Path(sys.prefix, "oldest-triton")  # `make test-all` installs it
 SHARED_KIB = {"sm_75": 64, "sm_80": 99, "sm_86": 99, "sm_89": 99, "sm_90": 227}
-MATMULS = {"_attention", "_prefill", "_decode", "_matmul", "_multiply"}
+MATMULS = {"_attention", "_prefill", "_decode", "_matmul", "_multiply", "_shrink", "_expand"}
 STREAMING = {"_prepare", "_rope", "_rope_and_cache", "_activate", "_dequantize"}
 OTHERS = {"_merge", "_sample", "_advance", "_remember", "_gate"}
 

@@ -7,8 +7,10 @@ from vergence.kernels.checks.trials import (
     DeltaNetTrial,
     ExpertsTrial,
     GateTrial,
+    LoraTrial,
     NormTrial,
 )
+from vergence.kernels.lora import Segment
 from vergence.kernels.ops import Mask
 
 STEPS = ((80, 1), (3, 1), (1, 1))
@@ -24,6 +26,15 @@ def test_experts(assert_agrees, scheme):
 @pytest.mark.parametrize(("gpu", "dtype"), [("hopper", torch.float16), ("turing", torch.float32)])
 def test_the_delta_net(assert_agrees, gpu, dtype):
     assert_agrees(DeltaNetTrial(1, 2, 32, 64, 4), gpu, dtype)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "activation", "gated"),
+    [(1100, None, False), (70, "gelu", False), (70, "silu", True)],
+)
+def test_lora(assert_agrees, inputs, activation, gated):
+    segments = Segment(0, 70, 0), Segment(90, 100, 1)
+    assert_agrees(LoraTrial(inputs, 100, 20, segments, activation, gated, batches=(19,)))
 
 
 def test_gates_and_added_norms(assert_agrees):
