@@ -16,7 +16,7 @@ from .pages import DOCUMENT_MODEL, read_pages, report_page
 from .workloads import WORKLOADS
 
 COMPARE_FLAGS = {"--model", "--rounds", "--only", "--no-baseline"}
-ACCEPT_SERVE_FLAGS = ("compare", "load", "soak", "page", "grammar")
+ACCEPT_SERVE_FLAGS = ("compare", "load", "soak", "page", "grammar", "agent", "adapter")
 DEFAULT_RULE = """\
 With no NAME it runs `compare`; or `load`, if given one of its own flags, such
 as --url or --workload. Flags after `--` go to the server that it starts.
@@ -151,6 +151,23 @@ def _grammar(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
     return structured_output.run(parser.parse_strictly(words).model, serve_flags)
 
 
+def _agent(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
+    """Twenty turns of an agent that adds a screenshot in each"""
+    from .speed import agent
+
+    _add_model(parser)
+    return agent.run(parser.parse_strictly(words).model, serve_flags)
+
+
+def _adapter(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
+    """The speed with a LoRA adapter of rank 16, beside that without"""
+    _add_model(parser)
+    model = parser.parse_strictly(words).model
+    from .speed import adapter
+
+    return adapter.run(model, serve_flags)
+
+
 def _width(parser: Parser, words: list[str], _: list[str]) -> bool:
     """A few layers of a large hybrid and of a mixture of experts, beside transformers"""
     parser.parse_strictly(words)
@@ -231,6 +248,8 @@ BENCHMARKS = {
     "reading": _reading,
     "page": _page,
     "grammar": _grammar,
+    "agent": _agent,
+    "adapter": _adapter,
     "models": _models,
     "kernels": _kernels,
     "width": _width,

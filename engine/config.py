@@ -10,6 +10,7 @@ from .errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_MEDIA_LIMITS = {"image": 64, "video": 4}
+DEFAULT_ENCODER_CACHE_GB = 0.25
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Amount = Annotated[float, Meta(gt=0, le=1e9)]
@@ -89,7 +90,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_dtype: Annotated[Literal["auto", "int8"], flag("int8 halves the KV cache")] = "auto"
     quant_policy: Annotated[Literal[0, 8], flag("8 means --kv-cache-dtype int8")] = 0
     enable_prefix_caching: Annotated[bool, flag("Reuse the KV cache of a shared prefix")] = True
-    encoder_cache_gb: Annotated[Amount, flag("Size of the cache of image embeddings")] = 0.25
+    encoder_cache_gb: Annotated[
+        Amount, flag("Size of the cache of image embeddings; the default may grow")
+    ] = DEFAULT_ENCODER_CACHE_GB
     mm_processor_cache_gb: Annotated[
         float, Meta(ge=0, le=1e9), flag("Size of the cache of decoded images")
     ] = 0.125

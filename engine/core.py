@@ -81,6 +81,10 @@ class Core:
                 submit.prompt.value, self._limits.dynamic_rope_from, self._limits.two_way_prompts
             )
         if items := submit.items and submit.items.value:
-            adapted = (replace(item, adapter=submit.prompt.value.adapter) for item in items)
-            items[:] = [self._items.setdefault(item.digest, item) for item in adapted]
+            items[:] = [self._shared(item, submit.prompt.value.adapter) for item in items]
         return Request(submit, self._prompts[submit.prompt])
+
+    def _shared(self, item: EncoderItem, adapter: int) -> EncoderItem:
+        if not item.has_pixels:
+            return self._items.get(item.digest, item)
+        return self._items.setdefault(item.digest, replace(item, adapter=adapter))

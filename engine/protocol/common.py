@@ -13,6 +13,8 @@ FinishReason = Literal["stop", "length", Fault]
 
 Value = TypeVar("Value")
 
+NO_PIXELS = np.empty((0, 0, 0, 3), np.uint8)
+
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
     """The base of all that is sent over a channel. The tag tells a union's members apart."""
@@ -40,6 +42,14 @@ class EncoderItem(Struct, frozen=True, array_like=True, eq=False, weakref=True):
     tokens: int  # the embeddings it yields
     inputs: dict[str, np.ndarray] = {}  # from transformers' processor, in place of `pixels`
     adapter: int = 0  # the slot to encode it with, which its digest covers
+
+    @property
+    def has_pixels(self) -> bool:
+        """An item that was sent before comes without, since a cache most likely has it."""
+        return bool(self.pixels.size or self.inputs)
+
+    def without_pixels(self) -> "EncoderItem":
+        return EncoderItem(self.digest, NO_PIXELS, self.patches, self.tokens)
 
 
 class MediaSpan(Struct, frozen=True, array_like=True):

@@ -55,7 +55,8 @@ class Preempted(Message, frozen=True):
     """A request has given up its KV blocks, and is waiting again."""
 
     request_id: int
-    needs_pixels: bool = False  # it had dropped them, so it has left and must be submitted again
+    # It had dropped them, or came without some. So it has left, and must be submitted with all.
+    needs_pixels: bool = False
 
 
 class Compiling(Message, frozen=True):

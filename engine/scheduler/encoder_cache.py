@@ -32,6 +32,10 @@ class EncoderCache:
         self._idle[digest] = None
         self._held += tokens
 
+    def touch(self, digest: bytes) -> None:
+        if digest in self._idle:
+            self._idle.move_to_end(digest)
+
     def pin(self, digest: bytes) -> None:
         if digest in self._idle:
             del self._idle[digest]

@@ -55,6 +55,9 @@ class EncoderPlanner:
 
     def admit(self, run: RunningRequest) -> bool:
         """Returns whether the run has media beyond its cached prefix."""
+        # Those in its cached prefix too: the next turn needs them if it drops an earlier one.
+        for span in run.request.spans:
+            self.cache.touch(span.digest)
         first = run.request.prompt.first_span_after(run.num_scheduled)
         run.pinned_spans = range(first, first)
         run.encoder_turn = next(self._turns)
@@ -65,6 +68,15 @@ class EncoderPlanner:
     def release(self, run: RunningRequest) -> None:
         self._waiting.pop(run, None)
         self.unpin_before(run, len(run.request.tokens))
+
+    def lacking_pixels(self) -> list[RunningRequest]:
+        """The runs whose next item is in no cache, and came without its pixels."""
+        return [
+            run
+            for run in self._waiting
+            if (span := _next_span(run)) and span.digest not in self.cache
+            if not run.request.items[span.digest].has_pixels
+        ]
 
     def ready_until(self) -> dict[RunningRequest, int]:
         """For each run that lacks an embedding, the position up to which it can prefill."""
@@ -132,7 +144,8 @@ class EncoderPlanner:
                 self.reused_items += 1
             else:
                 item = run.request.items[span.digest]
-                if not self._can_complete(item, run.request.precedence.background, work):
+                background = run.request.precedence.background
+                if not (item.has_pixels and self._fit_or_advance(item, background, work)):
                     break
                 if not self.cache.has_room(item.tokens):
                     return False
@@ -144,7 +157,7 @@ class EncoderPlanner:
             run.pinned_spans = range(run.pinned_spans.start, run.pinned_spans.stop + 1)
         return True
 
-    def _can_complete(self, item: EncoderItem, background: bool, work: _Work) -> bool:
+    def _fit_or_advance(self, item: EncoderItem, background: bool, work: _Work) -> bool:
         """Whether this step can give the item's embeddings. If not, advances it if it may."""
         size_class = self._size_class(item)
         paused = self._paused.get(size_class)

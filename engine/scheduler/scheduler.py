@@ -115,6 +115,9 @@ class Scheduler:
         """The next step, which may be planned while earlier ones run."""
         if self._step_with_drafts:
             return None
+        for run in self._encoder.lacking_pixels():
+            self._end(run)
+            self._events.append(Preempted(run.request.id, needs_pixels=True))
         self._extend_block_tables()
         new_rows = [_new_row(run) for run in self._admit()]
         encode = self._encoder.plan(self._running)

@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ..config import EngineConfig
+from ..config import DEFAULT_ENCODER_CACHE_GB, EngineConfig
 from ..errors import StartupError
 from ..protocol import BLOCK_SIZE, Device, Limits
 from ..scheduler.blocks import blocks_for
@@ -30,6 +30,7 @@ CACHE_SHARE = 1 / 16  # at most, of free memory, for each of the three media bud
 # more, for small requests while large ones wait. Together that is just under twice the flag.
 KEPT_MEDIA_SHARE, SPARE_MEDIA_SHARE = 3 / 4, 1 / 8
 DEFAULT_KV_BYTES = 2 * GIB  # on a CPU, whose memory is shared; raised to hold one whole context
+SCREENSHOTS_TOKENS = 16384  # eight of 1920x1080 on Qwen3-VL
 USABLE_CONTEXT = 8192
 # The two pools of a sliding-window model run out together when requests are this many windows long.
 USUAL_WINDOWS = 2
@@ -101,6 +102,7 @@ def plan_memory(
     memory, requested = _Memory(config, spec, device), requested_limits(config, spec, device)
     limits = lower_limits(config, spec, device, requested, memory.goals(), memory.step_bytes)
     adjustments = describe_lowered(spec, requested, limits)
+    limits = memory.with_room_for_screenshots(limits)
     if limits.step_tokens > (config.max_num_batched_tokens or limits.step_tokens):
         adjustments.append(
             f"Raised --max-num-batched-tokens to {limits.step_tokens}, since this model takes all "
@@ -187,6 +189,15 @@ class _Memory:
         in_frontend = (2 * config.media_memory_gb + config.mm_processor_cache_gb) * GIB
         shared = in_frontend / self._ranks if spec.vision and not device.is_gpu else 0
         return cached * device.numerics.activation_bytes + int(shared)
+
+    def with_room_for_screenshots(self, limits: Limits) -> Limits:
+        """The default encoder cache holds only three for a wide model, so it grows if it can."""
+        if not self._spec.vision or self._config.encoder_cache_gb != DEFAULT_ENCODER_CACHE_GB:
+            return limits
+        token_bytes = self._spec.embedding_width * self._device.numerics.activation_bytes
+        tokens = min(SCREENSHOTS_TOKENS, int(self.room * CACHE_SHARE / token_bytes))
+        larger = replace(limits, encoder_cache_tokens=max(limits.encoder_cache_tokens, tokens))
+        return larger if self.goals().ample(larger) else limits
 
     def step_bytes(self, limits: Limits) -> int:
         return self.activation_bytes(limits) + self.media_bytes(limits)

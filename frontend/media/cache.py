@@ -24,13 +24,18 @@ class SharedCache(Generic[Value]):
         self._values: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
         self._pending: dict[Hashable, _Pending[Value]] = {}
 
+    def peek(self, key: Hashable) -> Value | None:
+        if key not in self._values:
+            return None
+        self._values.move_to_end(key)
+        return self._values[key][0]
+
     async def get(
         self, key: Hashable, size: int, compute: Callable[[], Coroutine[Any, Any, Value]]
     ) -> Value:
         """Callers with one key share one `compute`, which is cancelled if all of them are."""
-        if key in self._values:
-            self._values.move_to_end(key)
-            return self._values[key][0]
+        if (value := self.peek(key)) is not None:
+            return value
         if key not in self._pending:
             self._pending[key] = _Pending(asyncio.create_task(compute()))
         pending = self._pending[key]
@@ -44,11 +49,11 @@ class SharedCache(Generic[Value]):
                 if not pending.task.done():
                     pending.task.cancel()
                 elif not pending.task.cancelled() and pending.task.exception() is None:
-                    self._store(key, pending.task.result(), size)
+                    self.put(key, pending.task.result(), size)
         return pending.task.result()
 
-    def _store(self, key: Hashable, value: Value, size: int) -> None:
-        if size <= self._capacity:
+    def put(self, key: Hashable, value: Value, size: int) -> None:
+        if size <= self._capacity and key not in self._values:
             self._values[key] = value, size
             self.used += size
             while self.used > self._capacity:

@@ -6,6 +6,7 @@ files and their headers, and `decode` reserves memory and fills it.
 
 import asyncio
 import dataclasses
+import sys
 from collections.abc import AsyncGenerator, Coroutine, Hashable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -46,6 +47,7 @@ Result = TypeVar("Result")
 
 GIB = 1 << 30
 HEADER_CACHE_BYTES = 1 << 20
+KNOWN_CACHE_BYTES, KNOWN_ITEM_BYTES = 4 << 20, 256  # for items without their pixels
 CACHED_LAYOUTS = 256
 FILES_READ_AT_ONCE = 2  # by one prompt, so that its files do not time out behind each other
 
@@ -71,6 +73,7 @@ class MediaLoader:
         )
         cache_gb = 0 if config.disable_mm_preprocessor_cache else config.mm_processor_cache_gb
         self._items = SharedCache[Decoded](int(cache_gb * GIB))
+        self._known = SharedCache[Decoded](KNOWN_CACHE_BYTES if cache_gb else 0)
         self._threads = Threads("media")
         self._started = AsyncExitStack()
 
@@ -122,20 +125,32 @@ class MediaLoader:
     async def decode(
         self, media: Sequence[OpenMedia], owner: object = None
     ) -> tuple[list[EncoderItem], DecodedMedia]:
-        """All their items in order, and the holder to release when the prompt is answered."""
+        """All their items in order, and the holder to release when the prompt is answered.
+
+        A file that was decoded before is not, and its items have no pixels: an agent's earlier
+        screenshots are in the prefix cache. If the core misses one, all are restored.
+        """
         unique = {each.key: _without_source(each) for each in media}
         files = list(unique.values())
-        # Cached pixels count too: the request keeps them alive after the cache evicts them.
         pixel_bytes = sum(each.layout.pixel_bytes for each in files)
         file_bytes = sum({id(each.file): each.file.nbytes for each in files}.values())
         self.pixels.check(pixel_bytes)
-        kept = await self.kept.reserve(min(file_bytes, pixel_bytes, self.kept.capacity), owner)
+        by_key = {key: known for key in unique if (known := self._known.peek(key))}
+        new = [each for each in files if each.key not in by_key]
+        keeps_files = file_bytes < pixel_bytes or bool(by_key)
+        kept_bytes = min(file_bytes if keeps_files else pixel_bytes, self.kept.capacity)
+        kept = await self.kept.reserve(kept_bytes, owner)
         with kept.released_on_error():
-            pixels = await self.pixels.reserve(pixel_bytes, owner)
+            # Cached pixels count too: the request keeps them alive after the cache evicts them.
+            pixels = await self.pixels.reserve(sum(x.layout.pixel_bytes for x in new), owner)
             with pixels.released_on_error():
-                decoded = await self._decode_all(files, owner)
-        items, by_key = _distinct(decoded), dict(zip(unique, decoded, strict=True))
-        if file_bytes < pixel_bytes:
+                fresh = await self._decode_all(new, owner)
+        for each, result in zip(new, fresh, strict=True):
+            by_key[each.key] = result
+            self._remember(each.key, result)
+        decoded = [by_key[key] for key in unique]
+        items = _distinct(decoded)
+        if keeps_files:
             again = partial(
                 self._decode_again, files, pixel_bytes, [x.digest for x in items], owner
             )
@@ -144,6 +159,11 @@ class MediaLoader:
         in_order = [item for each in media for item in by_key[each.key].items]
         text_layer = "\n".join(filter(None, (each.text_layer for each in decoded)))
         return in_order, DecodedMedia(items, pixels, kept, again, text_layer)
+
+    def _remember(self, key: Hashable, decoded: Decoded) -> None:
+        bare = replace(decoded, items=[item.without_pixels() for item in decoded.items])
+        size = KNOWN_ITEM_BYTES * (len(bare.items) + 2) + sys.getsizeof(bare.text_layer)
+        self._known.put(key, bare, size)
 
     async def _decode_again(
         self, files: list[OpenMedia], size: int, digests: list[bytes], owner: object
@@ -205,7 +225,10 @@ def _without_source(media: OpenMedia) -> OpenMedia:
 
 
 def _distinct(decoded: list[Decoded]) -> list[EncoderItem]:
-    return list({item.digest: item for each in decoded for item in each.items}.values())
+    """Two screenshots may share a tile, and then the one with pixels is kept."""
+    items = [item for each in decoded for item in each.items]
+    with_pixels = {item.digest: item for item in items if item.has_pixels}
+    return list(({item.digest: item for item in items} | with_pixels).values())
 
 
 async def _gather(calls: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:

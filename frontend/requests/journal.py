@@ -159,7 +159,8 @@ class Journal:
                     choice.reached_workers = True
                 case Preempted():
                     choice.trace.move("queue")
-                    if event.needs_pixels:
+                    if event.needs_pixels and choice.pixels:
+                        choice.pixels.require_all()
                         self._withdraw(choice, cancel=False)
                         self._submit(choice)
 

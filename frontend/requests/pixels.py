@@ -17,6 +17,7 @@ class PromptPixels:
     def __init__(self, media: DecodedMedia) -> None:
         self.items: Shared[list[EncoderItem]] | None = Shared(media.items)
         self._media = media
+        self._is_whole = all(item.has_pixels for item in media.items)
         self._holders: dict[object, OnRestored] = {}
         self._restoring: asyncio.Task[None] | None = None
 
@@ -25,6 +26,12 @@ class PromptPixels:
         self._holders[holder] = on_restored
         if not (self.items or self._restoring):
             self._restoring = asyncio.create_task(self._restore())
+
+    def require_all(self) -> None:
+        """The core has missed an item that came without its pixels. The next `hold` gets them."""
+        if not self._is_whole:
+            self.items, self._is_whole = None, True
+            self._media.drop_pixels()
 
     def sent(self) -> None:
         """The core keeps its copy for as long as `items` lives, so this one can go."""
@@ -39,6 +46,7 @@ class PromptPixels:
         if self._restoring:
             self._restoring.cancel()
         self.items = self._restoring = None
+        self._is_whole = True  # as they will be, if they are restored
         self._media.drop_pixels()
 
     async def _restore(self) -> None:
