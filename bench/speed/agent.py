@@ -63,10 +63,10 @@ async def _conversation(server: LocalServer) -> dict[str, Turn]:
         async def ask(messages: list[Json]) -> Turn:
             before = await _encoded_items(client, server)
             seconds, (reply,) = await client.time_in_full([greedy(messages, 1, LONGEST_EDGE)])
-            tokens, encoded = reply.usage.prompt_tokens, await _encoded_items(client, server)
-            return Turn(
-                seconds, tokens, tokens - (reply.usage.cached_tokens or 0), encoded - before
-            )
+            tokens, details = reply.usage.prompt_tokens or 0, reply.usage.prompt_tokens_details
+            cached = (details and details.cached_tokens) or 0
+            encoded = await _encoded_items(client, server) - before
+            return Turn(seconds, tokens, tokens - cached, encoded)
 
         def new_screen(number: int) -> list[Json]:
             return user_turn(screenshot(inputs.seed(number), PHOTO_SIZE), f"Step {number}. Go on.")

@@ -25,7 +25,7 @@ from vergence.workers.runner import Runner
 
 SEEDS = int(os.environ.get("VERGENCE_SIMULATION_SEEDS", "400"))
 EVENTS = ["kills", "cancels", "preemptions", "evictions", "split items", "prefix hits"]
-EVENTS += ["accepted drafts", "rejected drafts", "returns"]
+EVENTS += ["accepted drafts", "rejected drafts", "returns", "missed bare items"]
 
 
 class HashModel:

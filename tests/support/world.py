@@ -37,15 +37,21 @@ class Pixels:
     def __init__(self, world, items):
         self.world, self.decoded = world, items
         self.items, self.holders = None, {}
+        self.known = [item for item in items if world.rng.random() < 0.3]  # first sent bare
 
     def hold(self, holder, on_restored):
         self.holders[holder] = on_restored
         self.world.pixels[self] = None
 
+    def require_all(self):
+        if self.known:
+            self.items, self.known = None, []
+            self.world.seen["missed bare items"] += 1
+
     def release(self, holder):
         del self.holders[holder]
         if not self.holders:
-            self.items = None
+            self.items, self.known = None, []
             del self.world.pixels[self]
 
     def sent(self):
@@ -54,7 +60,7 @@ class Pixels:
 
     def restore(self):
         self.core = None
-        self.items = Shared(list(self.decoded))
+        self.items = Shared([x.without_pixels() if x in self.known else x for x in self.decoded])
         for on_restored in list(self.holders.values()):
             on_restored(None)
 

@@ -1,15 +1,20 @@
-"""Every request field of OpenAI's is honoured, harmless or refused."""
+"""Every request field of OpenAI's and Anthropic's is honoured, harmless or refused."""
 
 import logging
 
 import pytest
+from anthropic.types.beta import message_create_params as beta_messages
+from anthropic.types.message_create_params import MessageCreateParamsStreaming
+from openai.types import EmbeddingCreateParams
 from openai.types import completion_create_params as text
 from openai.types import shared_params
 from openai.types.chat import ChatCompletionStreamOptionsParam
 from openai.types.chat import completion_create_params as chat
+from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 from openai.types.shared_params.response_format_json_schema import JSONSchema
 
 from vergence.frontend import UnsupportedParameter
+from vergence.frontend.apis.anthropic.body import MessagesRequest
 from vergence.frontend.apis.api import REMOTE_CLIENT
 from vergence.frontend.apis.bodies import NESTED_FIELDS, parse_body
 from vergence.frontend.apis.openai.bodies import (
@@ -17,6 +22,8 @@ from vergence.frontend.apis.openai.bodies import (
     CompletionRequest,
     TokenizeRequest,
 )
+from vergence.frontend.apis.openai.embeddings import EmbeddingRequest
+from vergence.frontend.apis.responses.body import ResponsesRequest
 from vergence.frontend.apis.verdicts import HARMLESS, REFUSED
 from vergence.frontend.params.structured import JsonSchemaFormat
 from vergence.frontend.params.tool_choice import Function
@@ -45,6 +52,21 @@ def test_every_parameter_of_the_openai_package_has_a_verdict(kind, module):
     names = set(module.CompletionCreateParamsStreaming.__annotations__)
     names |= {f"stream_options.{name}" for name in ChatCompletionStreamOptionsParam.__annotations__}
     assert {"model", "seed", "stream"} < names
+    assert names - honoured(kind) - refused(kind) - HARMLESS == set()
+
+
+@pytest.mark.parametrize(
+    ("kind", "parameters"),
+    [
+        (ResponsesRequest, ResponseCreateParamsStreaming),
+        (MessagesRequest, MessageCreateParamsStreaming),
+        (MessagesRequest, beta_messages.MessageCreateParamsStreaming),
+        (EmbeddingRequest, EmbeddingCreateParams),
+    ],
+)
+def test_so_has_every_parameter_of_the_other_apis(kind, parameters):
+    names = parameters.__annotations__.keys() - {"betas"}  # which is sent as a header
+    assert "model" in names
     assert names - honoured(kind) - refused(kind) - HARMLESS == set()
 
 
