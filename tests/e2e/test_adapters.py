@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from itertools import pairwise
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from support.adapters import adapted
 from support.photos import ask, noise, photo
+from support.quantized_writers import SCHEMES, copy_quantized
 from support.reference import (
     TINY_TOLERANCE,
     Reference,
@@ -102,6 +104,18 @@ async def test_every_linear_layer_of_other_families(name, implementation, tmp_pa
     options = {"lora_modules": modules(tmp_path, references), "model_impl": implementation}
     async with AsyncEngine(base, dtype="float32", **options) as engine:
         await assert_all_equal(engine, references, TINY_TOLERANCE)
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("scheme", ["awq", "gptq act-order", "fp8 w8a16"])
+async def test_on_a_quantized_checkpoint(tiny_llm, scheme, tmp_path):
+    twin = shutil.copytree(tiny_llm, tmp_path / "twin")
+    dequantized = copy_quantized(tiny_llm, SCHEMES[scheme], base := tmp_path / "base")
+    save_file({k: v.contiguous() for k, v in dequantized.items()}, twin / "model.safetensors")
+    references = {None: Reference(twin), "all": adapted(twin, tmp_path / "all", 1)}
+    options = {"lora_modules": modules(tmp_path, references), "dtype": "float32"}
+    async with AsyncEngine(base, **options) as engine:
+        await assert_all_equal(engine, references, 1e-3, (CASE[0], []))
 
 
 @pytest.mark.slow

@@ -5,9 +5,8 @@ import logging
 import pytest
 from anthropic.types.beta import message_create_params as beta_messages
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
-from openai.types import EmbeddingCreateParams
+from openai.types import EmbeddingCreateParams, shared_params
 from openai.types import completion_create_params as text
-from openai.types import shared_params
 from openai.types.chat import ChatCompletionStreamOptionsParam
 from openai.types.chat import completion_create_params as chat
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
