@@ -26,7 +26,7 @@ HARMLESS = {
     # For accounts, storage and routing.
     "metadata", "safety_identifier", "service_tier", "store", "user", "request_id", "session_id",
     "access_programs", "storage_routing", "billing_policy", "inference_geo", "user_profile_id",
-    "workspace_id", "diagnostics", "client_metadata",
+    "workspace_id", "diagnostics", "client_metadata", "fallback_credit_token",
     # For speed or transport.
     "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "stream_interval",
     "cache_control", "speed", "server_timeout_minutes", "image",

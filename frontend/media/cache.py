@@ -34,8 +34,9 @@ class SharedCache(Generic[Value]):
         self, key: Hashable, size: int, compute: Callable[[], Coroutine[Any, Any, Value]]
     ) -> Value:
         """Callers with one key share one `compute`, which is cancelled if all of them are."""
-        if (value := self.peek(key)) is not None:
-            return value
+        if key in self._values:
+            self._values.move_to_end(key)
+            return self._values[key][0]
         if key not in self._pending:
             self._pending[key] = _Pending(asyncio.create_task(compute()))
         pending = self._pending[key]

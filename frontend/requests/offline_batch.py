@@ -21,7 +21,8 @@ Messages = Sequence[dict[str, Any]]
 BatchItem = Messages | str | tuple[str, *tuple[ImageSource | Sequence[ImageSource], ...]]
 # There a string is a text by itself, and an image needs no question.
 EmbedItem = BatchItem | Image.Image | os.PathLike | bytes
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class BatchRunner:

@@ -168,7 +168,7 @@ def test_repository_paths_are_found_in_prose_and_in_commands():
 
 
 def test_the_readme_links_to_every_page():
-    linked = set(re.findall(r"\]\((docs/\w+\.md)\)", PAGES["README.md"]))
+    linked = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", PAGES["README.md"]))
     assert linked == PAGES.keys() - {"README.md"}
 
 

@@ -90,10 +90,11 @@ static void shrink(const LoraJob *job, const Run *run, int64_t start, int64_t st
 static void expand(const LoraJob *job, const Run *run, int64_t tile) {
     const int32_t *bounds = job->args.layer.tiles + 3 * tile;
     for (int64_t at = bounds[0]; run->rank && at < bounds[1]; at += LORA_WIDTH * LANES) {
-        int64_t count = bounds[1] - at, group = bounds[2];
+        int64_t rows = run->count, count = bounds[1] - at, group = bounds[2];
         if (job->args.layer.type == FLOAT16)
-            WITH_CONSTANT_ROWS(run->count, RUN_TOKENS, expand_tile, FLOAT16, job, run, at, count, group)
-        else WITH_CONSTANT_ROWS(run->count, RUN_TOKENS, expand_tile, FLOAT32, job, run, at, count, group)
+            WITH_CONSTANT_ROWS(rows, RUN_TOKENS, expand_tile, FLOAT16, job, run, at, count, group)
+        else
+            WITH_CONSTANT_ROWS(rows, RUN_TOKENS, expand_tile, FLOAT32, job, run, at, count, group)
     }
 }
 
@@ -142,7 +143,8 @@ static Status lora(Pool *pool, const void *context) {
         int64_t slot = job.args.slots[token * job.args.slot_stride];
         if (slot < 0 || slot >= layer->slot_count) return BAD_INDEX;
         int32_t first = layer->starts[slot], rank = layer->starts[slot + 1] - first;
-        if (slot == last_slot && job.runs[count - 1].count < RUN_TOKENS) job.runs[count - 1].count++;
+        if (slot == last_slot && job.runs[count - 1].count < RUN_TOKENS)
+            job.runs[count - 1].count++;
         else job.runs[count++] = (Run){token, 1, first, rank};
         last_slot = slot;
         adapted += rank;

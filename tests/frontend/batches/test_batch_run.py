@@ -79,7 +79,7 @@ async def test_a_resaved_file_is_the_same_as_the_clean_one(run, lines, output, r
         (b"[1]", None, "not a JSON object"),
         (b'{"body": {}}', None, "custom_id"),
         (b'{"custom_id": "a", "body": {}}', None, "'a' is already used by line 1"),
-        (b'{"custom_id": "x", "url": "/v1/embeddings", "body": {}}', "x", "/v1/embeddings"),
+        (b'{"custom_id": "x", "url": "/v1/moderations", "body": {}}', "x", "/v1/moderations"),
         (b'{"custom_id": "x", "method": "GET", "body": {}}', "x", "method"),
         (b'{"custom_id": "x"}', "x", "body"),
         (b'{"custom_id": "x", "body": {"stream": true}}', "x", "cannot stream"),

@@ -78,7 +78,7 @@ async def test_batches_are_listed_newest_first(client, lines):
 @pytest.mark.parametrize(
     "options",
     [
-        {"endpoint": "/v1/embeddings"},
+        {"endpoint": "/v1/moderations"},
         {"completion_window": "soon"},
         {"metadata": {str(key): "" for key in range(17)}},
     ],

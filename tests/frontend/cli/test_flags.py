@@ -144,7 +144,7 @@ def test_the_command_line_overrides_the_config_file(read, tmp_path):
         ("- port", "must have lines such as"),
         ("config: other.yaml", "no `config`"),
         ("prot: 9", "try --port"),
-        ("enable-lora: true", "Cannot honour --enable-lora"),
+        ("enable-sleep-mode: true", "Cannot honour --enable-sleep-mode"),
     ],
 )
 def test_a_bad_config_file_is_refused(refusal, tmp_path, content, phrase):

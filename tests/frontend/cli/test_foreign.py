@@ -22,6 +22,7 @@ LINES = [
             "tensor_parallel_size": 8,
             "gpu_memory_utilization": 0.8,
             "api_key": ["abc"],
+            "convert": "none",
         },
     ),
     (
@@ -108,14 +109,14 @@ def test_one_error_names_every_refused_flag(refusal):
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        ("--lora-modules a=b c=d", "Merge yours into the weights"),
+        ("--lora-target-modules a b", "An adapter is applied whole"),
         ("--ssl-keyfile k.pem", "reverse proxy"),
         ("--allow-methods GET", "reverse proxy"),
         ("--tokenizer c/d", "Put the files you want in its folder"),
         ("--tokenizer-mode mistral", "Cannot honour --tokenizer-mode"),
         ("--revision v2 --tokenizer-revision main", "Cannot honour --tokenizer-revision"),
         ("--pipeline-parallel-size 2", "Use -tp"),
-        ("--task embed", "Only text generation"),
+        ("--enable-prompt-embeds", "Only text, a token at a time"),
         ("--kv-cache-dtype fp8", "int8 is as small"),
         ("--quant-policy 4", "not one of 0, 8. There is no 4-bit"),
         ("--quantization bitsandbytes", "serve a checkpoint that is already"),

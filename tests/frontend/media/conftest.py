@@ -20,8 +20,13 @@ class Loader(MediaLoader):
         preprocessor = ONE_TILE.configure(settings)
         requests = [MediaRequest(s, preprocessor, f"images[{i}]") for i, s in enumerate(sources)]
         async with self.open(requests, trusted, RequestTrace()) as images:
-            decoded, reservation = await self.decode(images)
-        reservation.release()
+            decoded, media = await self.decode(images)
+        if not all(item.has_pixels for item in decoded):  # as after a miss in the core
+            media.drop_pixels()
+            await media.restore_pixels()
+            restored = {item.digest: item for item in media.items}
+            decoded = [restored[item.digest] for item in decoded]
+        media.release()
         firsts = accumulate((len(image.layout.items) for image in images[:-1]), initial=0)
         return [decoded[first] for first in firsts]
 

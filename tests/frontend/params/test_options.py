@@ -2,7 +2,8 @@ import pytest
 
 from vergence.frontend import InvalidValue
 from vergence.frontend.apis.api import REMOTE_CLIENT
-from vergence.frontend.apis.openai.bodies import ChatRequest, CompletionRequest, parse_body
+from vergence.frontend.apis.bodies import parse_body
+from vergence.frontend.apis.openai.bodies import ChatRequest, CompletionRequest
 from vergence.frontend.errors import RequestTooLarge
 from vergence.frontend.params.options import Options
 

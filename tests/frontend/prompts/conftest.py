@@ -50,7 +50,7 @@ class Builder(PromptBuilder):
 @pytest.fixture(scope="session")
 async def build():
     """Builders share one set of media processes."""
-    builders, media = [], MediaLoader(EngineConfig())
+    builders, media = [], MediaLoader(EngineConfig(mm_processor_cache_gb=0))
     media.start()
 
     async def build(model, **flags):

@@ -1,22 +1,7 @@
 import asyncio
-from contextlib import asynccontextmanager
-from types import SimpleNamespace
 
 from vergence.frontend import EngineCrashed, ServerOverloaded
 from vergence.frontend.requests.offline_batch import BatchRunner
-
-
-def runner_over(answer, window, retry_for_s):
-    """Its engine gives each conversation to `answer`."""
-
-    @asynccontextmanager
-    async def open_chat(messages, params):
-        async def collect():
-            return [await answer(messages)]
-
-        yield SimpleNamespace(collect=collect)
-
-    return BatchRunner(SimpleNamespace(open_chat=open_chat), window, retry_for_s)
 
 
 async def test_batches_share_one_window_and_read_their_items_as_needed():
@@ -37,8 +22,8 @@ async def test_batches_share_one_window_and_read_their_items_as_needed():
         answered.append(messages)
         return messages[0]["number"]
 
-    runner = runner_over(answer, window=3, retry_for_s=60)
-    results = await asyncio.gather(runner.run(items(), None, {}), runner.run(items(), None, {}))
+    runner = BatchRunner(window=3, retry_for_s=60)
+    results = await asyncio.gather(runner.run(items(), answer), runner.run(items(), answer))
     assert results == [list(range(30))] * 2
     assert max(concurrency) == 3
 
@@ -50,5 +35,5 @@ async def test_neither_a_bug_nor_lasting_overload_costs_the_other_answers():
         return "fine"
 
     items = [KeyError(), ServerOverloaded("full"), "Hi"]
-    bug, overload, good = await runner_over(answer, 1, retry_for_s=0.01).run(items, None, {})
+    bug, overload, good = await BatchRunner(1, retry_for_s=0.01).run(items, answer)
     assert (type(bug), type(overload), good) == (EngineCrashed, ServerOverloaded, "fine")
