@@ -84,6 +84,10 @@ class Checkpoint(msgspec.Struct, frozen=True):
                 f"{self.name} has no {missing[0]}. "
                 "Weights must be safetensors, or PyTorch's .bin files."
             )
+        self.use_offline()
+
+    def use_offline(self) -> None:
+        """From now on its revision means this commit when the hub cannot be reached."""
         if self.commit:
             record_revision(Path(self.folder), self.revision)
 

@@ -123,6 +123,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     tensor_parallel_size: Annotated[
         Count, topic("parallelism"), flag("Workers that share the model", "-tp", "--tp")
     ] = 1
+    data_parallel_size: Annotated[
+        int, Meta(ge=1, le=1024), flag("Replicas, each with that many workers", "-dp", "--dp")
+    ] = 1
     distributed_executor_backend: Annotated[
         Literal["mp", "ray"], flag("Workers as local processes, or on a Ray cluster")
     ] = "mp"
@@ -166,6 +169,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     disable_log_stats: Annotated[bool, topic("logging"), flag("Log no periodic statistics")] = False
     disable_log_requests: Annotated[bool, flag("Log no line for each request")] = False
+
+    @property
+    def total_workers(self) -> int:
+        return self.data_parallel_size * self.tensor_parallel_size
 
     @property
     def adapter_paths(self) -> dict[str, str]:

@@ -19,6 +19,8 @@ from .errors import StartupError
 
 OnBytes = Callable[[int, int], None]  # bytes downloaded, and the total known so far
 
+CONFIG_FILES = ("config.json", "adapter_config.json")  # every snapshot has one
+
 logger = logging.getLogger("vergence")
 
 
@@ -28,7 +30,8 @@ def download_newest(name: str, revision: str, patterns: list[str]) -> str:
 
     cached = None
     try:
-        cached = try_to_load_from_cache(name, "config.json", revision=revision)
+        found = (try_to_load_from_cache(name, file, revision=revision) for file in CONFIG_FILES)
+        cached = next((path for path in found if isinstance(path, str)), None)
         if isinstance(cached, str) and Path(cached).parent.name != revision:
             info = model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
             revision = info.sha or revision

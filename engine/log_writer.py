@@ -8,9 +8,12 @@ import threading
 from contextlib import suppress
 from queue import SimpleQueue
 
+from .logs import in_log_format, uses_json
+
 STDERR = 2
 MAX_WAITING_LINES = 10_000  # a child's lines that arrive together count as one
 RELAY_CHUNK_BYTES = 4096
+MAX_LINE_BYTES = 16384  # a traceback is one line in JSON
 FLUSH_TIMEOUT_S = 2.0
 
 
@@ -32,8 +35,8 @@ class LogWriter:
             self._dropped += count
             return
         dropped, self._dropped = self._dropped, 0
-        gap = b"(%d lines were dropped: the log was not being read)\n" % dropped if dropped else b""
-        self._waiting.put(gap + lines)
+        gap = b"(%d lines were dropped: the log was not being read)\n" % dropped
+        self._waiting.put(_formatted(gap) + lines if dropped else lines)
 
     def flush(self) -> None:
         self._waiting.put(written := threading.Event())
@@ -44,13 +47,13 @@ class LogWriter:
         unfinished, silent = b"", True
         while chunk := os.read(pipe, RELAY_CHUNK_BYTES):
             data, silent = unfinished + chunk, False
-            end = data.rfind(b"\n") + 1 or (len(data) if len(data) >= RELAY_CHUNK_BYTES else 0)
+            end = data.rfind(b"\n") + 1 or (len(data) if len(data) >= MAX_LINE_BYTES else 0)
             if end:
-                self.write(data[:end])
+                self.write(_formatted(data[:end]))
             unfinished = data[end:]
         os.close(pipe)
         if unfinished:
-            self.write(unfinished + b"\n")
+            self.write(_formatted(unfinished + b"\n"))
         if not silent:
             self.flush()
 
@@ -66,6 +69,13 @@ class LogWriter:
                         data = data[os.write(self._descriptor, data) :]
                     except BlockingIOError:  # another process can make a shared pipe non-blocking
                         select.select([], [self._descriptor], [])
+
+
+def _formatted(lines: bytes) -> bytes:
+    if not uses_json():
+        return lines
+    texts = (line.decode(errors="replace") for line in lines.splitlines())
+    return "".join(f"{in_log_format(text)}\n" for text in texts).encode()
 
 
 @functools.cache

@@ -65,7 +65,7 @@ MOVED = {
     "frontend.http.schemas": ["frontend.apis.openai.bodies", "frontend.apis.bodies"],
     "frontend.http.shapes": ["frontend.apis.openai.responses", "frontend.apis.openai.resources"],
     "frontend.intake": ["frontend.requests.processor"],
-    "frontend.journal": ["frontend.requests.journal"],
+    "frontend.journal": ["frontend.requests.choice", "frontend.requests.journal"],
     "frontend.markup": [
         "frontend.text.reasoning",
         "frontend.tool_formats.hermes",

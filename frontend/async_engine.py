@@ -25,8 +25,8 @@ from .requests.generation import Generation
 from .requests.journal import Journal
 from .requests.offline_batch import BatchItem, BatchRunner, EmbedItem, Messages, messages_of
 from .requests.processor import RequestProcessor
+from .requests.replicas import Replicas
 from .requests.request import GenerationRequest
-from .requests.supervisor import Supervisor
 from .startup import PreparedModel, prepare
 from .telemetry.monitor import Monitor
 from .telemetry.stages import showing_stages
@@ -50,7 +50,7 @@ class AsyncEngine:
         self.locate_file: FileLocator = no_stored_files  # a server sets it, before `start`
         self._admission = Admission(self.config.max_queued_requests, self.config.request_timeout)
         self._admission.refuse_new("The engine has not started. Use `async with AsyncEngine(...)`.")
-        self._supervisor: Supervisor | None = None
+        self._replicas: Replicas | None = None
         self._loading: asyncio.Task[None] | None = None
         self._supervision: asyncio.Task[Exception] | None = None
         self._resources = AsyncExitStack()  # the thread pools and the frontend's helper processes
@@ -64,7 +64,7 @@ class AsyncEngine:
 
     async def start(self) -> None:
         """Loads the model. Raises StartupError, with the cause and the fix, if it cannot."""
-        if self._supervisor or self._loading:
+        if self._replicas or self._loading:
             raise StartupError("This engine has been started before. Make a new AsyncEngine.")
         self._admission.refuse_new("The model is still loading. Try again shortly.")
         self._loading = loading = asyncio.create_task(self._load())
@@ -91,8 +91,8 @@ class AsyncEngine:
             if task:
                 task.cancel()
                 await asyncio.wait([task])
-        if self._supervisor:
-            await self._supervisor.stop()
+        if self._replicas:
+            await self._replicas.stop()
         await self.monitor.close()
         await self._resources.aclose()
 
@@ -108,7 +108,7 @@ class AsyncEngine:
     @property
     def problem(self) -> str | None:
         """Why a new request would be refused or kept waiting for the engine; None if healthy."""
-        restarting = self._supervisor is not None and not self._supervisor.ready
+        restarting = self._replicas is not None and not self._replicas.ready
         return self._admission.refusal or ("The engine is restarting." if restarting else None)
 
     @property
@@ -125,6 +125,10 @@ class AsyncEngine:
     @property
     def restarts(self) -> int:
         return self.monitor.activity.counts.restarts
+
+    @property
+    def ready_replicas(self) -> int:
+        return self._replicas.ready if self._replicas else 0
 
     @property
     def open_requests(self) -> int:
@@ -253,9 +257,9 @@ class AsyncEngine:
         async with showing_stages() as stages:
             model = await asyncio.to_thread(prepare, self.config, stages)
             self.config, self.checkpoint = model.start.config, model.start.checkpoint
-            self._supervisor = Supervisor(model.start, journal, self.monitor)
+            self._replicas = Replicas(model.start, journal, self.monitor)
             prompts, grammars = self._start_preprocessing(model)
-            self.limits = await self._supervisor.start(stages)
+            self.limits = await self._replicas.start(stages)
         model.prompt_format.limit_items(self.limits.max_item_patches)
         spec = model.start.spec
         self._processor = RequestProcessor(
@@ -269,10 +273,11 @@ class AsyncEngine:
             spec.pooling and Embedder(spec.pooling, spec.decoder.width),
         )
         # Twice a step's worth, so that images are ready in time; half the queue is left to others.
-        window = min(2 * self.limits.step_sequences, max(self.config.max_queued_requests // 2, 1))
+        sequences = self.limits.step_sequences * self.config.data_parallel_size
+        window = min(2 * sequences, max(self.config.max_queued_requests // 2, 1))
         self._batches = BatchRunner(window, self.config.request_timeout)
-        self._supervision = asyncio.create_task(self._supervise(self._supervisor))
-        self.monitor.start(self.limits)
+        self._supervision = asyncio.create_task(self._supervise(self._replicas))
+        self.monitor.start(self.limits, self.checkpoint.commit)
         self._admission.accept_new()
 
     def _start_preprocessing(self, model: PreparedModel) -> tuple[PromptBuilder, GrammarWriter]:
@@ -286,10 +291,10 @@ class AsyncEngine:
         form = model.prompt_format
         return prompts, GrammarWriter(form.tokenizer, checker, form.tool_format)
 
-    async def _supervise(self, supervisor: Supervisor) -> Exception:
+    async def _supervise(self, replicas: Replicas) -> Exception:
         try:
-            await supervisor.run()
+            await replicas.run()
         except Exception as error:  # whatever it is, no request may be left waiting
             self._admission.abort_all(f"The engine has stopped. {error}")
-            await supervisor.stop()
+            await replicas.stop()
             return error

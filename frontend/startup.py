@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from dataclasses import dataclass
+from importlib.metadata import version
 
 from msgspec.structs import replace
 
@@ -70,7 +71,8 @@ def preflight(config: EngineConfig, device_bytes: int | None = None) -> Prefligh
         usable = usable_gpu_bytes(device_bytes, device_bytes, config.gpu_memory_utilization)
         device = describe_gpu(precision, "GPU", usable)
     elif not on_gpu and (device_bytes or config.distributed_executor_backend == "mp"):
-        device = describe_cpu(precision, max(usable_cores() // ranks, 1), host_bytes // ranks)
+        workers = config.total_workers
+        device = describe_cpu(precision, max(usable_cores() // workers, 1), host_bytes // workers)
     memory = device and plan_memory(config, served, device)
     return Preflight(config, checkpoint, spec, memory, notes)
 
@@ -109,7 +111,7 @@ class PreparedModel:
 
 def prepare(config: EngineConfig, stages: Stages) -> PreparedModel:
     """Checks the model and downloads its weights. It blocks, so run it in a thread."""
-    logger.info("Loading %s", config.model)
+    logger.info("Loading %s with Vergence %s", config.model, version("vergence"))
     stages.begin("checking the model's settings and tokenizer")
     found = preflight(config)
     for note in found.notes:
@@ -125,6 +127,8 @@ def prepare(config: EngineConfig, stages: Stages) -> PreparedModel:
     )
     if config.load_format != "dummy":
         checkpoint.fetch_weights(stages.downloaded if stages.visible else None)
+    for adapter in spec.adapters:
+        adapter.source.use_offline()
     vocabulary = Vocabulary(tokenizer.to_json(), sorted(sampling.end_tokens))
     start = Start(config, checkpoint, found.served_spec, vocabulary)
     return PreparedModel(start, prompt_format, media, sampling)

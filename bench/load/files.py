@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import pillow_heif
+import pi_heif
 from blake3 import blake3
 from PIL import Image, UnidentifiedImageError
 
@@ -27,7 +27,7 @@ CONCURRENCY = 4
 
 def user_workload(path: Path, prompt: str, verbatim: bool) -> Workload:
     """Validates every request up front. Each pass is salted anew; repeats within one are kept."""
-    pillow_heif.register_heif_opener()
+    pi_heif.register_heif_opener()
     with _errors_at(str(path)):
         read, places = _folder(path, prompt) if path.is_dir() else _jsonl(path)
     source, has_images = blake3(), False

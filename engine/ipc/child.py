@@ -18,7 +18,13 @@ from setproctitle import setproctitle
 from ..errors import StartupError
 from ..logs import configure_logging
 from ..sizing.host import limit_library_threads
-from .process import SERVER_KEY_VARIABLE, STARTUP_ERROR_STATUS, ProcessFailed
+from .process import (
+    LOST_STATUS,
+    SERVER_KEY_VARIABLE,
+    STARTUP_ERROR_STATUS,
+    ProcessFailed,
+    ProcessLost,
+)
 from .transport import HELLO, ChannelClosed, open_socket
 
 STATUS_FD = 0  # standard input is the status socket
@@ -34,6 +40,7 @@ def main(module: str, name: str, address: str, log_level: str) -> NoReturn:
     if key := os.environ.pop(SERVER_KEY_VARIABLE, None):
         socket.curve_serverkey = key.encode()
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+        socket.reconnect_ivl = -1  # a new connection would hide the messages lost with the old
     socket.connect(address)
     socket.send(HELLO)  # tells the parent that we have connected
     try:
@@ -43,7 +50,7 @@ def main(module: str, name: str, address: str, log_level: str) -> NoReturn:
     except StartupError as error:
         _exit(STARTUP_ERROR_STATUS, str(error))
     except ProcessFailed as error:
-        _exit(1, str(error))
+        _exit(LOST_STATUS if isinstance(error, ProcessLost) else 1, str(error))
     except Exception as error:
         logging.getLogger("vergence").exception("%s failed", name)
         _exit(1, f"{name} raised {type(error).__name__}: {error}")

@@ -24,14 +24,14 @@ class Worker(Protocol):
 
 async def start_local_workers(start: Start) -> list[Worker]:
     """Starts each worker, in the core's process group, and sends it its Join."""
-    ranks = start.config.tensor_parallel_size
 
     async def start_one(rank: int) -> Worker:
-        worker = await Child.start(WORKER_MODULE, f"worker {rank}", FromWorker, own_group=False)
-        worker.send(Join(start, rank, "127.0.0.1", local_ranks=ranks, local_gpu=rank))
+        number = start.worker_number(rank)
+        worker = await Child.start(WORKER_MODULE, f"worker {number}", FromWorker, own_group=False)
+        worker.send(Join(start, rank, "127.0.0.1", start.config.total_workers, local_gpu=number))
         return worker
 
-    return await asyncio.gather(*map(start_one, range(ranks)))
+    return await asyncio.gather(*map(start_one, range(start.config.tensor_parallel_size)))
 
 
 class Executor:

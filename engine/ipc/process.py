@@ -29,7 +29,7 @@ CONNECT_TIMEOUT_S = 60.0
 EXIT_TIMEOUT_S = 10.0
 OUTPUT_TIMEOUT_S = 0.5  # for a dead child's last lines to be written, before its death is reported
 MAX_EXIT_REPORT_BYTES = 1 << 14
-STARTUP_ERROR_STATUS = os.EX_CONFIG
+STARTUP_ERROR_STATUS, LOST_STATUS = os.EX_CONFIG, os.EX_UNAVAILABLE
 MAX_SOCKET_FOLDER_LENGTH = 70  # a Unix socket's whole path must fit in about 100 bytes
 SERVER_KEY_VARIABLE = "VERGENCE_LINK_KEY"  # the parent's CURVE public key, if on another host
 
@@ -40,6 +40,10 @@ class ProcessFailed(VergenceError):
 
 class ProcessHung(ProcessFailed):
     """A child missed a deadline, and was killed."""
+
+
+class ProcessLost(ProcessFailed):
+    """A child was killed from outside, or its host is gone: no error of its own ended it."""
 
 
 class Process:
@@ -112,12 +116,13 @@ class Process:
     def cause_of_death(self) -> VergenceError:
         """After `stop`: the StartupError that the child reported, or else a ProcessFailed."""
         if report := self._exit_report:
-            kind = StartupError if report[0] == STARTUP_ERROR_STATUS else ProcessFailed
-            return kind(report[1:].decode(errors="replace"))
+            kinds = {STARTUP_ERROR_STATUS: StartupError, LOST_STATUS: ProcessLost}
+            return kinds.get(report[0], ProcessFailed)(report[1:].decode(errors="replace"))
         if self.exit_signal == signal.SIGKILL:
-            return ProcessFailed(f"{self.name} was killed (SIGKILL), perhaps for lack of memory")
+            return ProcessLost(f"{self.name} was killed (SIGKILL), perhaps for lack of memory")
         if self.exit_signal:
-            return ProcessFailed(f"{self.name} died: {signal.strsignal(self.exit_signal)}")
+            kind = ProcessLost if self.exit_signal == signal.SIGTERM else ProcessFailed
+            return kind(f"{self.name} died: {signal.strsignal(self.exit_signal)}")
         return ProcessFailed(f"{self.name} exited with status {self._process.returncode or 0}")
 
     def _relay_output(self) -> int:

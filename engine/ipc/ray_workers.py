@@ -6,6 +6,7 @@ the core over ZeroMQ, encrypted, with a key that is handed to them through Ray.
 
 import asyncio
 import logging
+import math
 import os
 from typing import Any
 
@@ -17,11 +18,14 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ..errors import StartupError, VergenceError
 from ..protocol import FromWorker, Join, Start
 from .executor import WORKER_MODULE, Worker, start_local_workers
-from .process import CONNECT_TIMEOUT_S, SERVER_KEY_VARIABLE, Process, ProcessFailed
+from .process import CONNECT_TIMEOUT_S, SERVER_KEY_VARIABLE, Process, ProcessLost
 from .transport import Channel, ChannelClosed, open_socket
 
 PLACEMENT_TIMEOUT_S = 60.0
-EXIT_REPORT_TIMEOUT_S = 5.0
+EXIT_REPORT_TIMEOUT_S = 2.0
+# Ray takes up to a minute to notice a host that is cut off. ZeroMQ's own thread answers a
+# heartbeat, however busy the worker is. With no other replica to move to, there is no such hurry.
+HEARTBEAT_S, CUT_OFF_AFTER_S = 0.25, 3.0
 # The variables of the collective libraries and their transports, which the server passes on.
 SHARED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "UCX_", "FI_")
 
@@ -48,12 +52,17 @@ class Launcher:
 
 
 class RemoteWorker:
-    def __init__(self, name: str, launcher: Any, environment: dict[str, str]) -> None:
+    def __init__(
+        self, name: str, launcher: Any, environment: dict[str, str], has_peers: bool
+    ) -> None:
         self.name = name
         self._launcher = launcher  # Ray ends an actor when its last handle is dropped
         socket = open_socket()
         key, socket.curve_secretkey = zmq.curve_keypair()
         socket.curve_server = True
+        if has_peers:
+            socket.heartbeat_ivl = int(HEARTBEAT_S * 1000)
+            socket.heartbeat_timeout = int(CUT_OFF_AFTER_S * 1000)
         address = f"tcp://{ray.util.get_node_ip_address()}"
         address += f":{socket.bind_to_random_port(address)}"
         self._channel = Channel[FromWorker](socket, FromWorker | None)
@@ -70,7 +79,11 @@ class RemoteWorker:
             self._channel.close()
 
     async def receive(self, timeout_s: float | None) -> FromWorker:
+        """Only the wait for its connection has a timeout."""
         try:
+            while timeout_s is None and not await self._channel.wait(HEARTBEAT_S):
+                if not self._channel.connected:
+                    self._channel.close()
             return await self._channel.receive(timeout_s)
         except TimeoutError:
             raise StartupError(
@@ -81,7 +94,7 @@ class RemoteWorker:
         try:
             raise await asyncio.wait_for(self._death, EXIT_REPORT_TIMEOUT_S)
         except (RayError, TimeoutError) as error:
-            raise ProcessFailed(f"{self.name} was lost ({type(error).__name__})") from None
+            raise ProcessLost(f"{self.name} was lost or cut off ({type(error).__name__})") from None
 
 
 async def start_ray_workers(start: Start) -> list[Worker]:
@@ -105,15 +118,21 @@ async def start_ray_workers(start: Start) -> list[Worker]:
         logger.warning("The Ray cluster has GPUs, but the workers use CPUs: pass --device cuda")
     launchers = await _create_launchers(start.config.tensor_parallel_size, on_gpus)
     placements = await asyncio.gather(*(launcher.locate.remote() for launcher in launchers))
+    # Ray spreads the replicas evenly, and a host's workers divide its cores and memory.
+    hosts = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
+    has_peers = start.config.data_parallel_size > 1
+    per_host = math.ceil(start.config.total_workers / max(hosts, 1)) if has_peers else 0
 
     async def start_one(rank: int) -> Worker:
         host = placements[rank][0]
         local_ranks = [other for other, placement in enumerate(placements) if placement[0] == host]
         # Each sees the GPUs of all local ranks, so that NCCL can copy between them directly.
         gpus = ",".join(gpu for other in local_ranks for gpu in placements[other][1])
-        worker = RemoteWorker(f"worker {rank}", launchers[rank], {"CUDA_VISIBLE_DEVICES": gpus})
+        name = f"worker {start.worker_number(rank)}"
+        worker = RemoteWorker(name, launchers[rank], {"CUDA_VISIBLE_DEVICES": gpus}, has_peers)
         await worker.receive(CONNECT_TIMEOUT_S)  # it sends None once it has connected
-        worker.send(Join(start, rank, host, len(local_ranks), local_gpu=local_ranks.index(rank)))
+        sharers = max(len(local_ranks), per_host)
+        worker.send(Join(start, rank, host, sharers, local_gpu=local_ranks.index(rank)))
         return worker
 
     return await asyncio.gather(*map(start_one, range(len(launchers))))
@@ -127,7 +146,7 @@ async def _create_launchers(ranks: int, on_gpus: bool) -> list[Any]:
         free = ray.available_resources().get(resource, 0)
         raise StartupError(
             f"The Ray cluster has {free:g} free {resource}(s), and {ranks} are needed. "
-            "Add hosts, or lower --tensor-parallel-size."
+            "Add hosts, or lower --tensor-parallel-size or --data-parallel-size."
         )
     actor: Any = ray.remote(num_cpus=int(not on_gpus), num_gpus=int(on_gpus))(Launcher)
     strategies = (PlacementGroupSchedulingStrategy(group, rank) for rank in range(ranks))

@@ -92,13 +92,21 @@ class Channel(Generic[Incoming]):
 
     @property
     def readable(self) -> bool:
-        return not self._socket.closed and bool(self._socket.get(zmq.EVENTS) & zmq.POLLIN)  # pyright: ignore[reportOperatorIssue]
+        return self._has(zmq.POLLIN)
+
+    @property
+    def connected(self) -> bool:
+        """For the end that listens, which has no queue once its peer has gone."""
+        return self._has(zmq.POLLIN | zmq.POLLOUT)
 
     def close(self) -> None:
         if not self._socket.closed:
             self._loop.remove_reader(self._socket.fileno())
             self._socket.close()
             self._wake.set()
+
+    def _has(self, events: int) -> bool:
+        return not self._socket.closed and bool(self._socket.get(zmq.EVENTS) & events)  # pyright: ignore[reportOperatorIssue]
 
     def _wake_if_readable(self) -> None:
         if self.readable:

@@ -84,6 +84,11 @@ class Start(Message, frozen=True):
     spec: ModelSpec
     vocabulary: Vocabulary
     limits: Limits | None = None  # given on a restart
+    replica: int = 0
+
+    def worker_number(self, rank: int) -> int:
+        """Among the workers of all replicas."""
+        return self.replica * self.config.tensor_parallel_size + rank
 
 
 class Ready(Message, frozen=True):
@@ -112,7 +117,7 @@ class Join(Message, frozen=True):
     start: Start
     rank: int
     host: str  # its address, as the other ranks reach it
-    local_ranks: int  # how many ranks share its host's cores and memory
+    local_ranks: int  # how many workers, of any replica, share its host's cores and memory
     local_gpu: int
 
 

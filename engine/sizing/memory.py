@@ -187,7 +187,7 @@ class _Memory:
         config, spec, device = self._config, self._spec, self._device
         cached = limits.encoder_cache_tokens * spec.embedding_width
         in_frontend = (2 * config.media_memory_gb + config.mm_processor_cache_gb) * GIB
-        shared = in_frontend / self._ranks if spec.vision and not device.is_gpu else 0
+        shared = in_frontend / config.total_workers if spec.vision and not device.is_gpu else 0
         return cached * device.numerics.activation_bytes + int(shared)
 
     def with_room_for_screenshots(self, limits: Limits) -> Limits:

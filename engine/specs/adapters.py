@@ -57,6 +57,7 @@ class AdapterSpec(Struct, frozen=True):
     file: str
     file_bytes: int
     scaling: Scaling
+    source: Checkpoint
 
     def refusal(self, reason: str) -> StartupError:
         return _refusal(self.name, reason)
@@ -89,7 +90,7 @@ def _read(name: str, path: str, base: Checkpoint) -> AdapterSpec:
         )
     if not (file := next(filter(None, map(folder.fetch, WEIGHTS_FILES)), None)):
         raise _refusal(name, f"{path} has no {WEIGHTS_FILES[0]}. Give the folder that PEFT saved.")
-    return AdapterSpec(name, str(file), file.stat().st_size, scaling)
+    return AdapterSpec(name, str(file), file.stat().st_size, scaling, folder)
 
 
 def _check_base(name: str, trained_on: Any, base: Checkpoint) -> None:

@@ -41,8 +41,9 @@ class Answerer:
         self._background = background
         config = engine.config
         admitted = max(config.max_queued_requests // (2 if background else 1), 1)
+        sequences = engine.limits.step_sequences * config.data_parallel_size
         # A second step's worth is prepared while the first runs.
-        self._open_answers = min(2 * engine.limits.step_sequences, admitted)
+        self._open_answers = min(2 * sequences, admitted)
         spare_pixel_bytes = int(config.media_memory_gb * 1024 * MIB) // 2
         self._open_images = max(spare_pixel_bytes // IMAGE_ALLOWANCE_BYTES, 1)
         # A CPU takes so long over images that more would only wait, hold memory and time out.

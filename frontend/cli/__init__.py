@@ -5,6 +5,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from ...engine.errors import VergenceError
+from ...engine.logs import in_log_format
 from ...engine.sizing.host import limit_library_threads
 
 # Each module has `run(words) -> exit status`, and is imported only when its command runs.
@@ -35,7 +36,7 @@ def main(words: list[str] | None = None) -> int:
     try:
         return import_module(COMMANDS[command][0]).run(rest)
     except VergenceError as error:
-        print(f"vergence: {error}", file=sys.stderr)
+        print(in_log_format(f"vergence: {error}", "ERROR"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED_STATUS

@@ -1,6 +1,7 @@
 """Derives command-line flags from the structs that define the options."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -11,6 +12,7 @@ from msgspec import Struct, inspect
 
 from ...engine.config import DEFAULT_MODEL, EngineConfig, Options, parse_options
 from ...engine.errors import StartupError
+from ...engine.logs import FORMAT_VARIABLE
 from .foreign import add_foreign_flags, merged, notify, read_foreign_flags
 from .foreign_flags import ALIAS_NOTICES, UNSUPPORTED_VALUE_HINTS, VALUE_ALIASES
 from .parser import CONFIG_FLAG, Parser
@@ -48,6 +50,13 @@ def add_log_level(parser: Parser) -> None:
         default="INFO",
         metavar="|".join(LOG_LEVELS),
         help="The least that is logged (default: %(default)s)",
+    )
+    parser.topic("logging").add_argument(
+        "--log-format",
+        action=_SetLogFormat,
+        choices=["text", "json"],
+        metavar="text|json",
+        help="json writes an object a line, with its date (default: text)",
     )
 
 
@@ -179,6 +188,15 @@ def _with_aliases(option: str, read: Callable[[str], Any]) -> Callable[[str], An
         return aliases[text]
 
     return read_alias
+
+
+class _SetLogFormat(argparse.Action):
+    """At once, since reading the other flags may print notices."""
+
+    def __call__(
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+    ) -> None:
+        os.environ[FORMAT_VARIABLE] = values
 
 
 class _Accumulate(argparse.Action):

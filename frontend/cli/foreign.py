@@ -9,6 +9,7 @@ from typing import Any
 
 from ...engine.checkpoint import DEFAULT_REVISION
 from ...engine.errors import StartupError
+from ...engine.logs import in_log_format
 from .foreign_flags import ENVIRONMENT, IGNORED, REFUSED, TRANSLATED, UNTRANSLATED_REASON, WARNED
 from .parser import Parser
 from .values import texts
@@ -62,7 +63,7 @@ def merged(options: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]
 
 def notify(message: str) -> None:
     """Prints rather than logs, so that no --log-level hides the message."""
-    print(message, file=sys.stderr)
+    print(in_log_format(message), file=sys.stderr)
 
 
 def _objections(table: dict[str, str], given: dict[str, Any], own: dict[str, str]) -> Iterator[str]:

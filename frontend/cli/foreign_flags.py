@@ -127,10 +127,12 @@ REFUSED = {
     "An adapter is applied whole, to the requests that name it as their model": (
         "--lora-target-modules ..., --default-mm-loras JSON"
     ),
-    "The server speaks plain HTTP on a TCP port. Put a reverse proxy in front of it for this": (
-        "--ssl, --ssl-keyfile FILE, --ssl-certfile FILE, --ssl-ca-certs FILE, --ssl-cert-reqs 0, "
-        "--uds PATH, --root-path PATH, --middleware NAME, --allowed-methods *, --allow-methods *, "
-        "--allowed-headers *, --allow-headers *, --ssl-ciphers NAMES, --enable-ssl-refresh"
+    "For TLS, give --ssl-certfile and --ssl-keyfile, which are read once": (
+        "--ssl, --enable-ssl-refresh"
+    ),
+    "The server listens on a TCP port. Put a reverse proxy in front of it for this": (
+        "--uds PATH, --middleware NAME, --allowed-methods *, --allow-methods *, "
+        "--allowed-headers *, --allow-headers *"
     ),
     "The tokenizer and settings are the checkpoint's. Put the files you want in its folder": (
         "--tokenizer MODEL, --hf-config-path MODEL, --tokenizer-mode auto|hf|slow, "
@@ -144,12 +146,13 @@ REFUSED = {
         "-pcp 1, --dcp-comm-backend NAME, --dcp-kv-cache-interleave-size 1, "
         "--cp-kv-cache-interleave-size 1"
     ),
-    "A server is one whole replica. Start several, behind a load balancer": (
-        "--data-parallel-size 1, -dp 1, --dp 1, --proxy-url URL, --role Hybrid, "
+    "One server runs all its replicas. Use -dp, over several hosts with "
+    "--distributed-executor-backend ray": (
+        "--proxy-url URL, --role Hybrid, "
         "--kv-transfer-config JSON, --headless, --data-parallel-size-local 1, -dpl 1, "
         "--data-parallel-rank 0, -dpn 0, --data-parallel-start-rank 0, -dpr 0, "
         "--data-parallel-address HOST, -dpa HOST, --data-parallel-rpc-port N, -dpp N, "
-        "--data-parallel-backend mp, -dpb mp, --data-parallel-hybrid-lb, -dph, "
+        "--data-parallel-hybrid-lb, -dph, "
         "--data-parallel-external-lb, -dpe, --data-parallel-multi-port-external-lb, -dpm, "
         "--enable-elastic-ep, --kv-events-config JSON, --ec-transfer-config JSON, "
         "--mm-encoder-only, --migration-backend DLSlime"
@@ -235,6 +238,10 @@ def _speculation(text: str) -> dict[str, Any] | None:
     return {key: settings[key] for key in settings.keys() & {"num_speculative_tokens"}}
 
 
+def _replica_backend(text: str) -> dict[str, Any]:
+    return {} if text == "mp" else {"distributed_executor_backend": text}
+
+
 def _task(text: str) -> dict[str, Any]:
     choices = {"auto": "auto", "generate": "none", "pooling": "embed", "embed": "embed"}
     if text not in choices:
@@ -254,6 +261,8 @@ TRANSLATED: dict[str, Callable[[Any], dict[str, Any] | None]] = {
     "--max-num-queued-reqs N": lambda text: {"max_queued_requests": whole_number(text)},
     "--device-memory-utilization N": lambda text: {"gpu_memory_utilization": float(text)},
     "--async N": lambda text: {"async_scheduling": bool(whole_number(text))},
+    "--data-parallel-backend NAME": _replica_backend,
+    "-dpb NAME": _replica_backend,
     "--runner NAME": _task,
     "--task NAME": _task,
     "--speculative-config JSON": _speculation,

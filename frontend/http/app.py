@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec import UNSET
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -21,7 +23,7 @@ from .body import BodyBudget
 from .config import ServerConfig
 from .endpoint import Endpoint
 from .exchange import error_response, json_response
-from .middleware import middleware_for
+from .middleware import StripRootPath, middleware_for
 from .openapi import describe
 from .probes import PROBES, probe_routes
 
@@ -30,7 +32,7 @@ def create_app(
     engine: AsyncEngine, config: ServerConfig, more_routes: Sequence[Route] = ()
 ) -> Starlette:
     api = Api(engine, config.served_model_name, int(config.response_store_gb * GIB))
-    bodies, created = BodyBudget(), int(time.time())
+    bodies, created, root = BodyBudget(), int(time.time()), config.root_path.removesuffix("/")
 
     def card(name: str) -> Model:
         context = engine.limits.max_model_len if engine.started else UNSET
@@ -57,7 +59,8 @@ def create_app(
 
     async def openapi(_: Request) -> Response:
         """This description."""
-        return json_response(describe(routes, needs_key=bool(config.api_key)))
+        servers = {"servers": [{"url": root}]} if root else {}
+        return json_response(describe(routes, needs_key=bool(config.api_key)) | servers)
 
     async def refused(request: Request, error: Exception) -> Response:
         assert isinstance(error, RequestError)
@@ -85,9 +88,12 @@ def create_app(
     ]
     playground = playground_routes()
     keyless = {*PROBES, *(page.path for page in playground)}
+    layers = middleware_for(config, keyless, engine.monitor)
+    if root:
+        layers.insert(0, Middleware(StripRootPath, root, partial(_methods_of, routes=routes)))
     return Starlette(
         routes=routes + playground,
-        middleware=middleware_for(config, keyless, engine.monitor),
+        middleware=layers,
         exception_handlers={RequestError: refused, 404: no_such_route, 405: no_such_route},
     )
 

@@ -1,6 +1,6 @@
 """The options of the HTTP server."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -25,6 +25,24 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
         list[str],
         flag("Web origins whose pages may call the API, or *", "--allow-origins", value="URL"),
     ] = []
+    root_path: Annotated[
+        str,
+        Meta(pattern=r"^(/[\w.~-]+)*/?$"),
+        flag("The path under which a proxy shows the server, such as /vision", value="PATH"),
+    ] = ""
+    ssl_certfile: Annotated[
+        Text | None, flag("Serve HTTPS, with this certificate chain in PEM", value="FILE")
+    ] = None
+    ssl_keyfile: Annotated[
+        Text | None, flag("Its private key, if that file does not hold it", value="FILE")
+    ] = None
+    ssl_ca_certs: Annotated[
+        Text | None, flag("The authorities that sign clients' certificates", value="FILE")
+    ] = None
+    ssl_cert_reqs: Annotated[
+        Literal[0, 1, 2], flag("A client's certificate is not asked for, optional, or required")
+    ] = 0
+    ssl_ciphers: Annotated[Text | None, flag("For TLS 1.2, as OpenSSL lists them")] = None
     data_dir: Annotated[
         str | None,
         flag("The folder of batch jobs; by default ~/.local/share/vergence", value="DIR"),

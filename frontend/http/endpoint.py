@@ -72,6 +72,6 @@ class Endpoint:
             body.clear()
             del request
             if isinstance(writer, StreamWriter) and writer.streams:
-                await exchange.stream(writer.chunks(generations), writer)
+                await exchange.stream(writer.chunks(generations), writer, trace.replica)
             else:
-                await exchange.respond(await writer.whole(generations))
+                await exchange.respond(await writer.whole(generations), trace.replica)

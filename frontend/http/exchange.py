@@ -22,6 +22,7 @@ from ..errors import (
 )
 
 KEEP_ALIVE_S = 2.0
+REPLICA = "x-vergence-replica"
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -68,13 +69,18 @@ class Exchange:
         finally:
             watcher.cancel()
 
-    async def respond(self, content: object) -> None:
-        await json_response(content)(*self._asgi)
+    async def respond(self, content: object, replica: int | None = None) -> None:
+        response = json_response(content)
+        response.raw_headers += _naming(replica)
+        await response(*self._asgi)
 
-    async def stream(self, events: AsyncIterable[Event], writer: StreamWriter) -> None:
+    async def stream(
+        self, events: AsyncIterable[Event], writer: StreamWriter, replica: int | None = None
+    ) -> None:
         """Sends a comment line in any pause, so that no proxy or client times out."""
         self._writer = writer
-        await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        headers = STREAM_HEADERS + _naming(replica)
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         keeping_alive = asyncio.create_task(self._keep_alive())
         try:
             async for event in events:
@@ -107,6 +113,10 @@ class Exchange:
     def _write(self, data: bytes, last: bool = False) -> Awaitable[None]:
         self._wrote_lately = True
         return self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+
+def _naming(replica: int | None) -> list[tuple[bytes, bytes]]:
+    return [] if replica is None else [(REPLICA.encode(), b"%d" % replica)]
 
 
 def _encode(event: Event) -> bytes:

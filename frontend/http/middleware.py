@@ -3,18 +3,19 @@
 import hmac
 import re
 import uuid
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..apis.routes import MESSAGES_PATH
 from ..errors import InvalidApiKey
 from ..telemetry.monitor import Monitor
 from .config import ServerConfig
-from .exchange import error_response
+from .exchange import REPLICA, error_response
 
 REQUEST_ID = "x-request-id"
 USABLE_ID = re.compile(r"[!-~]{1,200}")  # safe to echo and to log
@@ -30,12 +31,29 @@ def middleware_for(config: ServerConfig, keyless: set[str], monitor: Monitor) ->
                 allow_origins=[origin.removesuffix("/") for origin in config.allowed_origins],
                 allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
-                expose_headers=[REQUEST_ID, "retry-after", "x-should-retry"],
+                expose_headers=[REQUEST_ID, REPLICA, "retry-after", "x-should-retry"],
             )
         )
     if config.api_key:
         layers.append(Middleware(RequireKey, config.api_key, keyless, monitor))
     return layers
+
+
+class StripRootPath:
+    """A proxy may pass its prefix on or remove it, so a path is taken either way."""
+
+    def __init__(self, app: ASGIApp, root: str, is_route: Callable[[str], object]) -> None:
+        self._app = app
+        self._root = root
+        self._is_route = is_route
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, path = self._app, scope.get("path", "")
+        if f"{path}/".startswith(f"{self._root}/") and not self._is_route(path):
+            scope = {**scope, "path": path.removeprefix(self._root)}
+            if not scope["path"]:  # the playground's links are relative
+                app = RedirectResponse(f"{self._root}/")
+        await app(scope, receive, send)
 
 
 class TagWithId:

@@ -17,7 +17,7 @@ from ..apis.routes import GENERATING, MESSAGES_PATH, ROUTES
 from ..params.options import ChatFields
 from .batch_routes import BatchQuery, BatchRequest
 from .file_routes import FileQuery
-from .probes import PROBES, Health, Live
+from .probes import PROBES, Health, Live, Version
 
 Json = dict[str, Any]
 
@@ -44,6 +44,7 @@ RESPONSES: dict[tuple[str, str], Any] = {
     ("get", "/metrics"): "text/plain",
     ("get", "/health"): Health,
     ("get", "/live"): Live,
+    ("get", "/version"): Version,
     ("get", "/openapi.json"): dict,
 }
 UPLOAD_FORM = {

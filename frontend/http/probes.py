@@ -1,5 +1,6 @@
-"""The routes that orchestrators poll. They need no API key."""
+"""The routes that say how the server is, and what it runs. The probes need no API key."""
 
+from importlib.metadata import version
 from typing import Literal
 
 from msgspec import Struct
@@ -22,6 +23,13 @@ class Health(Live):
     open_requests: int
     used_kv_blocks: int
     restarts: int
+    ready_replicas: int
+
+
+class Version(Struct):
+    version: str
+    model: str
+    model_commit: str | None  # of a hub model, once it has loaded
 
 
 def probe_routes(engine: AsyncEngine) -> list[Route]:
@@ -30,10 +38,15 @@ def probe_routes(engine: AsyncEngine) -> list[Route]:
         if problem := engine.problem:
             return error_response(EngineUnavailable(problem))  # an answer, so not logged
         counts = engine.open_requests, engine.stats.used_blocks, engine.restarts
-        return json_response(Health("ok", *counts))
+        return json_response(Health("ok", *counts, engine.ready_replicas))
 
     async def live(_: Request) -> Response:
         """200 whenever the server runs."""
         return json_response(Live("ok"))
 
-    return [Route("/health", health), Route("/live", live)]
+    async def versions(_: Request) -> Response:
+        """The engine's version, and the model's commit."""
+        commit = engine.checkpoint.commit if engine.started else None
+        return json_response(Version(version("vergence"), engine.config.model, commit))
+
+    return [Route("/health", health), Route("/live", live), Route("/version", versions)]

@@ -26,6 +26,7 @@ from .batch_routes import BatchRoutes
 from .config import ServerConfig
 from .connection import Connections
 from .file_routes import FileRoutes
+from .tls import tls_context
 
 BACKLOG = 2048
 FLUSH_TIMEOUT_S = 2  # for the last errors to reach their clients
@@ -45,7 +46,8 @@ class _Uvicorn(uvicorn.Server):
 
 async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
     """Runs until SIGTERM or SIGINT. Raises if the engine cannot start or gives up."""
-    listener = _listen(config.host, config.port)  # first, so that a port in use fails at once
+    tls = tls_context(config)
+    listener = _listen(config.host, config.port)  # so that a port in use fails at once
     jobs = Jobs(engine, Api(engine, config.served_model_name), config.data_dir)
     engine.locate_file = jobs.locate_file
     routes = [*FileRoutes(jobs).routes, *BatchRoutes(jobs).routes, _metrics_route(engine, config)]
@@ -58,6 +60,7 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
             ws="none",
             log_config=None,
             access_log=False,
+            ssl_context_factory=tls and (lambda *_: tls),
             backlog=BACKLOG,
             timeout_keep_alive=IDLE_CONNECTION_S,
             timeout_graceful_shutdown=FLUSH_TIMEOUT_S,
@@ -71,7 +74,7 @@ async def serve(engine: AsyncEngine, config: ServerConfig) -> None:
         await engine.start()
         await jobs.start()
         freeze_gc_heap()
-        _announce(listener)
+        _announce(listener, "https" if tls else "http")
         raise await engine.failure()
 
     await jobs.open()
@@ -133,12 +136,13 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _announce(listener: socket.socket) -> None:
+def _announce(listener: socket.socket, scheme: str) -> None:
     host, port = listener.getsockname()[:2]
     local = host in ("127.0.0.1", "::1")
     logger.info("The playground is at /, the OpenAI API at /v1, and metrics at /metrics")
     logger.info(
-        "Ready at http://%s:%d%s",
+        "Ready at %s://%s:%d%s",
+        scheme,
         f"[{host}]" if ":" in host else host,
         port,
         " (for this machine only; --host 0.0.0.0 accepts others)" if local else "",

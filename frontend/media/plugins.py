@@ -1,6 +1,6 @@
 """Pillow's settings. They are global, so only a media process makes them."""
 
-import pillow_heif
+import pi_heif
 from PIL import AvifImagePlugin, Image, PngImagePlugin
 
 from ...engine.sizing.host import usable_cores
@@ -12,6 +12,6 @@ def configure_pillow() -> None:
     Image.init()
     PngImagePlugin.MAX_TEXT_CHUNK = MAX_IMAGE_BYTES  # XMP or a colour profile, decompressed
     AvifImagePlugin.DEFAULT_MAX_THREADS = usable_cores()
-    pillow_heif.register_heif_opener(
+    pi_heif.register_heif_opener(
         decode_threads=usable_cores(), thumbnails=False, depth_images=False, aux_images=False
     )

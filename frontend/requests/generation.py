@@ -13,7 +13,8 @@ from ..telemetry.trace import RequestTrace
 from ..text.reply import ReplyFormat, ReplyReader
 from ..text.tokenizer import Tokenizer
 from .admission import Slot
-from .journal import Choice, Journal, Listener
+from .choice import Choice, Listener
+from .journal import Journal
 from .pixels import PromptPixels
 
 MAX_TOKENS_PER_DELTA = 256  # bounds the time and memory that catching up takes at once
@@ -65,7 +66,7 @@ class Generation(Listener):
         for reader in self._readers:
             self._journal.add(reader.choice)
         if pixels:
-            pixels.release()  # if a suspect is running alone, no choice has taken them
+            pixels.release()  # if no core may run them yet, no choice has taken them
 
     @property
     def prompt_token_ids(self) -> list[int]:

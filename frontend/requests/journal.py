@@ -1,6 +1,6 @@
-"""Every open choice with its tokens so far, from which a new core resumes after a crash.
+"""Every open choice with its tokens so far, from which another core resumes after a crash.
 
-The journal is in memory: it outlives the core and the workers, but not the frontend.
+The journal is in memory: it outlives the cores and the workers, but not the frontend.
 """
 
 import time
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 from ...engine.protocol import (
     Admitted,
@@ -16,84 +17,52 @@ from ...engine.protocol import (
     Event,
     FinishReason,
     Outputs,
-    Precedence,
     Preempted,
-    PromptTokens,
-    Sample,
-    Sampling,
     Scheduled,
-    Shared,
     Submit,
 )
 from ..errors import EngineCrashed, InvalidValue, RequestError
-from ..telemetry.trace import ChoiceTrace
-from .pixels import PromptPixels
-
-SUSPECT_AFTER_CRASHES_WITHOUT_TOKEN = 2
-SUSPECT_AFTER_CRASHES = 12  # catches a request that gains a token or two before each crash
-TOKENS_TO_FORGIVE_CRASHES = 16
-
-
-class Listener:
-    def choice_changed(self, choice: "Choice", new_tokens: int) -> None:
-        """Called when a choice has new tokens, and when it has ended."""
-
+from .choice import Choice, Listener
+from .router import Router
 
 _NOBODY = Listener()
 
 
 @dataclass(eq=False)
-class Choice:
-    """One of a prompt's n answers. Its reader keeps a cursor into `samples`: there is no queue."""
+class _Core:
+    """One replica's core, from when it is ready until it dies."""
 
-    prompt: Shared[PromptTokens]
-    pixels: PromptPixels | None
-    sampling: Sampling
-    trace: ChoiceTrace
-    listener: Listener
-    precedence: Precedence = field(default_factory=Precedence)
+    replica: int
+    send: Callable[[Submit | Cancel], None]
+    choices: dict[Choice, None] = field(default_factory=dict)
+    submissions: int = 0
+    alone: Choice | None = None  # the suspect that it is kept for
 
-    samples: list[Sample] = field(default_factory=list)
-    embedding: bytes = b""
-    accepted_predictions: int = 0
-    rejected_predictions: int = 0
-    finish_reason: FinishReason | None = None
-    error: RequestError | None = None
-    ended: bool = False
 
-    reached_workers: bool = False  # of the current core
-    holds_pixels: bool = False  # from when it is due in the core until its next token
-    crashes_since_token: int = 0
-    crashes: int = 0  # since it last gained TOKENS_TO_FORGIVE_CRASHES tokens between two
-    length_at_crash: int = 0
-
-    @property
-    def suspect(self) -> bool:
-        """Whether it has been running in so many crashes that it may be their cause."""
-        return (
-            self.crashes_since_token >= SUSPECT_AFTER_CRASHES_WITHOUT_TOKEN
-            or self.crashes >= SUSPECT_AFTER_CRASHES
-        )
+class _Place(NamedTuple):
+    core: _Core
+    request_id: int
 
 
 class Journal:
-    """Does no I/O. While there are suspects, the oldest runs alone until it produces a token."""
+    """Does no I/O. While a replica has suspects, the oldest runs alone until it gives a token."""
 
     def __init__(self) -> None:
-        self._choices: dict[Choice, int | None] = {}  # oldest first, with its id in the core
+        self._choices: dict[Choice, _Place | None] = {}  # oldest first
         self._submitted: dict[int, Choice] = {}
         self._ids = count()  # one for each submission, so that late outputs match nothing
-        self._send: Callable[[Submit | Cancel], None] | None = None
-        self._submissions = 0  # to the current core
-        self._alone: Choice | None = None
+        self._cores: dict[int, _Core] = {}  # the live ones, by replica
+        self._router = Router()
 
     def __len__(self) -> int:
         return len(self._choices)
 
+    def load(self, replica: int) -> int:
+        return len(core.choices) if (core := self._cores.get(replica)) else 0
+
     def add(self, choice: Choice) -> None:
         self._choices[choice] = None
-        if not self._alone:
-            self._submit(choice)
+        self._submit(choice)
 
     def end(self, choice: Choice, error: RequestError | None = None) -> None:
         """Every choice ends here: finished, failed, cancelled or timed out. Safe to repeat."""
@@ -101,51 +70,72 @@ class Journal:
             return
         self._withdraw(choice)
         del self._choices[choice]
-        _release_pixels(choice)
+        choice.release_pixels()
         choice.ended, choice.error = True, error
         choice.trace.ended(len(choice.samples), choice.finish_reason is not None, error)
-        if choice is self._alone:
+        if any(choice is core.alone for core in self._cores.values()):
             self._resubmit()
         # Without the cycle, what it shares with the core and the workers is freed with its reader.
         listener, choice.listener = choice.listener, _NOBODY
         listener.choice_changed(choice, 0)
 
-    def connect(self, send: Callable[[Submit | Cancel], None]) -> None:
-        """A core is ready: submits the open choices to it."""
-        self._send, self._submissions = send, 0
+    def connect(self, send: Callable[[Submit | Cancel], None], replica: int = 0) -> None:
+        """A core is ready: submits the choices that were waiting for one."""
+        self._cores[replica] = _Core(replica, send)
         self._resubmit()
 
-    def disconnect(self, cause: str) -> bool:
-        """The core has died. Returns whether a request was found to be the cause, and failed."""
-        # A suspect is to blame only if this core never ran anything else.
-        submitted = list(self._submitted.values())
-        culprit = self._alone if self._submissions == 1 and submitted == [self._alone] else None
-        for choice in [choice for choice in submitted if choice.reached_workers] or submitted:
-            choice.crashes_since_token += 1
-            choice.crashes += 1
-            choice.length_at_crash = len(choice.samples)
-        self._send, self._alone, self._submissions = None, None, 0
-        for choice in submitted:
-            self._requeue(choice)
-            _release_pixels(choice)  # they were in the core
-        for choice in submitted:
-            self._hold_pixels(choice)  # so that they are decoded while the engine restarts
-        if culprit is None:
-            return False
-        for choice in self._choices:
-            choice.crashes_since_token = 0
-        message = (
-            f"This request crashed the engine {culprit.crashes} times, the last when it ran alone "
-            f"({cause}). Other requests go on. Do not send it again unchanged."
-        )
-        self.end(culprit, EngineCrashed(message))
-        return True
+    def disconnect(self, cause: str, replica: int = 0, from_outside: bool = True) -> bool:
+        """A core has died, or failed to start. Returns whether a request was failed as the cause.
+
+        Its choices move to the other replicas, except those that might crash them too.
+        """
+        culprit = None
+        if core := self._cores.pop(replica, None):
+            # A suspect is to blame only if this core never ran anything else.
+            if core.submissions == 1 and [*core.choices] == [core.alone]:
+                culprit = core.alone
+            self._evacuate(core, from_outside)
+        else:
+            self._give_up_waiting_for(replica)
+        if culprit:
+            self._blame(culprit, cause)
+        self._resubmit()
+        return culprit is not None
 
     def apply(self, message: Scheduled | Outputs) -> None:
         if isinstance(message, Scheduled):
             self._apply_events(message.events)
         else:
             self._apply_outputs(message)
+
+    def _evacuate(self, core: _Core, from_outside: bool) -> None:
+        running = [choice for choice in core.choices if choice.reached_workers] or [*core.choices]
+        # Nearly every crash that a request causes comes from its prompt: an image or a grammar.
+        likely = {choice for choice in running if choice.trace.phase != "decode"} or {*running}
+        for choice in running:
+            choice.count_crash()
+            if choice.suspect or (choice in likely and not from_outside):
+                choice.home = core.replica
+        for choice in [*core.choices]:
+            self._requeue(choice, cancel=False)
+        self._router.forget(core.replica)
+
+    def _give_up_waiting_for(self, replica: int) -> None:
+        """It may never come back. Its suspects go to a live one together, and the rest anywhere."""
+        other = min(self._cores, key=self.load, default=replica)
+        for choice in self._choices:
+            if choice.home == replica:
+                choice.home = other if choice.suspect else None
+
+    def _blame(self, culprit: Choice, cause: str) -> None:
+        for choice in self._choices:
+            if choice.home in (None, culprit.home):
+                choice.crashes_since_token = 0
+        message = (
+            f"This request crashed the engine {culprit.crashes} times, the last when it ran alone "
+            f"({cause}). Other requests go on. Do not send it again unchanged."
+        )
+        self.end(culprit, EngineCrashed(message))
 
     def _apply_events(self, events: list[Event]) -> None:
         for event in events:
@@ -161,8 +151,7 @@ class Journal:
                     choice.trace.move("queue")
                     if event.needs_pixels and choice.pixels:
                         choice.pixels.require_all()
-                        self._withdraw(choice, cancel=False)
-                        self._submit(choice)
+                        self._submit(choice, self._withdraw(choice, cancel=False))
 
     def _apply_outputs(self, message: Outputs) -> None:
         now = time.monotonic()
@@ -172,22 +161,11 @@ class Journal:
         for output in message.outputs:
             if not (choice := self._submitted.get(output.request_id)):
                 continue
-            if output.samples or output.embedding:
-                choice.samples += output.samples
-                choice.embedding = output.embedding
-                choice.trace.sampled(len(output.samples), now)
-            if choice.holds_pixels:
-                _release_pixels(choice)
-            if output.predicted:
-                choice.accepted_predictions += output.predicted[0]
-                choice.rejected_predictions += output.predicted[1]
-            choice.crashes_since_token = 0
-            if len(choice.samples) >= choice.length_at_crash + TOKENS_TO_FORGIVE_CRASHES:
-                choice.crashes = 0
+            choice.extend(output, now)
             choice.listener.choice_changed(choice, len(output.samples))
             if output.finish_reason and not choice.ended:
                 self._finish(choice, output.finish_reason)
-        if self._alone and not self._alone.suspect:
+        if any(core.alone and not core.alone.suspect for core in self._cores.values()):
             self._resubmit()
 
     def _finish(self, choice: Choice, reason: FinishReason) -> None:
@@ -206,36 +184,55 @@ class Journal:
             self.end(choice)
 
     def _resubmit(self) -> None:
-        """Leaves only the oldest suspect in the core or, if there is none, submits everything."""
-        self._alone = next((choice for choice in self._choices if choice.suspect), None)
-        wanted = dict.fromkeys([self._alone] if self._alone else self._choices)
-        for choice in [choice for choice in self._choices if choice not in wanted]:
-            self._requeue(choice)
-            _release_pixels(choice)  # or the suspect could wait for ever for memory
-        for choice in wanted:
+        """Leaves a core that has suspects only the oldest, and submits all that may run."""
+        suspects = {choice.home: choice for choice in reversed(self._choices) if choice.suspect}
+        for core in self._cores.values():
+            core.alone = suspects.get(core.replica)
+            for choice in [each for each in core.choices if core.alone not in (None, each)]:
+                self._requeue(choice)
+        for choice in self._choices:
             self._submit(choice)
 
-    def _submit(self, choice: Choice) -> None:
-        if self._choices[choice] is not None:
+    def _submit(self, choice: Choice, core: _Core | None = None) -> None:
+        if self._choices[choice]:
             return
-        self._hold_pixels(choice)
-        items = choice.pixels and choice.pixels.items
-        if self._send is None or (choice.pixels and not items):
+        core, pixels = core or self._route(choice), choice.pixels
+        if self._cores and not core:
+            choice.release_pixels()  # or those that can run might wait for ever for memory
             return
-        request_id = self._choices[choice] = next(self._ids)
-        self._submitted[request_id] = choice
-        self._submissions += 1
-        output = [sample.token for sample in choice.samples]
-        self._send(
-            Submit(request_id, choice.prompt, choice.sampling, items, output, choice.precedence)
-        )
-        if choice.pixels:
-            choice.pixels.sent()
-
-    def _hold_pixels(self, choice: Choice) -> None:
-        if choice.pixels:
+        if pixels:  # with no core at all, they are decoded while one restarts
+            if pixels.receiver not in (None, core):
+                pixels.recall()
             choice.holds_pixels = True
-            choice.pixels.hold(choice, partial(self._pixels_restored, choice))
+            pixels.hold(choice, partial(self._pixels_restored, choice))
+        items = pixels and pixels.items
+        if not core or (pixels and not items):
+            return
+        place = self._choices[choice] = _Place(core, next(self._ids))
+        self._submitted[place.request_id], core.choices[choice] = choice, None
+        core.submissions += 1
+        choice.trace.request.replica = core.replica
+        output = [sample.token for sample in choice.samples]
+        prompt, sampling = choice.prompt, choice.sampling
+        core.send(Submit(place.request_id, prompt, sampling, items, output, choice.precedence))
+        if pixels:
+            pixels.sent(core)
+        if len(self._cores) > 1:
+            self._router.remember(prompt, core.replica)
+
+    def _route(self, choice: Choice) -> _Core | None:
+        allowed = [
+            core
+            for core in self._cores.values()
+            if core.alone in (None, choice) and choice.home in (None, core.replica)
+        ]
+        if len(allowed) < 2:
+            return next(iter(allowed), None)
+        for core in allowed:
+            if choice.pixels and choice.pixels.receiver is core:  # through a sibling
+                return core
+        loads = {core.replica: len(core.choices) for core in allowed}
+        return self._cores[self._router.pick(choice.prompt, loads)]
 
     def _pixels_restored(self, choice: Choice, error: RequestError | None) -> None:
         if error:
@@ -243,19 +240,16 @@ class Journal:
         elif choice.holds_pixels:
             self._submit(choice)
 
-    def _requeue(self, choice: Choice) -> None:
-        self._withdraw(choice)
+    def _requeue(self, choice: Choice, *, cancel: bool = True) -> None:
+        self._withdraw(choice, cancel=cancel)
+        choice.release_pixels()  # they were in that core
         choice.trace.move("queue")
 
-    def _withdraw(self, choice: Choice, *, cancel: bool = True) -> None:
-        if (request_id := self._choices[choice]) is not None:
-            del self._submitted[request_id]
-            self._choices[choice], choice.reached_workers = None, False
-            if cancel and self._send:
-                self._send(Cancel(request_id))
-
-
-def _release_pixels(choice: Choice) -> None:
-    if choice.pixels and choice.holds_pixels:
-        choice.holds_pixels = False
-        choice.pixels.release(choice)
+    def _withdraw(self, choice: Choice, *, cancel: bool = True) -> _Core | None:
+        if not (place := self._choices[choice]):
+            return None
+        del self._submitted[place.request_id], place.core.choices[choice]
+        self._choices[choice], choice.reached_workers = None, False
+        if cancel:
+            place.core.send(Cancel(place.request_id))
+        return place.core

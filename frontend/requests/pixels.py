@@ -16,6 +16,7 @@ logger = logging.getLogger("vergence")
 class PromptPixels:
     def __init__(self, media: DecodedMedia) -> None:
         self.items: Shared[list[EncoderItem]] | None = Shared(media.items)
+        self.receiver: object = None  # the core that has `items`, which no other can then get
         self._media = media
         self._is_whole = all(item.has_pixels for item in media.items)
         self._holders: dict[object, OnRestored] = {}
@@ -30,13 +31,17 @@ class PromptPixels:
     def require_all(self) -> None:
         """The core has missed an item that came without its pixels. The next `hold` gets them."""
         if not self._is_whole:
-            self.items, self._is_whole = None, True
-            self._media.drop_pixels()
+            self.recall()
 
-    def sent(self) -> None:
-        """The core keeps its copy for as long as `items` lives, so this one can go."""
+    def sent(self, receiver: object) -> None:
+        """That core keeps its copy for as long as `items` lives, so this one can go."""
         assert self.items
-        self.items.value = self._media.items = []
+        self.receiver, self.items.value, self._media.items = receiver, [], []
+
+    def recall(self) -> None:
+        """Drops the pixels, so that the next `hold` decodes them all again."""
+        self.items, self.receiver, self._is_whole = None, None, True
+        self._media.drop_pixels()
 
     def release(self, holder: object = None) -> None:
         """Drops the pixels unless another holds them. Safe to call again."""
@@ -45,9 +50,8 @@ class PromptPixels:
             return
         if self._restoring:
             self._restoring.cancel()
-        self.items = self._restoring = None
-        self._is_whole = True  # as they will be, if they are restored
-        self._media.drop_pixels()
+        self._restoring = None
+        self.recall()
 
     async def _restore(self) -> None:
         failure = None

@@ -1,15 +1,16 @@
-"""Keeps one core alive: replaces it when it or a worker dies or stalls."""
+"""Keeps one replica's core alive: replaces it when it or a worker dies or stalls."""
 
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from msgspec.structs import replace
 
 from ...engine.errors import StartupError, VergenceError
-from ...engine.ipc.process import Child, ProcessFailed
-from ...engine.protocol import FromCore, Limits, Outputs, Ping, Ready, Scheduled, Start
+from ...engine.ipc.process import Child, ProcessFailed, ProcessLost
+from ...engine.protocol import FromCore, Outputs, Ping, Ready, Scheduled, Start
 from ..telemetry.monitor import Monitor
 from ..telemetry.stages import Stages, showing_stages
 from .journal import Journal
@@ -19,7 +20,7 @@ START_TIMEOUT_S = 120.0  # between signs of progress; importing torch from a col
 PING_AFTER_S = 1.0
 CRASH_LOOP_LENGTH = 6  # crashes in a row with no token between them and no request to blame
 STABLE_AFTER_S = 60.0
-RETRY_DELAY_S = 0.5
+RETRY_DELAY_S, MAX_RETRY_DELAY_S = 0.5, 30.0
 
 logger = logging.getLogger("vergence")
 
@@ -33,6 +34,10 @@ class Supervisor:
 
     def __init__(self, start: Start, journal: Journal, monitor: Monitor) -> None:
         self._start = start
+        self._replica = start.replica
+        is_alone = start.config.data_parallel_size == 1
+        self._subject = "The engine" if is_alone else f"Replica {start.replica}"
+        self._title = "core" if is_alone else f"core {start.replica}"
         self._journal = journal
         self._monitor = monitor
         self._core: Child[FromCore] | None = None
@@ -43,32 +48,33 @@ class Supervisor:
     def ready(self) -> bool:
         return self._ready and self._core is not None and self._core.alive
 
-    async def start(self, stages: Stages) -> Limits:
+    @property
+    def keeps_failing(self) -> bool:
+        return self._crashes_in_a_row >= CRASH_LOOP_LENGTH and not self._ready
+
+    async def start(self, stages: Stages) -> Ready:
         """Starts the first core. Any failure is final."""
         try:
             ready = await self._spawn(stages)
         except ProcessFailed as error:
-            raise StartupError(f"The engine did not start: {error}.") from None
-        stages.say("The model is loaded")
-        for note in ready.notes:
-            logger.info(note)
+            raise StartupError(f"{self._subject} did not start: {error}.") from None
         self._start = replace(self._start, limits=ready.limits)  # a restart keeps the limits
-        return ready.limits
+        return ready
 
-    async def run(self) -> NoReturn:
+    async def run(self, all_keep_failing: Callable[[], bool]) -> NoReturn:
         """Relays the core's outputs to the journal, across restarts, until a CrashLoop."""
         while True:
             try:
                 if not self._ready:
                     began = time.monotonic()
                     async with showing_stages() as stages:
+                        stages.begin("starting the workers")
                         await self._spawn(stages)
-                    logger.warning(
-                        "The engine is ready again after %.1f s", time.monotonic() - began
-                    )
+                    elapsed_s = time.monotonic() - began
+                    logger.warning("%s is ready again after %.1f s", self._subject, elapsed_s)
                 await self._relay()
             except (ProcessFailed, StartupError, OSError) as error:
-                await self._recover(str(error).rstrip("."))
+                await self._recover(error, all_keep_failing)
 
     async def stop(self) -> None:
         self._ready = False
@@ -76,15 +82,14 @@ class Supervisor:
             await self._core.stop()
 
     async def _spawn(self, stages: Stages) -> Ready:
-        stages.begin("starting the workers")
-        core = self._core = await Child.start(CORE_MODULE, "core", FromCore)
+        core = self._core = await Child.start(CORE_MODULE, self._title, FromCore)
         core.send(self._start)
         timeout_s = max(START_TIMEOUT_S, self._start.config.stall_timeout)
         while not isinstance(message := await core.receive(timeout_s), Ready):
             stages.advance("loading weights")
         self._ready = True
-        self._monitor.core_is_ready()
-        self._journal.connect(core.send)
+        self._monitor.core_is_ready(self._replica)
+        self._journal.connect(core.send, self._replica)
         return message
 
     async def _relay(self) -> NoReturn:
@@ -97,22 +102,25 @@ class Supervisor:
             if isinstance(message, Scheduled | Outputs):
                 self._journal.apply(message)
             if isinstance(message, Outputs):
-                self._monitor.step_finished(message.stats)
+                self._monitor.step_finished(message.stats, self._replica)
                 if message.outputs or time.monotonic() > stable_at:
                     self._crashes_in_a_row = 0
 
-    async def _recover(self, cause: str) -> None:
-        self._ready = False
-        blamed = self._journal.disconnect(cause)
+    async def _recover(self, error: Exception, all_keep_failing: Callable[[], bool]) -> None:
+        self._ready, cause = False, str(error).rstrip(".")
+        held = self._journal.load(self._replica)
+        blamed = self._journal.disconnect(cause, self._replica, isinstance(error, ProcessLost))
         self._crashes_in_a_row = 0 if blamed else self._crashes_in_a_row + 1
-        giving_up = self._crashes_in_a_row >= CRASH_LOOP_LENGTH
-        self._monitor.core_has_failed(restarting=not giving_up)
+        giving_up = all_keep_failing()
+        self._monitor.core_has_failed(self._replica, restarting=not giving_up)
         if giving_up:
             raise CrashLoop(f"The engine failed {CRASH_LOOP_LENGTH} times in a row: {cause}.")
         logger.error(
-            "The engine failed: %s. Restarting it; %d open request(s) will resume%s",
+            "%s failed: %s. Restarting it; %d open request(s) will resume%s",
+            self._subject,
             cause,
-            len(self._journal),
+            held - blamed if self._start.config.data_parallel_size > 1 else len(self._journal),
             ", without the one that caused this" if blamed else "",
         )
-        await asyncio.sleep(RETRY_DELAY_S * max(self._crashes_in_a_row - 1, 0))
+        delay_s = RETRY_DELAY_S * max(self._crashes_in_a_row - 1, 0)
+        await asyncio.sleep(min(delay_s, MAX_RETRY_DELAY_S))

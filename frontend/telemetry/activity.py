@@ -1,7 +1,7 @@
 """What the engine is doing and has done. The metrics and the periodic line both read this."""
 
-import operator
 from collections import Counter
+from dataclasses import dataclass, field
 
 from msgspec.structs import astuple
 
@@ -11,30 +11,43 @@ from .counts import Counts
 from .trace import PHASES, Phase, RequestTrace
 
 
+@dataclass(slots=True)
+class CoreActivity:
+    stats: Stats = field(default_factory=Stats)
+    is_up: bool = False
+    last_step_at: float = 0.0
+
+
 class Activity:
-    def __init__(self, prefix_caching: bool) -> None:
+    def __init__(self, prefix_caching: bool, replicas: int = 1) -> None:
         self.open: dict[RequestTrace, None] = {}  # oldest first
         self.counts = Counts(prefix_caching)
         self.finish_reasons = dict.fromkeys(["stop", "length", "repetition", "abort", "error"], 0)
         # From zero, or Prometheus would miss each code's first failure.
         self.failures = Counter(dict.fromkeys(_error_codes(), 0))
-        self.kv_blocks = 0
-        self.core_is_up = False
-        self.stats = Stats()  # of the current core
-        self.last_step_at = 0.0
+        self.kv_blocks = 0  # of each replica
+        self.cores = [CoreActivity() for _ in range(replicas)]  # the current ones
         self._earlier_cores = Stats()
 
-    def forget_core(self) -> None:
-        self._earlier_cores, self.stats = self.totals(), Stats()
-        self.core_is_up = False
+    @property
+    def stats(self) -> Stats:
+        return _sum(*(core.stats for core in self.cores))
+
+    @property
+    def is_up(self) -> bool:
+        return any(core.is_up for core in self.cores)
+
+    def forget_core(self, replica: int) -> None:
+        self._earlier_cores = _sum(self._earlier_cores, self.cores[replica].stats)
+        self.cores[replica] = CoreActivity()
 
     def totals(self) -> Stats:
         """The counters, summed over restarts. The gauges in it mean nothing."""
-        sums = map(operator.add, astuple(self._earlier_cores), astuple(self.stats))
-        return Stats(**dict(zip(Stats.__struct_fields__, sums, strict=True)))
+        return _sum(self._earlier_cores, self.stats)
 
     def kv_usage(self) -> float:
-        return self.stats.used_blocks / max(self.kv_blocks, 1)
+        live_blocks = self.kv_blocks * sum(core.is_up for core in self.cores)
+        return min(self.stats.used_blocks / max(live_blocks, 1), 1.0)
 
     def running_and_waiting(self) -> tuple[int, int]:
         """The choices that the core has admitted, and those that wait for it."""
@@ -47,6 +60,11 @@ class Activity:
         for trace in list(self.open):
             phases[trace.phase].append(trace)
         return phases
+
+
+def _sum(*stats: Stats) -> Stats:
+    sums = map(sum, zip(*map(astuple, stats), strict=True))
+    return Stats(**dict(zip(Stats.__struct_fields__, sums, strict=True)))
 
 
 def _error_codes() -> list[str]:

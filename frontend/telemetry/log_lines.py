@@ -15,7 +15,7 @@ LONG_S = 5.0  # a request's age, or the time since the last step, is shown from 
 FIELD_PATH = re.compile(r"[\w.\[\]]{1,100}", re.ASCII)  # a `param` may end in a key of the client's
 
 
-def describe_request(trace: RequestTrace) -> str:
+def describe_request(trace: RequestTrace, names_replica: bool = False) -> str:
     choices = trace.choices
     milliseconds = {phase: round(trace.seconds[phase] * 1000) for phase in TIMED_PHASES}
     phases = " + ".join(f"{phase} {count / 1000:.3f}" for phase, count in milliseconds.items())
@@ -28,11 +28,27 @@ def describe_request(trace: RequestTrace) -> str:
     ]
     if field := FIELD_PATH.match(trace.param or ""):
         parts.append(f"param {field[0]}")
+    if names_replica and trace.replica is not None:
+        parts.append(f"replica {trace.replica}")
     if trace.resumptions:
         parts.append(f"resumed {trace.resumptions} time(s)")
     if (waited := trace.seconds["send"]) >= SLOW_READER_S:
         parts.append(f"then {waited:.1f} s waiting for its reader")
     return "; ".join(parts)
+
+
+def request_fields(trace: RequestTrace) -> dict[str, object]:
+    """The same facts, for a JSON log."""
+    return {
+        "request_id": trace.id,
+        "outcome": _outcome(trace),
+        "error": trace.error and trace.error.code,
+        "replica": trace.replica,
+        "prompt_tokens": trace.prompt_tokens,
+        "cached_tokens": trace.cached_tokens,
+        "output_tokens": sum(choice.output_tokens for choice in trace.choices),
+        "seconds": {phase: round(trace.seconds[phase], 3) for phase in TIMED_PHASES},
+    }
 
 
 def _outcome(trace: RequestTrace) -> str:
@@ -70,10 +86,12 @@ class Summary:
             _describe_phase(*each, now) for each in self._activity.by_phase().items() if each[1]
         ]
         parts.append(f"open: {', '.join(phases)}" if phases else "now idle")
-        if not self._activity.core_is_up:
-            parts.append("the engine is restarting")
-        elif (silence_s := now - self._activity.last_step_at) >= LONG_S:
-            parts.append(f"no step has finished for {silence_s:.0f} s")
+        for replica, core in enumerate(cores := self._activity.cores):
+            name = f"replica {replica}" if len(cores) > 1 else ""
+            if not core.is_up:
+                parts.append(f"{name or 'the engine'} is restarting")
+            elif (silence_s := now - core.last_step_at) >= LONG_S:
+                parts.append(f"no step has finished for {silence_s:.0f} s{name and ' on '}{name}")
         return "; ".join(parts)
 
     def _read(self) -> dict[str, float]:

@@ -1,10 +1,13 @@
 """The metrics. Those that vLLM has too have its names, types and meanings."""
 
+from collections.abc import Callable
+from importlib.metadata import version
+
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from ...engine.config import EngineConfig
 from ...engine.protocol import BLOCK_SIZE, Limits
-from .activity import Activity
+from .activity import Activity, CoreActivity
 from .histogram import SECONDS, Histogram
 from .instruments import Instruments
 from .trace import RequestTrace
@@ -28,10 +31,14 @@ class Metrics(Instruments):
     def describe_cache(self, config: EngineConfig, limits: Limits) -> None:
         facts = {
             "block_size": BLOCK_SIZE,
-            "num_gpu_blocks": limits.kv_blocks,
+            "num_gpu_blocks": limits.kv_blocks * config.data_parallel_size,
             "enable_prefix_caching": config.enable_prefix_caching,
         }
         self.info("cache_config_info", "The KV cache's settings, as labels", facts)
+
+    def describe_build(self, model_commit: str | None) -> None:
+        facts = {"version": version("vergence"), "model_commit": model_commit or ""}
+        self.info("build_info", "The engine's version and the model's commit, as labels", facts)
 
     def observe_finished(self, trace: RequestTrace) -> None:
         seconds = trace.seconds
@@ -55,12 +62,20 @@ class Metrics(Instruments):
         add("num_requests_running", "Answers that the workers hold", lambda: answers()[0])
         add("num_requests_waiting", "Answers that wait for the workers", lambda: answers()[1])
         add("kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1", now.kv_usage)
-        add("engine_up", "0 while loading or restarting, else 1", lambda: int(now.core_is_up))
+        add("engine_up", "0 while loading or restarting, else 1", lambda: int(now.is_up))
 
         def open_requests() -> dict[str, float]:
             return {phase: len(traces) for phase, traces in now.by_phase().items()}
 
         add("num_requests_open", "Open requests in each phase", open_requests, "phase")
+
+        def by_replica(name: str, meaning: str, read: Callable[[CoreActivity], int]) -> None:
+            add(
+                name, meaning, lambda: {str(i): read(x) for i, x in enumerate(now.cores)}, "replica"
+            )
+
+        by_replica("replica_up", "0 while loading or restarting, else 1", lambda x: int(x.is_up))
+        by_replica("replica_requests", "Answers on it", lambda x: x.stats.running + x.stats.waiting)
 
     def _declare_counters(self, now: Activity) -> None:
         add, counts, core = self.counter, now.counts, now.totals

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from ...engine.config import EngineConfig
-from ...engine.logs import ACTIVITY_LOGGER
+from ...engine.logs import ACTIVITY_LOGGER, FIELDS, uses_json
 from ...engine.protocol import Limits, Stats
 from ..errors import EngineCrashed, RequestError
 from .activity import Activity
-from .log_lines import Summary, describe_request
+from .log_lines import Summary, describe_request, request_fields
 from .metrics import Metrics
 from .trace import RequestTrace
 
@@ -25,18 +25,20 @@ logger = logging.getLogger(ACTIVITY_LOGGER)
 class Monitor:
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
-        self.activity = Activity(config.enable_prefix_caching)
+        self.activity = Activity(config.enable_prefix_caching, config.data_parallel_size)
         self.metrics = Metrics(config.model, self.activity)
         self._summarizing: asyncio.Task[NoReturn] | None = None
 
-    def start(self, limits: Limits) -> None:
+    def start(self, limits: Limits, model_commit: str | None = None) -> None:
         self.activity.kv_blocks = limits.kv_blocks
         self.metrics.describe_cache(self._config, limits)
+        self.metrics.describe_build(model_commit)
         if not self._config.disable_log_stats:
             self._summarizing = asyncio.create_task(self._summarize())
 
     async def close(self) -> None:
-        self.activity.core_is_up = False
+        for core in self.activity.cores:
+            core.is_up = False
         if self._summarizing:
             self._summarizing.cancel()
             await asyncio.wait([self._summarizing])
@@ -69,16 +71,17 @@ class Monitor:
         with suppress(RequestError), self.request(request_id):
             raise error.detached()
 
-    def core_is_ready(self) -> None:
-        self.activity.core_is_up, self.activity.last_step_at = True, time.monotonic()
+    def core_is_ready(self, replica: int = 0) -> None:
+        core = self.activity.cores[replica]
+        core.is_up, core.last_step_at = True, time.monotonic()
 
-    def core_has_failed(self, *, restarting: bool) -> None:
-        self.activity.forget_core()
+    def core_has_failed(self, replica: int = 0, *, restarting: bool) -> None:
+        self.activity.forget_core(replica)
         self.activity.counts.restarts += restarting
 
-    def step_finished(self, new: Stats) -> None:
-        activity, metrics = self.activity, self.metrics
-        old, activity.stats, activity.last_step_at = activity.stats, new, time.monotonic()
+    def step_finished(self, new: Stats, replica: int = 0) -> None:
+        core, metrics = self.activity.cores[replica], self.metrics
+        old, core.stats, core.last_step_at = core.stats, new, time.monotonic()
         if tokens := _computed_tokens(new) - _computed_tokens(old):
             metrics.step_tokens.observe(tokens)
         if sequences := new.batched_sequences - old.batched_sequences:
@@ -99,7 +102,8 @@ class Monitor:
         elif trace.finished and trace.has_token:
             self.metrics.observe_finished(trace)
         if not self._config.disable_log_requests and logger.isEnabledFor(logging.INFO):
-            logger.info("%s", describe_request(trace))
+            line = describe_request(trace, names_replica=len(activity.cores) > 1)
+            logger.info("%s", line, extra={FIELDS: request_fields(trace)} if uses_json() else None)
 
     async def _summarize(self) -> NoReturn:
         """On a timer of its own, so that it goes on when the engine stalls."""

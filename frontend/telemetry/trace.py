@@ -29,6 +29,7 @@ class RequestTrace:
         self.prompts: list[list[ChoiceTrace]] = []  # each one's choices; none for /tokenize
         self.prompt_tokens = self.image_tokens = 0
         self.has_token = False
+        self.replica: int | None = None  # that it was last sent to
         self.resumptions = 0  # after a preemption or a restart
         self.raised: type[RequestError] | None = None  # an instance would keep the request alive
         self.param: str | None = None  # the part of the request that `raised` blames

@@ -1,7 +1,18 @@
+import os
+import shutil
+import subprocess
+import sys
+from unittest import mock
+
 import pytest
 
+from support.prerequisites import require
 from support.serving import http, sdk, with_faults
 from vergence.bench.server import LocalServer
+
+# The network namespace keeps Ray, which probes for cloud services, on loopback.
+# The PID namespace ends all of its processes with the test.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 
 
 @pytest.fixture(scope="package")
@@ -37,3 +48,16 @@ def client(server):
 def web(server):
     with http(server) as opened:
         yield opened
+
+
+@pytest.fixture
+def isolated_python():
+    can_isolate = shutil.which("unshare") and subprocess.run([*ISOLATED, "true"]).returncode == 0
+    require(can_isolate, "Linux namespaces, through `unshare`")
+    return [*ISOLATED, sys.executable]
+
+
+@pytest.fixture
+def fault_environment(faults, set_fault):
+    with mock.patch.dict(os.environ, with_faults(faults)):
+        yield

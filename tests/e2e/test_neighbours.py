@@ -110,7 +110,7 @@ async def test_dropped_pixels_are_decoded_again_after_a_restart(engine):
         ]
         firsts = [await anext(aiter(stream)) for stream in streams]
         restarts = engine.restarts
-        await engine._supervisor._core.stop()
+        await engine._replicas._supervisors[0]._core.stop()
         rests = [await stream.collect() for stream in streams]
     assert engine.restarts == restarts + 1
     assert engine.stats.encoded_items  # by the new core

@@ -130,7 +130,7 @@ def test_real_requests_and_responses_match_the_schemas(web):
     call("get", "/v1/responses/{response_id}", stored)
     call("delete", "/v1/responses/{response_id}", stored)
     call("get", "/v1/models/{name}", call("get", "/v1/models")["data"][0]["id"])
-    for path in ("/health", "/live", "/metrics", "/openapi.json"):
+    for path in ("/health", "/live", "/version", "/metrics", "/openapi.json"):
         call("get", path)
 
     lines = "\n".join(json.dumps({"custom_id": n, "body": chat}) for n in range(5000)).encode()

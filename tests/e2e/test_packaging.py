@@ -1,12 +1,18 @@
 """The wheel holds every runtime file, and works outside the checkout."""
 
+import ast
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from itertools import chain
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from support.photos import ask, noise
 from support.serving import CHAT, http
@@ -59,3 +65,24 @@ def test_the_checkout_does_not_shadow_the_kernels_package_that_transformers_need
     code = "import kernels; from transformers import LlamaForCausalLM; print(kernels.__file__)"
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_all_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [listed for name, listed in project["optional-dependencies"].items() if name != "dev"]
+    declared = {
+        canonicalize_name(Requirement(x).name) for x in chain(project["dependencies"], *extras)
+    }
+    imported = set()
+    for path in (path for name in PACKAGES for path in (ROOT / name).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    providers = packages_distributions()
+    assert not {
+        module
+        for module in imported - sys.stdlib_module_names - {"vergence"}
+        if declared.isdisjoint(map(canonicalize_name, providers.get(module, ())))
+    }

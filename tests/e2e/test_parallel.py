@@ -1,27 +1,18 @@
 """Tensor parallelism, on CPU ranks with Gloo, gives the same answers as one rank."""
 
 import os
-import shutil
 import subprocess
-import sys
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import pytest
 
 from support.parallel import FLAGS, answer, check_against_one_rank, one_rank_answer
 from support.photos import ask
-from support.prerequisites import require
 from support.reference import answer_of, assert_greedy_equal, downloaded, reference_for
-from support.serving import with_faults
 from support.tiny import SMOLVLM, save_tiny_text_model
 from vergence.bench.server import LocalServer
 from vergence.frontend import AsyncEngine, SamplingParams
-
-# The network namespace keeps Ray, which probes for cloud services, on loopback.
-# The PID namespace ends all of its processes with the test.
-ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 
 
 async def test_more_ranks_than_kv_heads_with_biases_and_odd_sizes(tmp_path):
@@ -35,19 +26,6 @@ async def test_more_ranks_than_kv_heads_with_biases_and_odd_sizes(tmp_path):
     reference = reference_for(folder)
     expected = reference.logprobs(reference.inputs("What is a cat?"), found.token_ids)
     assert_greedy_equal(found, expected, 1e-4)
-
-
-@pytest.fixture
-def isolated_python():
-    can_isolate = shutil.which("unshare") and subprocess.run([*ISOLATED, "true"]).returncode == 0
-    require(can_isolate, "Linux namespaces, through `unshare`")
-    return [*ISOLATED, sys.executable]
-
-
-@pytest.fixture
-def fault_environment(faults, set_fault):
-    with mock.patch.dict(os.environ, with_faults(faults)):
-        yield
 
 
 @pytest.mark.slow

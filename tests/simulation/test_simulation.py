@@ -31,7 +31,7 @@ EVENTS += ["accepted drafts", "rejected drafts", "returns", "missed bare items"]
 class HashModel:
     """Fast, and any wrong block, span or position changes its tokens."""
 
-    patch_budgets = (2, 8, 40)
+    patch_budgets, replicas = (2, 8, 40), (1, 1, 2, 3)
     recurrent = (False, False, False, True)
     windows, two_way_tokens = (0, 0, 0, 1, 17, 40), (0, 40)
     two_way_prompts, grid = (False, False, False, True), (0, 0)
@@ -47,7 +47,7 @@ class HashModel:
 class TinyModel:
     """The real runner, row table and sampler. The C kernels give the same bits in any batch."""
 
-    patch_budgets = (16, 64, 640)
+    patch_budgets, replicas = (16, 64, 640), (1,)  # a network has one KV cache
     fault_tokens, windows, two_way_prompts, grid = (), (0,), (False,), (4, 4)
     samplings = (
         {},
@@ -105,6 +105,7 @@ class TinyModel:
 def test_over_a_fake_worker(seeds):
     seen = simulate(HashModel(), seeds)
     events = [*EVENTS, "compiles", "restored snapshots", "culprits", "kills blamed on a suspect"]
+    events += ["moves", "failed starts"]
     assert all(seen[name] >= len(seeds) / 20 for name in events), seen
 
 

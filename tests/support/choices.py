@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from vergence.engine.protocol import PromptTokens, Shared
-from vergence.frontend.requests.journal import Choice
+from vergence.frontend.requests.choice import Choice
 from vergence.frontend.telemetry.trace import RequestTrace
 
 NO_READER = SimpleNamespace(choice_changed=lambda choice, new_tokens: None)

@@ -58,7 +58,7 @@ def children_as_threads():
     async def start(module, name, incoming, **options):
         if module not in THREADED_MODULES:
             return await start_process(module, name, incoming, **options)
-        if name == "worker 1":
+        if name.startswith("worker") and threading.current_thread()._children:
             raise StartupError("Tensor parallelism needs real processes, not the in-process rig.")
         return ThreadChild(module, name, incoming)
 

@@ -36,7 +36,7 @@ class Pixels:
 
     def __init__(self, world, items):
         self.world, self.decoded = world, items
-        self.items, self.holders = None, {}
+        self.items, self.receiver, self.holders = None, None, {}
         self.known = [item for item in items if world.rng.random() < 0.3]  # first sent bare
 
     def hold(self, holder, on_restored):
@@ -45,28 +45,130 @@ class Pixels:
 
     def require_all(self):
         if self.known:
-            self.items, self.known = None, []
+            self.recall()
             self.world.seen["missed bare items"] += 1
+
+    def recall(self):
+        self.items, self.receiver, self.known = None, None, []
 
     def release(self, holder):
         del self.holders[holder]
         if not self.holders:
-            self.items, self.known = None, []
+            self.recall()
             del self.world.pixels[self]
 
-    def sent(self):
-        assert self.core in (None, self.world.core), "they died with an earlier core"
-        self.core = self.world.core
+    def sent(self, receiver):
+        assert self.receiver in (None, receiver), "they are in another core"
+        self.receiver = receiver
 
     def restore(self):
-        self.core = None
         self.items = Shared([x.without_pixels() if x in self.known else x for x in self.decoded])
         for on_restored in list(self.holders.values()):
             on_restored(None)
 
 
+class Replica:
+    """A core, its worker, and the queues between them and the frontend."""
+
+    def __init__(self, world, number):
+        self.world, self.number, self.seen = world, number, world.seen
+        self.core = self.stats = None
+        self.abandoned = False  # it will never start again
+
+    def start(self):
+        world = self.world
+        if world.replicas[0] is not self and world.rng.random() < 0.2:
+            self.abandoned = world.rng.random() < 0.3
+            self.seen["failed starts"] += 1
+            assert not world.journal.disconnect("no host", self.number)
+            return
+        self.to_core, self.to_worker = deque(), deque()
+        self.from_worker, self.from_core = deque(), deque()
+        self.core = Core(world.config, world.limits, self.from_core.append, self.to_worker.append)
+        self.worker = world.model.worker(world.limits)
+        self.submissions = 0
+        world.journal.connect(self.send_to_core, self.number)
+
+    def send_to_core(self, message):
+        self.submissions += isinstance(message, Submit)
+        self.to_core.append(message)
+
+    def crash(self, from_outside):
+        """Some of what the core had sent still arrives. Returns the choices that this fails."""
+        world, journal = self.world, self.world.journal
+        for _ in range(world.rng.randint(0, len(self.from_core))):
+            self.run_frontend()
+        self.core = None
+        held = [*journal._cores[self.number].choices]
+        world.crashes_seen.update(held)
+        self.seen["culprits"] += journal.disconnect("killed", self.number, from_outside)
+        if any(core.alone is None for core in journal._cores.values()):
+            free = [choice for choice in held if not (choice.ended or choice.home is not None)]
+            assert all(journal._choices[choice] or choice.holds_pixels for choice in free)
+            self.seen["moves"] += len(free)
+        return [choice for choice in held if choice.ended]
+
+    def kill(self):
+        """A kill while a suspect runs alone looks like its own crash. Only then is it failed."""
+        self.world.kills -= 1
+        self.seen["kills"] += 1
+        for choice in self.crash(from_outside=True):
+            assert self.submissions == 1 and self.world.crashes_seen[choice] >= 3
+            self.world.killed_alone.add(choice)
+            self.seen["kills blamed on a suspect"] += 1
+
+    def run_core(self):
+        self.core.handle(self.to_core.popleft())
+        if not self.to_core:
+            self.core.advance()
+
+    def run_worker(self):
+        plan = self.to_worker.popleft()
+        self.seen["compiles"] += len(plan.grammars)
+        self.seen["restored snapshots"] += sum(row.snapshot is not None for row in plan.new_rows)
+        self.seen["evictions"] += len(plan.evicted)
+        self.seen["split items"] += bool(plan.encode and plan.encode.completed)
+        try:
+            self.from_worker.append(self.worker.step(plan))
+        except WorkerCrash:
+            self.crash(from_outside=False)
+
+    def return_result(self):
+        self.core.complete(self.from_worker.popleft())
+        self.core.advance()
+
+    def run_frontend(self):
+        message = self.from_core.popleft()
+        if isinstance(message, Outputs):
+            self.stats = message.stats
+        else:
+            self.seen["returns"] += any(getattr(each, "needs_pixels", 0) for each in message.events)
+        self.world.journal.apply(message)
+
+    def deliveries(self):
+        if self.core is None:
+            return [] if self.abandoned else [self.start]
+        queues = [
+            (self.to_core, self.run_core),
+            (self.to_worker, self.run_worker),
+            (self.from_worker, self.return_result),
+            (self.from_core, self.run_frontend),
+        ]
+        return [action for queue, action in queues if queue]
+
+    def check_at_rest(self):
+        stats, scheduler, limits = self.stats, self.core._scheduler, self.world.limits
+        assert (stats.running, stats.waiting, stats.used_blocks, stats.pinned_items) == (0, 0, 0, 0)
+        assert scheduler._pool.available == limits.kv_blocks
+        assert len(scheduler._free_rows) == limits.step_sequences
+        assert not scheduler._prefix_cache._in_progress
+        self.seen["preemptions"] += stats.preemptions
+        self.seen["accepted drafts"] += stats.accepted_tokens
+        self.seen["rejected drafts"] += stats.drafted_tokens - stats.accepted_tokens
+
+
 class World:
-    """Three actors and the queues between them. Chance picks who moves next.
+    """The frontend and its replicas. Chance picks who moves next.
 
     `model` makes the encoder items, the workers and the right answers. See test_simulation.py.
     """
@@ -120,7 +222,7 @@ class World:
         self.conversations = []
         self.pixels, self.pixel_budget = {}, rng.choice([1, 3, 99])  # those held, and how many fit
         self.turn = 0
-        self.core = self.stats = None
+        self.replicas = [Replica(self, number) for number in range(rng.choice(model.replicas))]
 
     def parts(self, count):
         def part():
@@ -173,78 +275,14 @@ class World:
             self.cancelled.add(choice)
             self.journal.end(choice)
 
-    def start(self):
-        self.to_core, self.to_worker = deque(), deque()
-        self.from_worker, self.from_core = deque(), deque()
-        self.core = Core(self.config, self.limits, self.from_core.append, self.to_worker.append)
-        self.worker = self.model.worker(self.limits)
-        self.submissions = 0
-        self.journal.connect(self.send_to_core)
-
-    def send_to_core(self, message):
-        self.submissions += isinstance(message, Submit)
-        self.to_core.append(message)
-
-    def crash(self):
-        """Some of what the core had sent still arrives."""
-        for _ in range(self.rng.randint(0, len(self.from_core))):
-            self.run_frontend()
-        self.core = None
-        open_choices = [choice for choice in self.expected if not choice.ended]
-        self.crashes_seen.update(open_choices)
-        self.seen["culprits"] += self.journal.disconnect("killed")
-        return [choice for choice in open_choices if choice.ended]
-
-    def kill(self):
-        """A kill while a suspect runs alone looks like its own crash. Only then is it failed."""
-        self.kills -= 1
-        self.seen["kills"] += 1
-        for choice in self.crash():
-            assert self.submissions == 1 and self.crashes_seen[choice] >= 3
-            self.killed_alone.add(choice)
-            self.seen["kills blamed on a suspect"] += 1
-
-    def run_core(self):
-        self.core.handle(self.to_core.popleft())
-        if not self.to_core:
-            self.core.advance()
-
-    def run_worker(self):
-        plan = self.to_worker.popleft()
-        self.seen["compiles"] += len(plan.grammars)
-        self.seen["restored snapshots"] += sum(row.snapshot is not None for row in plan.new_rows)
-        self.seen["evictions"] += len(plan.evicted)
-        self.seen["split items"] += bool(plan.encode and plan.encode.completed)
-        try:
-            self.from_worker.append(self.worker.step(plan))
-        except WorkerCrash:
-            self.crash()
-
-    def return_result(self):
-        self.core.complete(self.from_worker.popleft())
-        self.core.advance()
-
-    def run_frontend(self):
-        message = self.from_core.popleft()
-        if isinstance(message, Outputs):
-            self.stats = message.stats
-        else:
-            self.seen["returns"] += any(getattr(each, "needs_pixels", 0) for each in message.events)
-        self.journal.apply(message)
+    def live(self):
+        return [replica for replica in self.replicas if replica.core]
 
     def deliveries(self):
-        if self.core is None:
-            return [self.start]
-        queues = [
-            (self.to_core, self.run_core),
-            (self.to_worker, self.run_worker),
-            (self.from_worker, self.return_result),
-            (self.from_core, self.run_frontend),
-        ]
         missing = [each for each in self.pixels if not each.items]
         can_restore = missing and len(self.pixels) - len(missing) < self.pixel_budget
         restores = [missing[0].restore] if can_restore else []
-        return [action for queue, action in queues if queue] + restores
+        return [action for replica in self.replicas for action in replica.deliveries()] + restores
 
     def run(self):
         rng = self.rng
@@ -257,8 +295,8 @@ class World:
                 return
             elif self.expected and rng.random() < 0.005:
                 self.cancel()
-            elif self.core and self.kills and rng.random() < self.kill_rate:
-                self.kill()
+            elif self.live() and self.kills and rng.random() < self.kill_rate:
+                rng.choice(self.live()).kill()
             else:
                 rng.choice(deliveries)()
         raise AssertionError("the engine never came to rest")
@@ -282,19 +320,14 @@ class World:
                 assert choice.finish_reason == ("stop" if stopped else "length")
             self.seen["prefix hits"] += bool(choice.trace.cached_tokens)
 
-        self.kills, self.stats = 0, None
-        self.to_core.append(Ping())
+        self.kills = 0
+        for replica in self.live():
+            replica.stats = None
+            replica.to_core.append(Ping())
         self.run()
-        stats = self.stats
-        assert (stats.running, stats.waiting, stats.used_blocks, stats.pinned_items) == (0, 0, 0, 0)
-        scheduler = self.core._scheduler
-        assert scheduler._pool.available == self.limits.kv_blocks
-        assert len(scheduler._free_rows) == self.limits.step_sequences
-        assert not scheduler._prefix_cache._in_progress
+        for replica in self.live():
+            replica.check_at_rest()
         assert len(self.journal) == len(self.pixels) == 0
-        self.seen["preemptions"] += stats.preemptions
-        self.seen["accepted drafts"] += stats.accepted_tokens
-        self.seen["rejected drafts"] += stats.drafted_tokens - stats.accepted_tokens
         self.seen["cancels"] += len(self.cancelled)
 
 

@@ -168,7 +168,7 @@ def require_gpus(count: int) -> None:
         fix = "Install an NVIDIA driver that supports it, or a torch built for yours (nvidia-smi)"
     elif torch.cuda.device_count() < count:
         problem = f"only {torch.cuda.device_count()} GPU(s) are visible"
-        fix = "Lower --tensor-parallel-size, or check CUDA_VISIBLE_DEVICES"
+        fix = "Lower --tensor-parallel-size or --data-parallel-size, or check CUDA_VISIBLE_DEVICES"
     else:
         return
     raise StartupError(f"Cannot use the GPU: {problem}. {fix}; or pass --device cpu.")

@@ -35,7 +35,7 @@ def test_a_request_that_crashes_the_engine_after_every_token_is_failed():
 
 
 def test_a_suspect_that_waits_for_its_pixels_is_not_blamed_for_another_s_crash():
-    pixels = Mock(items=Shared([]))
+    pixels = Mock(items=Shared([]), receiver=None)
     journal, sent = Journal(), []
     first, second = (make_choice([1], Sampling(max_tokens=9), pixels=x) for x in (None, pixels))
     journal.add(first)

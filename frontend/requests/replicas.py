@@ -1,0 +1,63 @@
+"""The engine's replicas, each a core with its workers, which start and stop together."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine, Iterable
+from typing import Any, NoReturn, TypeVar
+
+from msgspec.structs import replace
+
+from ...engine.protocol import Limits, Start
+from ..telemetry.monitor import Monitor
+from ..telemetry.stages import Stages
+from .journal import Journal
+from .supervisor import Supervisor
+
+Result = TypeVar("Result")
+
+logger = logging.getLogger("vergence")
+
+
+class Replicas:
+    def __init__(self, start: Start, journal: Journal, monitor: Monitor) -> None:
+        self._supervisors = [
+            Supervisor(replace(start, replica=replica), journal, monitor)
+            for replica in range(start.config.data_parallel_size)
+        ]
+
+    @property
+    def ready(self) -> int:
+        return sum(supervisor.ready for supervisor in self._supervisors)
+
+    async def start(self, stages: Stages) -> Limits:
+        """Returns limits that hold on each, since a request may move to any."""
+        stages.begin("starting the workers")
+        replies = await _all_or_none(each.start(stages) for each in self._supervisors)
+        stages.say("The model is loaded")
+        for replica, ready in enumerate(replies):
+            for note in ready.notes:
+                logger.info(f"Replica {replica}: {note}" if len(replies) > 1 else note)
+        limits = [ready.limits for ready in replies]
+        names = "max_model_len", "max_item_patches", "kv_blocks"
+        return replace(limits[0], **{x: min(getattr(each, x) for each in limits) for x in names})
+
+    async def run(self) -> NoReturn:
+        """Raises once all are in a crash loop. Until then, each is restarted again and again."""
+
+        def all_keep_failing() -> bool:
+            return all(supervisor.keeps_failing for supervisor in self._supervisors)
+
+        await _all_or_none(each.run(all_keep_failing) for each in self._supervisors)
+        raise AssertionError("a supervisor only ever raises")
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(supervisor.stop() for supervisor in self._supervisors))
+
+
+async def _all_or_none(calls: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [*map(group.create_task, calls)]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
