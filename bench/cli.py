@@ -98,13 +98,23 @@ def _soak(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
     parser.add_argument("--clients", type=_count, default=8, metavar="N", help="Of mixed traffic")
     parser.add_argument("--kill-every", type=_interval, default=60, metavar="S", help="0 for never")
     parser.add_argument(
+        "--kills", type=_count, default=0, metavar="N", help="Go on until this many"
+    )
+    parser.add_argument(
         "--neighbour-every", type=_interval, default=5, metavar="S", help="0 for never"
     )
     parser.add_argument("--hang-after", type=amount, default=600, metavar="S")
     parser.add_argument("--seed", type=int, default=0)
     a = parser.parse_strictly(words)
     options = SoakOptions(
-        a.duration, a.requests, a.clients, a.kill_every, a.hang_after, a.seed, a.neighbour_every
+        a.duration,
+        a.requests,
+        a.clients,
+        a.kill_every,
+        a.hang_after,
+        a.seed,
+        a.neighbour_every,
+        a.kills,
     )
     return soak(a.model, serve_flags, options)
 
@@ -206,6 +216,15 @@ def _overhead(parser: Parser, words: list[str], _: list[str]) -> bool:
     return overhead.run()
 
 
+def _frontend(parser: Parser, words: list[str], _: list[str]) -> bool:
+    """Streams and images a second through one frontend, for 1, 2 and 8 idle replicas"""
+    parser.parse_strictly(words)
+    from .speed import frontend
+
+    frontend.run()
+    return True
+
+
 def _host(parser: Parser, words: list[str], _: list[str]) -> bool:
     """The host's time and launches for a step on a GPU, measured without one"""
     parser.parse_strictly(words)
@@ -254,5 +273,6 @@ BENCHMARKS = {
     "kernels": _kernels,
     "width": _width,
     "overhead": _overhead,
+    "frontend": _frontend,
     "host": _host,
 }

@@ -14,9 +14,8 @@ import uvloop
 from rich.console import Console
 
 from ...engine.checkpoint import Checkpoint
-from ...engine.errors import StartupError
 from ...engine.specs import ModelSpec, read_spec
-from ..client import HUNG, STREAMED, Client, Reply
+from ..client import HUNG, STREAMED, Client, Json, Reply
 from ..photos import user_turn
 from ..server import HOST, LocalServer
 from .bystander import FIELDS, RESTART, Bystander
@@ -42,6 +41,7 @@ class SoakOptions:
     hang_after_s: float
     seed: int
     neighbour_every_s: float = 5.0  # the rest between two; 0 for no hostile neighbours
+    kills: int = 0  # if given, the run lasts until there have been this many
 
 
 def soak(model: str, serve_flags: list[str], options: SoakOptions) -> bool:
@@ -84,7 +84,7 @@ class _Soak:
             standing_by = Case("bystander", {"messages": messages} | FIELDS)
             self._check_reply(standing_by, await client.ask(standing_by.body))  # fills the caches
             self._began = time.monotonic()
-            killer = asyncio.create_task(self._kill_periodically())
+            killer = asyncio.create_task(self._kill_periodically(client.session))
             watcher = asyncio.create_task(self._watch_memory())
             await asyncio.gather(
                 self._stand_by(client, standing_by),
@@ -96,7 +96,7 @@ class _Soak:
             for task in (killer, watcher):
                 task.cancel()
                 # These fail too if the server has exited, which is reported above.
-                with suppress(asyncio.CancelledError, psutil.Error, StartupError):
+                with suppress(asyncio.CancelledError, psutil.Error):
                     await task
             await self._check_idle(client.session)
 
@@ -105,7 +105,8 @@ class _Soak:
         return max(by_time, self._counts["requests"] / self._options.requests)
 
     def _goes_on(self) -> bool:
-        return self._share_done() < 1 and self._server.process.poll() is None
+        owes_kills = self._options.kill_every_s and self._counts["kills"] < self._options.kills
+        return (self._share_done() < 1 or bool(owes_kills)) and self._server.process.poll() is None
 
     async def _client(self, client: Client, traffic: Traffic) -> None:
         while self._goes_on():
@@ -161,21 +162,46 @@ class _Soak:
             self._counts.update({"answered": 1, "repeats that matched": case.answer is not None})
             case.answer = reply.text
 
-    async def _kill_periodically(self) -> None:
-        while self._options.kill_every_s:
-            await asyncio.sleep(self._options.kill_every_s)
-            if self._share_done() > KILL_PHASE_SHARE:
+    async def _kill_periodically(self, session: aiohttp.ClientSession) -> None:
+        options, replicas = self._options, (await self._health(session))["ready_replicas"]
+        while options.kill_every_s:
+            await asyncio.sleep(options.kill_every_s)
+            if self._counts["kills"] >= options.kills > 0:
                 return
-            name = self._rng.choice(["core", "worker 0"])
-            with suppress(KeyError, psutil.NoSuchProcess):
-                self._server.processes()[name].kill()
-                self._counts["kills"] += 1
+            if self._share_done() > KILL_PHASE_SHARE and not options.kills:
+                return
+            processes = self._server.processes()
+            names = sorted(name for name in processes if name.startswith(("core", "worker")))
+            processes[self._rng.choice(names)].kill()
+            self._counts["kills"] += 1
             began = time.monotonic()
             with self._bystander.beside(RESTART):
-                await asyncio.sleep(0.5)  # until the supervisor notices, /health still gives 200
-                await asyncio.to_thread(self._server.wait_until_ready, self._options.hang_after_s)
+                await self._await_restart(session, replicas)
             self._restart_s.append(time.monotonic() - began)
             self._last_restart = len(self._memory)
+
+    async def _await_restart(self, session: aiohttp.ClientSession, replicas: int) -> None:
+        deadline = time.monotonic() + self._options.hang_after_s
+        while time.monotonic() < deadline:
+            await asyncio.sleep(0.25)
+            health = await self._health(session)
+            if replicas > 1 and "ready_replicas" not in health:
+                self.problems.append(f"/health failed while a replica was live: {health}")
+            if (
+                health.get("ready_replicas") == replicas
+                and health["restarts"] >= self._counts["kills"]
+            ):
+                return
+        self.problems.append("what was killed was not replaced")
+
+    async def _health(self, session: aiohttp.ClientSession) -> Json:
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with (
+                asyncio.timeout(IDLE_TIMEOUT_S),
+                session.get(f"{self._server.url}/health") as reply,
+            ):
+                return await reply.json()
+        return {}
 
     async def _watch_memory(self) -> None:
         while True:
@@ -188,14 +214,11 @@ class _Soak:
     async def _check_idle(self, session: aiohttp.ClientSession) -> None:
         deadline, health = time.monotonic() + IDLE_TIMEOUT_S, None
         while time.monotonic() < deadline:
-            with suppress(aiohttp.ClientError, TimeoutError):
-                async with asyncio.timeout(IDLE_TIMEOUT_S):
-                    response = await session.get(f"{self._server.url}/health")
-                    health = await response.json()
-                if health.get("open_requests") == health.get("used_kv_blocks") == 0:
-                    if health["restarts"] > self._counts["kills"]:
-                        self.problems.append(f"the engine also crashed by itself: {health}")
-                    return
+            health = await self._health(session)
+            if health.get("open_requests") == health.get("used_kv_blocks") == 0:
+                if health["restarts"] > self._counts["kills"]:
+                    self.problems.append(f"the engine also crashed by itself: {health}")
+                return
             await asyncio.sleep(0.5)
         self.problems.append(f"the server did not come to rest: {health}")
 

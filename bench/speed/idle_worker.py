@@ -7,12 +7,12 @@ import zmq
 
 from ...engine.ipc.transport import Channel
 from ...engine.protocol import Join, Loaded, Plan, Sample, StepResult, ToWorker
-from ...engine.sizing.host import free_memory_bytes
 from ...engine.sizing.precision import Precision, describe_cpu
 from ...kernels.formats import CPU_INT8
 
 # In most vocabularies these are common words. The stride keeps a stream from repeating itself.
 FIRST_TOKEN, TOKEN_COUNT, STRIDE = 100, 2003, 7
+MEMORY_BYTES = 64 << 30  # none of which it takes
 STEP_VARIABLE = "VERGENCE_IDLE_STEP_S"  # how long a step sleeps
 
 
@@ -29,7 +29,7 @@ class IdleRows:
             lengths[chunk.row] += sampled
             token = FIRST_TOKEN + (chunk.row + STRIDE * chunk.stop) % TOKEN_COUNT
             samples.append([Sample(token)] if sampled else [])
-        return StepResult(samples, compiled=[True] * len(plan.grammars))
+        return StepResult(samples, compiled=[True] * len(plan.grammars), encoded=True)
 
 
 async def main(socket: zmq.Socket) -> None:
@@ -38,7 +38,7 @@ async def main(socket: zmq.Socket) -> None:
     while True:
         match await core.receive(None):
             case Join():
-                core.send(describe_cpu(Precision(CPU_INT8), 1, free_memory_bytes(), "none"))
+                core.send(describe_cpu(Precision(CPU_INT8), 1, MEMORY_BYTES, "none"))
             case Plan() as plan:
                 time.sleep(step_s)  # noqa: ASYNC251 (a real step blocks too)
                 core.send(rows.step(plan))

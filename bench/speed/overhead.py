@@ -1,17 +1,12 @@
 """Measures what the frontend and the core can carry, over a worker that computes nothing."""
 
-import os
 import time
-from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 
 import uvloop
 from rich.console import Console
 from rich.table import Table
 
-from ...engine.config import DEFAULT_MODEL
-from ...engine.ipc.executor import WORKER_MODULE
 from ...engine.ipc.heap import freeze_gc_heap
 from ...engine.protocol import Limits, PromptTokens, Sampling, Shared, Submit
 from ...engine.scheduler.blocks import blocks_for
@@ -22,6 +17,7 @@ from ..photos import user_turn
 from ..server import LocalServer
 from ..workloads import Inputs, greedy
 from . import idle_worker
+from .idle_server import idle_server
 from .targets import verdict
 
 STREAMS, MANY_STREAMS = 256, 2560
@@ -33,14 +29,6 @@ PACED_STEP_S = 0.015
 REQUEST_TIMEOUT_S = 120.0
 LEAST_TOKENS_PER_S = 10_000
 LONGEST_STEP_S = 1e-3
-
-# Every Python process runs this file first, so the server needs no switch for the benchmark.
-SITECUSTOMIZE = f"""
-import sys
-if {WORKER_MODULE!r} in sys.orig_argv:
-    import {idle_worker.__name__} as idle_worker
-    sys.modules[{WORKER_MODULE!r}] = idle_worker
-"""
 
 
 def run() -> bool:
@@ -86,13 +74,8 @@ def run() -> bool:
 
 def _streamed_rates(step_s: float) -> tuple[float, float]:
     """Tokens and chunks a second."""
-    with TemporaryDirectory() as folder:
-        Path(folder, "sitecustomize.py").write_text(SITECUSTOMIZE)
-        path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-        flags = ("--device", "cpu", "--max-num-seqs", str(STREAMS), "--kv-cache-gb", "2")
-        env = {"PYTHONPATH": path, idle_worker.STEP_VARIABLE: str(step_s)}
-        with LocalServer(DEFAULT_MODEL, *flags, env=env) as server:
-            _warm_up, *rounds = (uvloop.run(_stream(server)) for _ in range(1 + ROUNDS))
+    with idle_server(STREAMS, step_s) as server:
+        _warm_up, *rounds = (uvloop.run(_stream(server)) for _ in range(1 + ROUNDS))
     tokens, chunks = map(median, zip(*rounds, strict=True))
     return tokens, chunks
 
