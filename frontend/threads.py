@@ -15,6 +15,7 @@ Result = TypeVar("Result")
 POOL_SIZE = 4  # more would only compete with the event loop for the GIL
 SPARE_THREADS, SPARE_AFTER_S = 8, 0.1  # for requests that slow work keeps waiting
 TIMEOUT_S = 120.0
+QUICK_BYTES = 1 << 19  # are decoded or hashed in less time than a thread takes to wake and reply
 
 
 @asynccontextmanager
@@ -50,6 +51,12 @@ class Threads:
 
             work.add_done_callback(finished)  # a thread cannot be interrupted, so it keeps its turn
             return await asyncio.shield(work)
+
+    async def scan(
+        self, size: int, function: Callable[[*Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        """For work that only passes over `size` bytes. A little is done on the spot."""
+        return function(*arguments) if size <= QUICK_BYTES else await self.run(function, *arguments)
 
     def close(self) -> None:
         self._closed = True

@@ -24,6 +24,8 @@ class JsonLimiter:
         self._values = 0
 
     def feed(self, chunk: bytes) -> None:
+        if self._in_string and not self._escape and b'"' not in chunk and b"\\" not in chunk:
+            return  # as in most of an image, and searching is far quicker than translating
         chunk = self._escape + chunk
         if b"\\" in chunk:
             chunk = chunk.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -99,7 +99,9 @@ class MediaOpener:
             async with context.reads:
                 file = await self._read(first, context) if file is None else file
                 identity = file if isinstance(file, bytes) else file.path + b"\0" + file.version
-                digest = first.salt + (await self.threads.run(blake3, identity)).digest()
+                digest = (
+                    first.salt + (await self.threads.scan(len(identity), blake3, identity)).digest()
+                )
         if isinstance(file, bytes):
             file = _as_array_or_document(file, first.kind)
         async with context.reads:
@@ -113,6 +115,8 @@ class MediaOpener:
 
     async def _read(self, request: MediaRequest, context: OpenContext) -> bytes | DocumentFile:
         source, run = request.source, self.threads.run
+        if isinstance(source, str) and source.startswith("data:image/") and "%" not in source:
+            return await self.threads.scan(len(source), sources.read_inline, source, request.kind)
         if isinstance(source, StoredFile):
             path = await self.locate(source.id)
         elif not (

@@ -61,7 +61,9 @@ class PromptBuilder:
         preprocessor = self.format.preprocessor_for(
             options.mm_processor_kwargs, options.media_io_kwargs
         )
-        content = await self.threads.run(self._reader.read, source, options, limits)
+        content = await self.threads.run(self._read, source, options, limits)
+        if isinstance(content, Fitted):
+            return await self._expand(content, limits, owner)
         async with self._open_media(content.media, preprocessor, options, trace) as media:
             fitted = await self.threads.run(self._fit, content, media, options, limits)
             prompt = await self._expand(fitted, limits, owner)
@@ -74,6 +76,13 @@ class PromptBuilder:
                 prompt.release()
                 raise
         return prompt
+
+    def _read(
+        self, source: PromptInput, options: Options, limits: TokenLimits
+    ) -> Chat | TokenizedPrompt | Fitted:
+        """Plain text is fitted at once, since a second turn on a thread would cost more."""
+        content = self._reader.read(source, options, limits)
+        return content if content.media else self._fit(content, {}, options, limits)
 
     def _with_defaults(self, options: Options) -> Options:
         literal = options.literal_placeholders
@@ -91,9 +100,6 @@ class PromptBuilder:
         options: Options,
         trace: RequestTrace,
     ) -> AsyncGenerator[dict[MediaPart, list[OpenMedia]]]:
-        if not parts:
-            yield {}
-            return
         assert self.media and preprocessor
         salt = options.salt
         requests = [
