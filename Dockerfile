@@ -16,8 +16,6 @@ RUN pip install ${TORCH:+--index-url "https://download.pytorch.org/whl/$TORCH"} 
 ARG EXTRAS=video
 COPY . /source
 RUN pip install "/source${EXTRAS:+[$EXTRAS]}"
-# Triton serves only GPUs, and takes about 900 MB.
-RUN if [ "$TORCH" = cpu ]; then pip uninstall --yes triton; fi
 # pip carries on without the CPU kernels if they fail to compile.
 RUN ls /opt/vergence/lib/python*/site-packages/vergence/kernels/cpu/_library*.so
 

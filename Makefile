@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One of PyTorch's own builds, such as cpu or cu126, in place of PyPI's.
+TORCH ?=
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/csrc/*)
 
-.PHONY: serve test test-all lint format bench gpu-check
+.PHONY: serve test test-all lint format constraints bench gpu-check
 
 serve: .venv/.installed
 	$(BIN)/vergence serve $(ARGS)
@@ -24,6 +26,11 @@ format: .venv/.installed-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
+# Upgrades every package, and records the result. Run the tests before you commit it.
+constraints: | $(BIN)/pip
+	$(BIN)/pip install --upgrade --upgrade-strategy eager --editable '.[dev]'
+	$(BIN)/pip freeze --exclude-editable > constraints.txt
+
 bench: .venv/.installed-dev
 	$(BIN)/vergence bench $(ARGS)
 
@@ -43,9 +50,10 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: $(BUILD_INPUTS) | $(BIN)/pip
+	$(if $(TORCH),$(BIN)/pip install torch --index-url https://download.pytorch.org/whl/$(TORCH))
 	$(BIN)/pip install --editable .
 	touch $@
 
-.venv/.installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --editable '.[dev]'
+.venv/.installed-dev: $(BUILD_INPUTS) constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@ .venv/.installed

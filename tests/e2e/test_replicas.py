@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -64,6 +65,8 @@ def test_a_poisonous_request_takes_down_one_replica_only(replicated, seed):
         wait_for(lambda: web.get("/health").raise_for_status().json()["ready_replicas"] == 2)
         metrics = web.get("/metrics").text.splitlines()
     assert [line[-3:] for line in metrics if line.startswith("vergence:replica_up")] == ["1.0"] * 2
+    recipe = (Path(__file__).parents[2] / "docs/replicas.md").read_text()
+    assert {*re.findall(r"vergence:\w+", recipe)} < {line.partition("{")[0] for line in metrics}
 
 
 @pytest.mark.slow
