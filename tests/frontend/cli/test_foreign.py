@@ -110,7 +110,7 @@ def test_one_error_names_every_refused_flag(refusal):
     ("flags", "phrase"),
     [
         ("--lora-target-modules a b", "An adapter is applied whole"),
-        ("--ssl-keyfile k.pem", "reverse proxy"),
+        ("--uds /run/socket", "reverse proxy"),
         ("--allow-methods GET", "reverse proxy"),
         ("--tokenizer c/d", "Put the files you want in its folder"),
         ("--tokenizer-mode mistral", "Cannot honour --tokenizer-mode"),

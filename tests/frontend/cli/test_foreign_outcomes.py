@@ -44,7 +44,7 @@ def test_a_harmless_flag_gets_a_notice(read, capsys, flags):
         ("--device-ids 2,3", "CUDA_VISIBLE_DEVICES"),
         ("--trust-request-chat-template", "--chat-template"),
         ("--dllm-block-length 4", "Keep the other engine"),
-        ("-dpl 2", "load balancer"),
+        ("-dpl 2", "Use -dp"),
     ],
 )
 def test_a_flag_that_changes_results_is_refused_with_a_way_forward(refusal, flags, way_forward):
