@@ -30,7 +30,7 @@ REQUEST_TIMEOUT_S = 120.0
 class Row(NamedTuple):
     bodies: Callable[[Inputs], list[Json]]
     clients: int
-    count: Callable[[Reply], int] = lambda _: 1
+    units: Callable[[Reply], int] = lambda _: 1
 
 
 def _texts(count: int, tokens: int) -> Callable[[Inputs], list[Json]]:
@@ -75,7 +75,7 @@ async def _rates(server: LocalServer, row: Row) -> tuple[float, float]:
     async def send(client: Client) -> None:
         for body in bodies:
             _, (reply,) = await client.time_in_full([body])
-            done.append(row.count(reply))
+            done.append(row.units(reply))
 
     async with Client(server.base_url, REQUEST_TIMEOUT_S) as client:
         began, cpu_s = clock(), sum(frontend.cpu_times()[:2])
