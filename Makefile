@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?=
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/csrc/*)
 
-.PHONY: serve test test-all lint format constraints bench gpu-check
+.PHONY: serve test test-all test-exhaustive lint format constraints bench gpu-check
 
 serve: .venv/.installed
 	$(BIN)/vergence serve $(ARGS)
@@ -13,8 +13,11 @@ test: .venv/.installed-dev
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-all: test .venv/oldest-triton
-	$(BIN)/pytest -m "slow and not all_cores" --numprocesses 2 --dist loadfile $(ARGS)
-	$(BIN)/pytest -m "slow and all_cores" $(ARGS) || test $$? = 5  # 5: ARGS selects none
+	$(BIN)/pytest -m "slow and not all_cores and not exhaustive" --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "all_cores and not exhaustive" $(ARGS) || test $$? = 5  # 5: ARGS selects none
+
+test-exhaustive: .venv/.installed-dev
+	$(BIN)/pytest -m exhaustive $(ARGS)
 
 lint: .venv/.installed-dev .venv/layout/vergence
 	$(BIN)/ruff check .

@@ -158,7 +158,14 @@ def test_fuzzed_requests_get_no_server_error(fuzzed, tmp_path):
     command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json"]
     command += ["--url", fuzzed.url, "--header", "Authorization: Bearer secret"]
     command += ["--checks", "not_a_server_error,response_schema_conformance"]
-    command += ["--phases", "fuzzing", "--seed", "1", "--max-examples", "20"]
+    command += [
+        "--phases",
+        "fuzzing",
+        "--seed",
+        "1",
+        "--max-examples",
+        "200" if fuzzed.embeds else "20",
+    ]
     command += ["--include-path", "/v1/embeddings"] * fuzzed.embeds
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -91,7 +91,7 @@ def test_a_stream_resumes_with_no_token_lost_or_repeated(server, web, set_fault,
 
 @pytest.mark.slow
 def test_the_streams_of_the_other_apis_resume_too(server, web, client, set_fault):
-    body = request()
+    body = request(messages=[{"role": "user", "content": "Hi"}])
     expected, before = answer(web, body), restarts(web)
     messages, tokens = body.pop("messages"), body.pop("max_tokens")
     settings = {"model": "tiny", "extra_body": body}

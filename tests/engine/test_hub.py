@@ -10,8 +10,11 @@ from huggingface_hub import constants, file_download, try_to_load_from_cache
 
 from support.hub import NAME
 from vergence.engine.checkpoint import Checkpoint
+from vergence.engine.config import EngineConfig
 from vergence.frontend import AsyncEngine, StartupError
 from vergence.frontend.cli import main
+from vergence.frontend.startup import preflight, prepare
+from vergence.frontend.telemetry.stages import Stages
 
 SAFE, BIN = "model.safetensors", "pytorch_model.bin"
 
@@ -75,6 +78,23 @@ async def test_only_whole_weights_replace_the_cached_model(hub, files, monkeypat
         assert Path(fetched().folder).name == first
     fetched()
     assert cached_commit() == second
+
+
+def test_only_a_start_replaces_the_cached_adapter(hub, tiny_llm, monkeypatch):
+    def offline_weights():
+        with monkeypatch.context() as offline:
+            offline.setattr(constants, "HF_HUB_OFFLINE", True)
+            return Path(preflight(config).spec.adapters[0].file).read_bytes()
+
+    config = EngineConfig(model=tiny_llm, device="cpu", lora_modules=[NAME])
+    settings, weights = {"adapter_config.json": b'{"r": 8}'}, "adapter_model.safetensors"
+    hub.push(settings | {weights: b"first"})
+    prepare(config, Stages())
+    hub.push(settings | {weights: b"second"})
+    preflight(config)
+    assert offline_weights() == b"first"
+    prepare(config, Stages())
+    assert offline_weights() == b"second"
 
 
 def test_the_cache_serves_while_the_hub_is_down(hub, files, caplog):

@@ -62,7 +62,7 @@ def test_int8_transcribes_a_clear_page_as_well_when_free_running(scores, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.all_cores
+@pytest.mark.exhaustive
 @pytest.mark.timeout(1800)
 def test_the_default_passes_the_benchmark_s_gates_on_all_its_pages():
     """Only the mean can be gated: one changed token may move a hard page's score by 50 points."""

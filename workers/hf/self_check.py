@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -70,7 +71,8 @@ class SelfCheck:
 
     def _run(self, network: Network) -> Tensor:
         """As the engine would: in chunks, and behind another sequence in the same steps."""
-        spec, ops, tokens = self._weights.spec, self._weights.ops, self._tokens
+        spec = replace(self._weights.spec, pooling=None)  # the logits cover its hidden states
+        ops, tokens = self._weights.ops, self._tokens
         length, decoder = len(tokens), spec.decoder
         count = blocks_for(length)
         limits = Limits(

@@ -42,7 +42,13 @@ def test_the_kernels_and_their_fallback():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["smolvlm", "qwen3_5_moe", "gemma4_moe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "smolvlm",
+        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("qwen3_5_moe", "gemma4_moe")),
+    ],
+)
 async def test_the_engine_on_the_kernels_equals_transformers(
     name, tiny_vlm, tmp_path, monkeypatch, capfd
 ):
