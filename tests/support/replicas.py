@@ -109,18 +109,26 @@ def _workers_on(first):
     return sum(Path(f"/proc/{p.pid}/ns/net").readlink() == network for p in workers)
 
 
+def _free_cpus():
+    code = "import ray; ray.init(); print(ray.available_resources().get('CPU', 0))"
+    return float(subprocess.check_output([sys.executable, "-c", code], timeout=120).split()[-1])
+
+
 def _check_on_two_hosts(folder, scratch):
     for command in ("link set lo up", "link add switch up type bridge"):
         _run(f"ip {command}")
     _run(f"ip address add {HEAD}/24 dev switch")
     os.environ.update(RAY_ADDRESS=f"{HEAD}:6379")
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
+    # By default, Ray goes on choosing a lost host for a minute or more.
+    os.environ.update(RAY_health_check_period_ms="1000", RAY_health_check_timeout_ms="3000")
     _run(f"{_ray_start(HEAD)} --head --include-dashboard=false --temp-dir={scratch}")
     # A stall timeout this long would fail the test, so that is not what notices the fault.
     flags = [*FLAGS, "--distributed-executor-backend", "ray", "--stall-timeout", "500"]
     with _second_host(2) as (first, _), LocalServer(folder, *flags) as server:
         assert _workers_on(first) == 1
         check_streams_move(server, first.kill)
+    wait_for(lambda: _free_cpus() == 2)
     with _second_host(3) as (first, run), LocalServer(folder, *flags) as server:
         assert _workers_on(first) == 1
         check_streams_move(server, lambda: run("ip address flush dev eth0"))
