@@ -27,6 +27,7 @@ from .terminal import note
 
 INPUT_WAIT_S = 3
 MAX_INPUT_BYTES = 16 * MIB
+SERVE_FLAGS = "--root-path", "--ssl-ca-certs", "--ssl-cert-reqs", "--ssl-certfile", "--ssl-keyfile"
 CLOSED_PIPE_STATUS = SIGNAL_STATUS_BASE + signal.SIGPIPE
 
 
@@ -56,6 +57,11 @@ def run(words: list[str]) -> int:
     return 0
 
 
+def _only_for_serve(value: str) -> None:
+    if value != "0":  # which asks for nothing
+        raise argparse.ArgumentTypeError("only `vergence serve` takes it; for a server, use --url")
+
+
 def _parse(words: list[str]) -> argparse.Namespace:
     parser = Parser(prog="vergence chat", description=__doc__, conflict_handler="resolve")
     chat, remote = parser.topic("chat"), parser.topic("a running server, in place of an engine")
@@ -70,6 +76,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     add_sampling_flags(parser, default_temperature="the checkpoint's")
     remote.add_argument("--url", metavar="URL", help="Such as http://127.0.0.1:8000")
     remote.add_argument("--api-key", metavar="KEY", help="Also VERGENCE_API_KEY")
+    for name in SERVE_FLAGS:
+        parser.add_argument(name, type=_only_for_serve, help=argparse.SUPPRESS)
 
     arguments = parser.parse_strictly(words)
     if (model := arguments.model_argument) and not os.path.isdir(model):  # noqa: PTH112

@@ -109,9 +109,11 @@ def _workers_on(first):
     return sum(Path(f"/proc/{p.pid}/ns/net").readlink() == network for p in workers)
 
 
-def _free_cpus():
-    code = "import ray; ray.init(); print(ray.available_resources().get('CPU', 0))"
-    return float(subprocess.check_output([sys.executable, "-c", code], timeout=120).split()[-1])
+def _only_the_head_is_free():
+    code = "import ray; ray.init(); exit(ray.available_resources().get('CPU') != 2)"
+    return not subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, timeout=120
+    ).returncode
 
 
 def _check_on_two_hosts(folder, scratch):
@@ -128,7 +130,7 @@ def _check_on_two_hosts(folder, scratch):
     with _second_host(2) as (first, _), LocalServer(folder, *flags) as server:
         assert _workers_on(first) == 1
         check_streams_move(server, first.kill)
-    wait_for(lambda: _free_cpus() == 2)
+    wait_for(_only_the_head_is_free)
     with _second_host(3) as (first, run), LocalServer(folder, *flags) as server:
         assert _workers_on(first) == 1
         check_streams_move(server, lambda: run("ip address flush dev eth0"))
