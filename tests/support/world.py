@@ -73,12 +73,12 @@ class Replica:
     def __init__(self, world, number):
         self.world, self.number, self.seen = world, number, world.seen
         self.core = self.stats = None
-        self.abandoned = False  # it will never start again
+        self.abandoned = False  # all its starts fail, which matters only while it is awaited
 
     def start(self):
         world = self.world
-        if world.replicas[0] is not self and world.rng.random() < 0.2:
-            self.abandoned = world.rng.random() < 0.3
+        if self.abandoned or (self.number and world.rng.random() < 0.2):
+            self.abandoned = self.abandoned or world.rng.random() < 0.3
             self.seen["failed starts"] += 1
             assert not world.journal.disconnect("no host", self.number)
             return
@@ -147,7 +147,8 @@ class Replica:
 
     def deliveries(self):
         if self.core is None:
-            return [] if self.abandoned else [self.start]
+            awaited = any(choice.home == self.number for choice in self.world.journal._choices)
+            return [self.start] if awaited or not self.abandoned else []
         queues = [
             (self.to_core, self.run_core),
             (self.to_worker, self.run_worker),
