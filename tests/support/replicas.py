@@ -5,12 +5,14 @@ namespaces. It must be started in a new one itself, as tests/e2e/test_replicas.p
 """
 
 import os
+import re
 import secrets
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -22,10 +24,11 @@ from .serving import http, sdk, wait_for
 
 FLAGS = ["--dtype", "float32", "-dp", "2", "--num-speculative-tokens", "0"]
 STREAMS = 4
+NEW_IMAGES = count(step=STREAMS)  # which no replica has cached, so that they are spread
 HEAD = "10.77.0.1"
 
 
-def answers(server, first_image=0, disturb=None):
+def answers(server, first_image, disturb=None):
     """Some streams' tokens. `disturb` is called once all are under way, some on each replica."""
     fields = {"model": "", "max_tokens": 24, "seed": 1, "stream": True}
     fields["extra_body"] = {"ignore_eos": True, "return_token_ids": True}
@@ -47,7 +50,8 @@ def answers(server, first_image=0, disturb=None):
 
 def check_streams_move(server, fault):
     """They finish, unchanged, while their own replica cannot be restarted. Then it is."""
-    faults, expected = Path(os.environ["FAULTS_FOLDER"]), answers(server)
+    faults, images = Path(os.environ["FAULTS_FOLDER"]), next(NEW_IMAGES)
+    expected = answers(server, images)
     logged = len(server.log)
 
     def disturb():
@@ -56,14 +60,14 @@ def check_streams_move(server, fault):
         (faults / "step-delay").write_text("0")
 
     (faults / "step-delay").write_text("0.3")
-    assert answers(server, disturb=disturb) == expected
+    assert answers(server, images, disturb) == expected
     with http(server) as web:
         health = web.get("/health")
         assert (health.status_code, health.json()["ready_replicas"]) == (200, 1), server.log
-        assert "2 open request(s) will resume" in server.log[logged:], server.log
+        assert re.search(r"; [1-3] open request", server.log[logged:]), server.log
         (faults / "broken").unlink()
         wait_for(lambda: web.get("/health").raise_for_status().json()["ready_replicas"] == 2, 240)
-    assert answers(server, first_image=STREAMS)
+    assert answers(server, next(NEW_IMAGES))
     print(*(line for line in server.log.splitlines() if " INFO " not in line), sep="\n")
 
 
