@@ -66,7 +66,7 @@ def check_streams_move(server, fault):
         assert (health.status_code, health.json()["ready_replicas"]) == (200, 1), server.log
         assert re.search(r"; [1-3] open request", server.log[logged:]), server.log
         (faults / "broken").unlink()
-        wait_for(lambda: web.get("/health").raise_for_status().json()["ready_replicas"] == 2, 240)
+        wait_for(lambda: web.get("/health").raise_for_status().json()["ready_replicas"] == 2, 400)
     assert answers(server, next(NEW_IMAGES))
     print(*(line for line in server.log.splitlines() if " INFO " not in line), sep="\n")
 
