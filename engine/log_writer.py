@@ -35,8 +35,10 @@ class LogWriter:
             self._dropped += count
             return
         dropped, self._dropped = self._dropped, 0
-        gap = b"(%d lines were dropped: the log was not being read)\n" % dropped
-        self._waiting.put(_formatted(gap) + lines if dropped else lines)
+        if dropped:
+            gap = b"(%d lines were dropped: the log was not being read)\n" % dropped
+            lines = _formatted(gap) + lines
+        self._waiting.put(lines)
 
     def flush(self) -> None:
         self._waiting.put(written := threading.Event())

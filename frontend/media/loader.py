@@ -127,7 +127,7 @@ class MediaLoader:
     ) -> tuple[list[EncoderItem], DecodedMedia]:
         """All their items in order, and the holder to release when the prompt is answered.
 
-        A file that was decoded before is not, and its items have no pixels: an agent's earlier
+        A file seen before is not decoded again, and its items have no pixels: an agent's earlier
         screenshots are in the prefix cache. If the core misses one, all are restored.
         """
         unique = {each.key: _without_source(each) for each in media}

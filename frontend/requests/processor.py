@@ -29,6 +29,7 @@ from .generation import Generation
 from .journal import Journal
 from .reply_format import reply_format
 from .request import GenerationRequest
+from .tasks import all_or_none
 
 # Of one request: enough to overlap fetches, and few enough that none waits long for pixel memory.
 PROMPTS_BUILT_AT_ONCE = 8
@@ -144,15 +145,8 @@ class _Submission:
         if not (list_field := self._request.list_field):
             return [await self._submit_prompt(0)]
         builds = asyncio.Semaphore(PROMPTS_BUILT_AT_ONCE)
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [
-                    group.create_task(self._submit_item(list_field, index, builds))
-                    for index in range(len(self._request.inputs))
-                ]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return [task.result() for task in tasks]
+        indices = range(len(self._request.inputs))
+        return await all_or_none(self._submit_item(list_field, index, builds) for index in indices)
 
     async def _submit_item(
         self, list_field: str, index: int, builds: asyncio.Semaphore

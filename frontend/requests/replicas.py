@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn
 
 from msgspec.structs import replace
 
@@ -12,8 +11,7 @@ from ..telemetry.monitor import Monitor
 from ..telemetry.stages import Stages
 from .journal import Journal
 from .supervisor import Supervisor
-
-Result = TypeVar("Result")
+from .tasks import all_or_none
 
 logger = logging.getLogger("vergence")
 
@@ -32,7 +30,7 @@ class Replicas:
     async def start(self, stages: Stages) -> Limits:
         """Returns limits that hold on each, since a request may move to any."""
         stages.begin("starting the workers")
-        replies = await _all_or_none(each.start(stages) for each in self._supervisors)
+        replies = await all_or_none(each.start(stages) for each in self._supervisors)
         stages.say("The model is loaded")
         for replica, ready in enumerate(replies):
             for note in ready.notes:
@@ -47,17 +45,8 @@ class Replicas:
         def all_keep_failing() -> bool:
             return all(supervisor.keeps_failing for supervisor in self._supervisors)
 
-        await _all_or_none(each.run(all_keep_failing) for each in self._supervisors)
+        await all_or_none(each.run(all_keep_failing) for each in self._supervisors)
         raise AssertionError("a supervisor only ever raises")
 
     async def stop(self) -> None:
         await asyncio.gather(*(supervisor.stop() for supervisor in self._supervisors))
-
-
-async def _all_or_none(calls: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [*map(group.create_task, calls)]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]
