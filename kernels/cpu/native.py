@@ -15,6 +15,7 @@ from cffi import FFI
 Isa = Literal["avx512", "avx2", "portable"]  # fastest first
 CData = Any  # a C struct or pointer
 Call = tuple[int, CData]  # an op, and a pointer that owns its arguments
+MAX_ISA_VARIABLE = "VERGENCE_MAX_CPU_ISA"
 
 ffi: Any = FFI()
 ffi.cdef(re.sub(r"(?m)^#.*", "", Path(__file__).with_name("csrc").joinpath("api.h").read_text()))
@@ -46,8 +47,12 @@ def _library() -> Any:
 
 
 def supported_isas() -> list[Isa]:
-    """The instruction sets that this processor has, fastest first."""
-    return [isa for isa in get_args(Isa) if _library().vergence_kernels(isa.encode())]
+    """The instruction sets that this processor has and the environment allows, fastest first."""
+    names = get_args(Isa)
+    best = os.environ.get(MAX_ISA_VARIABLE, "").strip().lower() or names[0]
+    if best not in names:
+        raise ValueError(f"{MAX_ISA_VARIABLE} is {best!r}. Use one of {', '.join(names)}.")
+    return [isa for isa in names[names.index(best) :] if _library().vergence_kernels(isa.encode())]
 
 
 def pointer(address: int) -> CData:
