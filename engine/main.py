@@ -8,19 +8,29 @@ from msgspec.structs import replace
 
 from .core import Core
 from .errors import StartupError
-from .ipc.executor import Executor, Worker, start_local_workers
+from .ipc.executor import Executor, Worker, join_local_workers, spawn_local_workers
 from .ipc.heap import freeze_gc_heap
 from .ipc.transport import Channel
-from .protocol import Allocate, Device, Load, Loaded, Progress, Ready, Start, StepResult, ToCore
+from .protocol import (
+    Allocate,
+    Device,
+    Load,
+    Loaded,
+    Progress,
+    Ready,
+    Spawn,
+    Start,
+    StepResult,
+    ToCore,
+)
 from .sizing.footprint import table_bytes
 from .sizing.memory import plan_memory
 
 
 async def main(socket: zmq.Socket) -> None:
     frontend = Channel[ToCore](socket, ToCore)
-    start = await frontend.receive(None)
-    assert isinstance(start, Start)
-    executor = Executor(await _start_workers(start), on_progress=lambda: frontend.send(Progress()))
+    start, workers = await _start_workers(frontend)
+    executor = Executor(workers, on_progress=lambda: frontend.send(Progress()))
     ready = await _load(start, executor)
     freeze_gc_heap()
     frontend.send(ready)
@@ -30,7 +40,7 @@ async def main(socket: zmq.Socket) -> None:
     async def serve_frontend() -> None:
         while True:
             message = await frontend.receive(None)
-            assert not isinstance(message, Start)
+            assert not isinstance(message, Spawn | Start)
             core.handle(message)
             del message  # it may hold pixels
             if not frontend.readable:
@@ -48,14 +58,21 @@ async def main(socket: zmq.Socket) -> None:
     await asyncio.gather(serve_frontend(), serve_workers())
 
 
-async def _start_workers(start: Start) -> list[Worker]:
-    if start.config.distributed_executor_backend == "mp":
-        return await start_local_workers(start)
+async def _start_workers(frontend: Channel[ToCore]) -> tuple[Start, list[Worker]]:
+    spawn = await frontend.receive(None)
+    assert isinstance(spawn, Spawn)
+    is_local = spawn.config.distributed_executor_backend == "mp"
+    workers = await spawn_local_workers(spawn) if is_local else []
+    start = await frontend.receive(None)
+    assert isinstance(start, Start)
+    if is_local:
+        join_local_workers(workers, start)
+        return start, workers
     if not find_spec("ray"):
         raise StartupError("Ray is not installed. Install Vergence with its extra, [ray].")
     from .ipc.ray_workers import start_ray_workers
 
-    return await start_ray_workers(start)
+    return start, await start_ray_workers(start)
 
 
 async def _load(start: Start, executor: Executor) -> Ready:

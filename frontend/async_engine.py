@@ -27,6 +27,7 @@ from .requests.offline_batch import BatchItem, BatchRunner, EmbedItem, Messages,
 from .requests.processor import RequestProcessor
 from .requests.replicas import Replicas
 from .requests.request import GenerationRequest
+from .requests.tasks import all_or_none
 from .startup import PreparedModel, prepare
 from .telemetry.monitor import Monitor
 from .telemetry.stages import showing_stages
@@ -255,11 +256,16 @@ class AsyncEngine:
     async def _load(self) -> None:
         journal = Journal()
         async with showing_stages() as stages:
-            model = await asyncio.to_thread(prepare, self.config, stages)
+            # Importing torch takes the workers longer than all that is checked here meanwhile.
+            self._replicas = Replicas(self.config, journal, self.monitor)
+            preparing = asyncio.to_thread(prepare, self.config, stages)
+            _, model = await all_or_none([self._replicas.spawn(), preparing])
+            assert model
             self.config, self.checkpoint = model.start.config, model.start.checkpoint
-            self._replicas = Replicas(model.start, journal, self.monitor)
             prompts, grammars = self._start_preprocessing(model)
-            self.limits = await self._replicas.start(stages)
+            self.limits = await self._replicas.start(model.start, stages)
+            if model.media:
+                await model.media.wait_until_started()
         model.prompt_format.limit_items(self.limits.max_item_patches)
         spec = model.start.spec
         self._processor = RequestProcessor(

@@ -1,4 +1,4 @@
-"""What happens before any child process starts: the cheap checks first, then the download."""
+"""What happens before the workers get a model: the cheap checks first, then the download."""
 
 import asyncio
 import logging

@@ -18,6 +18,7 @@ from setproctitle import setproctitle
 from ..errors import StartupError
 from ..logs import configure_logging
 from ..sizing.host import limit_library_threads
+from .heap import gc_paused
 from .process import (
     LOST_STATUS,
     SERVER_KEY_VARIABLE,
@@ -44,7 +45,9 @@ def main(module: str, name: str, address: str, log_level: str) -> NoReturn:
     socket.connect(address)
     socket.send(HELLO)  # tells the parent that we have connected
     try:
-        uvloop.run(importlib.import_module(module).main(socket))
+        with gc_paused():
+            run = importlib.import_module(module).main
+        uvloop.run(run(socket))
     except ChannelClosed:
         _exit(1, f"{name} could not reach its parent")
     except StartupError as error:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from ..protocol import FromWorker, Join, Progress, Start, ToWorker
+from ..protocol import FromWorker, Join, Progress, Spawn, Start, ToWorker
 from .process import Child
 
 WORKER_MODULE = "vergence.workers.main"
@@ -22,16 +22,25 @@ class Worker(Protocol):
     async def receive(self, timeout_s: float | None) -> FromWorker: ...
 
 
-async def start_local_workers(start: Start) -> list[Worker]:
-    """Starts each worker, in the core's process group, and sends it its Join."""
+async def spawn_local_workers(spawn: Spawn) -> list[Worker]:
+    """Starts each worker, in the core's process group. It then waits for its Join."""
+    ranks = spawn.config.tensor_parallel_size
+    names = (f"worker {spawn.replica * ranks + rank}" for rank in range(ranks))
+    return await asyncio.gather(
+        *(Child.start(WORKER_MODULE, name, FromWorker, own_group=False) for name in names)
+    )
 
-    async def start_one(rank: int) -> Worker:
+
+def join_local_workers(workers: Sequence[Worker], start: Start) -> None:
+    for rank, worker in enumerate(workers):
         number = start.worker_number(rank)
-        worker = await Child.start(WORKER_MODULE, f"worker {number}", FromWorker, own_group=False)
         worker.send(Join(start, rank, "127.0.0.1", start.config.total_workers, local_gpu=number))
-        return worker
 
-    return await asyncio.gather(*map(start_one, range(start.config.tensor_parallel_size)))
+
+async def start_local_workers(start: Start) -> list[Worker]:
+    workers = await spawn_local_workers(Spawn(start.config, start.replica))
+    join_local_workers(workers, start)
+    return workers
 
 
 class Executor:

@@ -45,6 +45,11 @@ class RestartableChild(Generic[Incoming]):
         if not self._closed:
             self._startup = asyncio.create_task(self._replace_child())
 
+    async def wait_until_started(self) -> None:
+        """Also returns if the start failed, or if none was begun."""
+        if self._startup:
+            await asyncio.wait([self._startup])
+
     @asynccontextmanager
     async def borrow(self) -> AsyncGenerator[Child[Incoming] | None]:
         """The process, for one job; None if it could not start, or after `close`.

@@ -38,12 +38,13 @@ from .startup import (
     Probed,
     Progress,
     Ready,
+    Spawn,
     Start,
     Vocabulary,
 )
 from .steps import MAX_PLANS_IN_FLIGHT, Advance, Chunk, Encode, NewRow, Plan, StepResult
 
-ToCore = Start | Submit | Cancel | Ping
+ToCore = Spawn | Start | Submit | Cancel | Ping
 FromCore = Ready | Progress | Scheduled | Outputs
 ToWorker = Join | Load | Allocate | Plan
 FromWorker = Device | Loaded | Progress | StepResult
@@ -87,6 +88,7 @@ __all__ = [
     "Sampling",
     "Scheduled",
     "Shared",
+    "Spawn",
     "Start",
     "Stats",
     "StepResult",

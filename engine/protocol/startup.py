@@ -78,6 +78,13 @@ class Vocabulary(Struct, frozen=True):
     end_tokens: list[int]
 
 
+class Spawn(Message, frozen=True):
+    """Comes before Start, so that the workers import torch while the frontend reads the model."""
+
+    config: EngineConfig
+    replica: int
+
+
 class Start(Message, frozen=True):
     config: EngineConfig
     checkpoint: Checkpoint

@@ -5,6 +5,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from ...engine.errors import VergenceError
+from ...engine.ipc.heap import gc_paused
 from ...engine.logs import in_log_format
 from ...engine.sizing.host import limit_library_threads
 
@@ -34,7 +35,9 @@ def main(words: list[str] | None = None) -> int:
         return 0 if wants_help else 2
     limit_library_threads()
     try:
-        return import_module(COMMANDS[command][0]).run(rest)
+        with gc_paused():
+            run = import_module(COMMANDS[command][0]).run
+        return run(rest)
     except VergenceError as error:
         print(in_log_format(f"vergence: {error}", "ERROR"), file=sys.stderr)
         return 1

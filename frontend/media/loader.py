@@ -103,6 +103,11 @@ class MediaLoader:
         for part in (self._header_pool, self._decode_pool, self._fetcher):
             self._started.push_async_callback(part.close)
 
+    async def wait_until_started(self) -> None:
+        """So that the first request does not wait for a decoder's imports."""
+        await self._header_pool.wait_until_started()
+        await self._decode_pool.wait_until_started()
+
     async def close(self) -> None:
         self._threads.close()
         await self._started.aclose()

@@ -63,6 +63,10 @@ class MediaPool:
     def __len__(self) -> int:
         return self._pool.size
 
+    async def wait_until_started(self) -> None:
+        for process in self._processes:
+            await process.wait_until_started()
+
     async def run(self, job: Job) -> Reply:
         task = await self._assign(job)
         try:

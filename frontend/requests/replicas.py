@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from ...engine.config import EngineConfig
 from ...engine.protocol import Limits, Start
 from ..telemetry.monitor import Monitor
 from ..telemetry.stages import Stages
@@ -17,20 +18,23 @@ logger = logging.getLogger("vergence")
 
 
 class Replicas:
-    def __init__(self, start: Start, journal: Journal, monitor: Monitor) -> None:
+    def __init__(self, config: EngineConfig, journal: Journal, monitor: Monitor) -> None:
         self._supervisors = [
-            Supervisor(replace(start, replica=replica), journal, monitor)
-            for replica in range(start.config.data_parallel_size)
+            Supervisor(config, replica, journal, monitor)
+            for replica in range(config.data_parallel_size)
         ]
 
     @property
     def ready(self) -> int:
         return sum(supervisor.ready for supervisor in self._supervisors)
 
-    async def start(self, stages: Stages) -> Limits:
+    async def spawn(self) -> None:
+        await all_or_none(each.spawn() for each in self._supervisors)
+
+    async def start(self, start: Start, stages: Stages) -> Limits:
         """Returns limits that hold on each, since a request may move to any."""
         stages.begin("starting the workers")
-        replies = await all_or_none(each.start(stages) for each in self._supervisors)
+        replies = await all_or_none(each.start(start, stages) for each in self._supervisors)
         stages.say("The model is loaded")
         for replica, ready in enumerate(replies):
             for note in ready.notes:

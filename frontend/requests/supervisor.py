@@ -3,14 +3,16 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from msgspec.structs import replace
 
+from ...engine.config import EngineConfig
 from ...engine.errors import StartupError, VergenceError
 from ...engine.ipc.process import Child, ProcessFailed, ProcessLost
-from ...engine.protocol import FromCore, Outputs, Ping, Ready, Scheduled, Start
+from ...engine.protocol import FromCore, Outputs, Ping, Ready, Scheduled, Spawn, Start
 from ..telemetry.monitor import Monitor
 from ..telemetry.stages import Stages, showing_stages
 from .journal import Journal
@@ -32,12 +34,16 @@ class CrashLoop(VergenceError):
 class Supervisor:
     """Each core gets a socket of its own, so nothing that an older one sent can arrive."""
 
-    def __init__(self, start: Start, journal: Journal, monitor: Monitor) -> None:
-        self._start = start
-        self._replica = start.replica
-        is_alone = start.config.data_parallel_size == 1
-        self._subject = "The engine" if is_alone else f"Replica {start.replica}"
-        self._title = "core" if is_alone else f"core {start.replica}"
+    _start: Start  # known from `start` on
+
+    def __init__(
+        self, config: EngineConfig, replica: int, journal: Journal, monitor: Monitor
+    ) -> None:
+        self._config = config
+        self._replica = replica
+        is_alone = config.data_parallel_size == 1
+        self._subject = "The engine" if is_alone else f"Replica {replica}"
+        self._title = "core" if is_alone else f"core {replica}"
         self._journal = journal
         self._monitor = monitor
         self._core: Child[FromCore] | None = None
@@ -52,12 +58,16 @@ class Supervisor:
     def keeps_failing(self) -> bool:
         return self._crashes_in_a_row >= CRASH_LOOP_LENGTH and not self._ready
 
-    async def start(self, stages: Stages) -> Ready:
-        """Starts the first core. Any failure is final."""
-        try:
-            ready = await self._spawn(stages)
-        except ProcessFailed as error:
-            raise StartupError(f"{self._subject} did not start: {error}.") from None
+    async def spawn(self) -> None:
+        """Starts the first core and its workers, which need no model yet. Any failure is final."""
+        with self._failing_to_start():
+            await self._spawn()
+
+    async def start(self, start: Start, stages: Stages) -> Ready:
+        """Has the first core load the model. Any failure is final."""
+        self._start = replace(start, replica=self._replica)
+        with self._failing_to_start():
+            ready = await self._load(stages)
         self._start = replace(self._start, limits=ready.limits)  # a restart keeps the limits
         return ready
 
@@ -69,7 +79,8 @@ class Supervisor:
                     began = time.monotonic()
                     async with showing_stages() as stages:
                         stages.begin("starting the workers")
-                        await self._spawn(stages)
+                        await self._spawn()
+                        await self._load(stages)
                     elapsed_s = time.monotonic() - began
                     logger.warning("%s is ready again after %.1f s", self._subject, elapsed_s)
                 await self._relay()
@@ -81,8 +92,20 @@ class Supervisor:
         if self._core:
             await self._core.stop()
 
-    async def _spawn(self, stages: Stages) -> Ready:
-        core = self._core = await Child.start(CORE_MODULE, self._title, FromCore)
+    @contextmanager
+    def _failing_to_start(self) -> Generator[None]:
+        try:
+            yield
+        except ProcessFailed as error:
+            raise StartupError(f"{self._subject} did not start: {error}.") from None
+
+    async def _spawn(self) -> None:
+        self._core = await Child.start(CORE_MODULE, self._title, FromCore)
+        self._core.send(Spawn(self._config, self._replica))
+
+    async def _load(self, stages: Stages) -> Ready:
+        core = self._core
+        assert core is not None
         core.send(self._start)
         timeout_s = max(START_TIMEOUT_S, self._start.config.stall_timeout)
         while not isinstance(message := await core.receive(timeout_s), Ready):
