@@ -5,6 +5,7 @@ Both cuts keep ties. The token is where `uniform` falls in the CDF. That is in v
 rounding that swaps two tokens' ranks changes no sample.
 """
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +28,9 @@ FIELDS = (
 )
 FLOATS = ("uniform", "temperature", "top_p", "min_p", "repetition", "presence", "frequency")
 TABLE_ROW = np.dtype([(name, np.float64 if name in FLOATS else np.int64) for name in FIELDS])
+_CODES = "".join("d" if name in FLOATS else "q" for name in FIELDS)
+_FIRST_SETTING = FIELDS.index("history")
+_DRAW, _SETTINGS = struct.Struct(_CODES[:_FIRST_SETTING]), struct.Struct(_CODES[_FIRST_SETTING:])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -62,6 +66,11 @@ class DrawSettings:
             *_array(self.allowed),
         )
 
+    @cached_property
+    def packed(self) -> bytes:
+        """Its part of a table's row."""
+        return _SETTINGS.pack(*self.fields)
+
 
 class Draw(NamedTuple):
     """One token to sample."""
@@ -75,12 +84,12 @@ class Draw(NamedTuple):
 
 def draw_table(draws: Sequence[Draw], bitmask: Tensor | None) -> np.ndarray:
     first_mask, _, words = _array(bitmask, dimensions=2)
-
-    def row(draw: Draw) -> tuple[float, ...]:
+    table = bytearray()
+    for draw in draws:
         mask = (0, 0) if draw.mask is None else (first_mask + 4 * words * draw.mask, words)
-        return draw.logits_row, draw.length, draw.uniform, *mask, *draw.settings.fields
-
-    return np.array(list(map(row, draws)), TABLE_ROW)
+        table += _DRAW.pack(draw.logits_row, draw.length, draw.uniform, *mask)
+        table += draw.settings.packed
+    return np.frombuffer(table, TABLE_ROW)
 
 
 def _array(tensor: Tensor | None, dimensions: int = 1) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ..engine.protocol import BLOCK_SIZE
-from .hardware.transfer import upload
+from .scatter import scatter
 
 
 class BlockTables:
@@ -23,7 +23,7 @@ class BlockTables:
 
     def extend(self, additions: Iterable[tuple[int, Sequence[int]]]) -> None:
         """Appends blocks to rows."""
-        offsets, blocks, device = [], [], self.on_device.device
+        offsets, blocks = [], []
         for row, new in additions:
             first = row * self._host.shape[1] + self._lengths[row]
             offsets += range(first, first + len(new))
@@ -31,8 +31,10 @@ class BlockTables:
             self._lengths[row] += len(new)
         if blocks:
             self._host.flat[offsets] = blocks
-            values = upload(blocks, device, torch.int32)
-            self.on_device.view(-1).index_copy_(0, upload(offsets, device), values)
+            scatter(self.on_device, offsets, blocks)
 
     def slots(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         return self._host[rows, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+
+    def slot(self, row: int, position: int) -> int:
+        return self._host.item(row, position // BLOCK_SIZE) * BLOCK_SIZE + position % BLOCK_SIZE

@@ -1,9 +1,10 @@
 """Runs a step's tokens through the decoder: eagerly, or padded to a shape that was recorded."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from .encoder import MediaEmbeddings
 from .layers import MediaRows, StepInputs
 from .models import Network
 from .models.decoder import Decoder
+from .rope_tables import RopeTables
 from .rows import RowTable, StepShape
 
 Forward = Callable[[], Tensor]
@@ -54,10 +56,7 @@ class ForwardPass:
 
         tokens, width = limits.step_tokens, spec.decoder.width
         self._x = torch.empty(tokens, width, dtype=ops.dtype, device=ops.device)
-        self._cos_sin = {
-            rope: torch.empty(2, tokens, rope.pairs, device=ops.device).unbind()
-            for rope in spec.decoder.ropes
-        }
+        self._rope = RopeTables(network.decoder, spec.decoder, tokens, ops.device)
         self._layer_inputs = self._x.new_empty(tokens, spec.decoder.layer_inputs_width)
         most = max((shape.tokens for shape in self.shapes if shape.is_mixed), default=0)
         self._deepstack = self._x.new_zeros(most, spec.embedding_width - width)
@@ -70,7 +69,7 @@ class ForwardPass:
             return self._replay(chunks, exact, shape) if shape else self._run(chunks, exact)
 
     def _run(self, chunks: list[Chunk], exact: StepShape) -> Tensor:
-        ids, positions, media = self._fill(chunks, exact)
+        ids, positions, media = self._fill(chunks, exact, self._rope.fill)
         step = self._step_inputs(exact, self._rows.batch(exact, chunks), media)
         run = self._decoder.hidden_states if self._pools else self._decoder.next_logits
         return run(self._x[: exact.tokens], replace(step, ids=ids, positions=positions))
@@ -82,7 +81,7 @@ class ForwardPass:
         if self._pools:
             return self._recordable.vocabulary.normalize(result[: exact.tokens])
         if not shape.is_mixed:
-            return result[: len(chunks)]
+            return result if shape == exact else result[: len(chunks)]
         last = self._rows.batch(exact).last_tokens
         return self._recordable.logits(result.index_select(0, last))
 
@@ -119,13 +118,10 @@ class ForwardPass:
             return None
         mixed = media or exact.is_mixed
         sequences = exact.sequences + mixed  # with one for the padding
-        fitting = (
-            shape
-            for shape in self.shapes
-            if shape.tokens >= exact.tokens and shape.sequences >= sequences
-            if shape.is_mixed == mixed
-        )
-        return next(fitting, None)
+        for shape in islice(self.shapes, bisect_left(self.shapes, (exact.tokens, 0)), None):
+            if shape.sequences >= sequences and shape.is_mixed == mixed:
+                return shape
+        return None
 
     def _record(self, shape: StepShape) -> Forward:
         self._fill_for_replay([], shape)  # all padding, since recording may also run the step
@@ -146,18 +142,15 @@ class ForwardPass:
         self, shape: StepShape, batch: PagedBatch, media: list[MediaRows]
     ) -> StepInputs:
         count = shape.tokens
-        cos_sin = {rope: (cos[:count], sin[:count]) for rope, (cos, sin) in self._cos_sin.items()}
-        return StepInputs(cos_sin, batch, media, self._layer_inputs[:count])
+        return StepInputs(self._rope.views(count), batch, media, self._layer_inputs[:count])
 
     def _fill(
-        self, chunks: list[Chunk], shape: StepShape
+        self, chunks: list[Chunk], shape: StepShape, fill_rope: Callable[[Tensor, Tensor], None]
     ) -> tuple[Tensor, Tensor, list[MediaRows]]:
         """Fills the input buffers. Returns the tokens' ids and positions, and which are media."""
         ids, positions, prompt_lengths = self._rows.fill_inputs(chunks, shape)
         self._x[: shape.tokens] = self._decoder.embed(ids)
-        for rope, values in self._decoder.cos_sin(positions, prompt_lengths).items():
-            cos, sin = self._cos_sin[rope]
-            cos[: shape.tokens], sin[: shape.tokens] = values
+        fill_rope(positions, prompt_lengths)
         offset, media = 0, []
         for chunk in chunks:
             if (row := self._rows[chunk.row]).has_media_from(chunk.start):
@@ -169,7 +162,8 @@ class ForwardPass:
         return ids, positions, media
 
     def _fill_for_replay(self, chunks: list[Chunk], shape: StepShape) -> None:
-        *_, media = self._fill(chunks, shape)
+        fill_rope = self._rope.fill if shape.is_mixed else self._rope.fill_for_text
+        *_, media = self._fill(chunks, shape, fill_rope)
         if shape.is_mixed and self._deepstack.numel():
             self._deepstack[: shape.tokens].zero_()
             for each in media:

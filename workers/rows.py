@@ -1,6 +1,5 @@
 """The persistent batch: a fixed row for each running request, which each plan updates."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..engine.protocol import (
-    MAX_PLANS_IN_FLIGHT,
     Chunk,
     Limits,
     MediaSpan,
@@ -31,8 +29,11 @@ from .models.positions import Positions
 from .sampling.grammar import Grammar
 from .sampling.sampler import draw_settings
 from .sampling.token_rules import DeviceRules
+from .scatter import scatter
+from .step_buffers import Fields, StepBuffers
 
-POSITION_AXES = 3
+# Up to this many, a loop beats NumPy, whose code the kernels have pushed out of the CPU cache.
+MAX_LOOPED_TOKENS = 32
 
 
 class StepShape(NamedTuple):
@@ -66,21 +67,6 @@ class Row:
         return bool(self.spans) and position < self.spans[-1].stop
 
 
-class StepBuffer:
-    """A step's indices, as int32 views of one buffer, so that one copy takes them to a device."""
-
-    def __init__(self, limits: Limits, device: torch.device, pinned: bool = False) -> None:
-        sequences, tokens = limits.step_sequences + 1, limits.step_tokens  # and one of padding
-        sizes = [sequences + 1, sequences, sequences, *[tokens] * 3, POSITION_AXES * tokens]
-        sizes += [tokens * bool(limits.window), tokens * bool(limits.two_way_tokens), tokens]
-        sizes += [sequences, sequences] * limits.recurrent
-        self.whole = torch.zeros(sum(sizes), dtype=torch.int32, device=device, pin_memory=pinned)
-        fields = self.whole.split(sizes)
-        self.fields, self.recurrent = fields[:7], fields[10:]
-        self.window_slots, self.lookahead = fields[7:9]  # empty if the model has no use for them
-        self.adapters = fields[9]
-
-
 class RowTable:
     """Each row's tokens and block table, and each step's inputs, at fixed addresses for recording.
 
@@ -96,14 +82,12 @@ class RowTable:
         # On the device, so the next step reads a sampled token with no host sync.
         self._tokens = torch.empty(height, self._width, dtype=torch.int32, device=device)
         self._tokens[self._spare_row, 0] = 0
+        self._flat_tokens = self._tokens.view(-1)
         shape = height, blocks_for(max(self._width, limits.step_tokens))
         self._tables = BlockTables(*shape, limits.kv_blocks, device)
         self._windows = BlockTables(*shape, limits.window_blocks, device) if limits.window else None
         self._two_way, self._two_way_prompts = bool(limits.two_way_tokens), limits.two_way_prompts
-        self._inputs = StepBuffer(limits, device)
-        # The host fills one of these while the device may still be reading the other.
-        cpu, pinned = torch.device("cpu"), device.type == "cuda"
-        self._staging = deque(StepBuffer(limits, cpu, pinned) for _ in range(MAX_PLANS_IN_FLIGHT))
+        self._buffers = StepBuffers(limits, device)
 
     def __getitem__(self, index: int) -> Row:
         return self._rows[index]
@@ -138,7 +122,7 @@ class RowTable:
                 offsets += [chunk.row * self._width + at for at in places]
                 tokens += chunk.draft
         if tokens:
-            self._write_tokens(offsets, upload(tokens, self._device, torch.int32))
+            scatter(self._tokens, offsets, tokens)
         return expanded
 
     def append(self, chunks: list[Chunk], tokens: Tensor) -> None:
@@ -148,79 +132,97 @@ class RowTable:
             first = chunk.row * self._width + chunk.stop
             offsets += range(first, first + 1 + len(chunk.draft))
             self._rows[chunk.row].length += 1
-        self._write_tokens(offsets, tokens.int())
+        scatter(self._tokens, offsets, tokens)
 
     def fill_inputs(self, chunks: list[Chunk], shape: StepShape) -> tuple[Tensor, Tensor, Tensor]:
         """Fills the buffers behind `batch`. Returns each token's id, position and prompt length."""
         self._tables.extend((each.row, each.new_blocks) for each in chunks if each.new_blocks)
-        self._staging.rotate()
-        fields = [field.numpy() for field in self._staging[0].fields]
-        starts, lengths, table_rows, slots, offsets, prompt_lengths, positions = fields
-        count, positions = shape.tokens, positions.reshape(POSITION_AXES, -1)
-
-        sequences = self._describe(chunks, shape)
-        table_rows[: shape.sequences], firsts, lengths[: shape.sequences], *_ = sequences
-        counts = lengths[: shape.sequences] - firsts
-        starts[1 : shape.sequences + 1] = counts.cumsum()
-        rows, _, _, prompt_lengths[:count], shifts, adapters = sequences.repeat(counts, axis=1)
-        self._staging[0].adapters.numpy()[:count] = adapters
-        at = np.arange(count) + (firsts - starts[: shape.sequences]).repeat(counts)
-        slots[:count] = self._tables.slots(rows, at)
         if self._windows:
             self._windows.extend((each.row, each.new_window_blocks) for each in chunks)
-            self._staging[0].window_slots.numpy()[:count] = self._windows.slots(rows, at)
-        lookahead = self._staging[0].lookahead.numpy()
-        lookahead[:count] = 0
-        offsets[:count] = rows * self._width + at * (rows != self._spare_row)
-        positions[:, :count] = at + shifts
-        for sequence, chunk in enumerate(chunks):
-            if chunk.start >= (row := self._rows[chunk.row]).prompt_length:
-                continue
-            own = slice(*starts[sequence : sequence + 2])
-            if row.has_media_from(chunk.start):
-                positions[:, own] = row.positions.between(chunk.start, chunk.stop)
-                if self._two_way:
-                    _mark_images(lookahead[own], chunk, row.spans)
-            if self._two_way_prompts:
-                lookahead[own] = (row.prompt_length - 1 - at[own]).clip(min=0)
-
-        if recurrent := self._staging[0].recurrent:
-            self._advance_states(chunks, *(field.numpy() for field in recurrent))
-
-        self._inputs.whole.copy_(self._staging[0].whole, non_blocking=True)
-        *_, offsets, prompt_lengths, positions = self._inputs.fields
-        ids = self._tokens.view(-1).index_select(0, offsets[:count])
-        return ids, positions.view(POSITION_AXES, -1)[:, :count], prompt_lengths[:count]
+        host, rows = self._buffers.next_host(), self._rows
+        few = shape.tokens == len(chunks) <= MAX_LOOPED_TOKENS
+        if few and all(chunk.start >= rows[chunk.row].prompt_length for chunk in chunks):
+            self._fill_decodes(host, chunks)
+        else:
+            self._fill_any(host, chunks, shape)
+        if len(host.state_lengths):
+            self._advance_states(chunks, host.state_lengths, host.draft_counts)
+        self._buffers.upload()
+        inputs = self._buffers.for_tokens(shape.tokens)
+        ids = self._flat_tokens.index_select(0, inputs.offsets)
+        return ids, inputs.positions, inputs.prompt_lengths
 
     def batch(self, shape: StepShape, chunks: Sequence[Chunk] = ()) -> PagedBatch:
         """Without `chunks` it is valid for any step of this shape."""
-        starts, lengths, table_rows, slots, *_ = self._inputs.fields
+        inputs = self._buffers.on_device
         stops = accumulate(chunk.stop - chunk.start for chunk in chunks)
         prefills = [
             Prefill(slice(stop - (chunk.stop - chunk.start), stop), chunk.stop, chunk.row)
             for chunk, stop in zip(chunks, stops, strict=True)
             if chunk.stop - chunk.start > 1
         ]
-        recurrent = [field[: shape.sequences] for field in self._inputs.recurrent]
+        recurrent = [
+            each[: shape.sequences] for each in (inputs.state_lengths, inputs.draft_counts)
+        ]
         batch = PagedBatch(
-            query_starts=starts[: shape.sequences + 1],
-            context_lengths=lengths[: shape.sequences],
-            table_rows=table_rows[: shape.sequences],
+            query_starts=inputs.query_starts[: shape.sequences + 1],
+            context_lengths=inputs.context_lengths[: shape.sequences],
+            table_rows=inputs.table_rows[: shape.sequences],
             block_tables=self._tables.on_device,
-            slots=slots[: shape.tokens],
+            slots=inputs.slots[: shape.tokens],
             prefills=prefills,
-            recurrent=RecurrentBatch(*recurrent) if recurrent else None,
-            lookahead=self._inputs.lookahead[: shape.tokens] if self._two_way else None,
+            recurrent=RecurrentBatch(*recurrent) if len(inputs.state_lengths) else None,
+            lookahead=inputs.lookahead[: shape.tokens] if self._two_way else None,
         )
         if not self._windows:
             return batch
-        slots = self._inputs.window_slots[: shape.tokens]
+        slots = inputs.window_slots[: shape.tokens]
         windowed = replace(batch, block_tables=self._windows.on_device, slots=slots)
         return replace(batch, windowed=windowed)
 
     def adapters(self, shape: StepShape) -> Tensor:
         """Each token's slot, once `fill_inputs` has run."""
-        return self._inputs.adapters[: shape.tokens]
+        return self._buffers.for_tokens(shape.tokens).adapters
+
+    def _fill_any(self, host: Fields[np.ndarray], chunks: list[Chunk], shape: StepShape) -> None:
+        count, starts, lengths = shape.tokens, host.query_starts, host.context_lengths
+        sequences = self._describe(chunks, shape)
+        host.table_rows[: shape.sequences], firsts, lengths[: shape.sequences], *_ = sequences
+        counts = lengths[: shape.sequences] - firsts
+        starts[1 : shape.sequences + 1] = counts.cumsum()
+        rows, _, _, prompt_lengths, shifts, adapters = sequences.repeat(counts, axis=1)
+        host.prompt_lengths[:count], host.adapters[:count] = prompt_lengths, adapters
+        at = np.arange(count) + (firsts - starts[: shape.sequences]).repeat(counts)
+        host.slots[:count] = self._tables.slots(rows, at)
+        if self._windows:
+            host.window_slots[:count] = self._windows.slots(rows, at)
+        host.lookahead[:count] = 0
+        host.offsets[:count] = rows * self._width + at * (rows != self._spare_row)
+        host.positions[:, :count] = at + shifts
+        for sequence, chunk in enumerate(chunks):
+            if chunk.start >= (row := self._rows[chunk.row]).prompt_length:
+                continue
+            own = slice(*starts[sequence : sequence + 2])
+            if row.has_media_from(chunk.start):
+                host.positions[:, own] = row.positions.between(chunk.start, chunk.stop)
+                if self._two_way:
+                    _mark_images(host.lookahead[own], chunk, row.spans)
+            if self._two_way_prompts:
+                host.lookahead[own] = (row.prompt_length - 1 - at[own]).clip(min=0)
+
+    def _fill_decodes(self, host: Fields[np.ndarray], chunks: list[Chunk]) -> None:
+        """Like `_fill_any`, if each chunk is one token of an answer and there is no padding."""
+        for index, chunk in enumerate(chunks):
+            row, at = self._rows[chunk.row], chunk.start
+            host.query_starts[index + 1], host.context_lengths[index] = index + 1, chunk.stop
+            host.table_rows[index], host.offsets[index] = chunk.row, chunk.row * self._width + at
+            host.prompt_lengths[index], host.adapters[index] = row.prompt_length, row.adapter
+            host.positions[:, index] = at + row.positions.final_shift
+            host.slots[index] = self._tables.slot(chunk.row, at)
+            if self._windows:
+                host.window_slots[index] = self._windows.slot(chunk.row, at)
+            if self._two_way:
+                host.lookahead[index] = 0
 
     def _advance_states(
         self, chunks: list[Chunk], state_lengths: np.ndarray, draft_counts: np.ndarray
@@ -261,9 +263,6 @@ class RowTable:
         if rules and rules not in self._rules:
             self._rules[rules] = DeviceRules.of(rules.value, self._device)
         return self._rules[rules] if rules else DeviceRules()
-
-    def _write_tokens(self, offsets: list[int], values: Tensor) -> None:
-        self._tokens.view(-1).index_copy_(0, upload(offsets, self._device), values)
 
 
 def _mark_images(lookahead: np.ndarray, chunk: Chunk, spans: list[MediaSpan]) -> None:

@@ -1,6 +1,7 @@
 """Samples a step's tokens, verifies its draft tokens, and reads the result back from the device."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -83,13 +84,14 @@ class SamplingStep(PendingStep):
         sampling = [(chunk, row) for chunk, row in self._chunks if row.ends_with(chunk)]
         drafts = [(row.grammar, chunk.draft) for chunk, row in sampling if row.grammar]
         self._masks = grammars.masks(drafts) if drafts else None
-        finite, sampled = logits.sum(-1).isfinite(), []
+        sums, sampled = logits.sum(-1), []  # finite only if all of a row's logits are
         if self._positions:
-            if not (logits.is_cpu and finite.all()):  # on a GPU, looking would wait for the device
-                logits.masked_fill_(~finite[:, None], 0)
+            # On a GPU, looking would wait for the device.
+            if not (logits.is_cpu and all(map(math.isfinite, sums.tolist()))):
+                logits.masked_fill_(~sums.isfinite()[:, None], 0)
             sampled = _sample_with_logprobs(logits, self._positions, self._masks, ops, ranks)
             table.append([chunk for chunk, _ in sampling], sampled[0])
-        super().__init__(Download(logits.device, finite, *sampled))
+        super().__init__(Download(logits.device, sums, *sampled))
         for chunk, row in sampling:
             mask_s = row.grammar.mask_s if row.grammar else 0
             if seconds := ban_seconds(row.settings, row.length) + mask_s:
@@ -106,7 +108,8 @@ class SamplingStep(PendingStep):
         return results
 
     def _outcomes(self) -> list[Outcome]:
-        finite, *sampled = self._download.lists()
+        sums, *sampled = self._download.lists()
+        finite = list(map(math.isfinite, sums))
         outcomes: list[Outcome] = [None if is_finite else "corrupt" for is_finite in finite]
         samples = _to_samples(self._positions, *sampled) if sampled else []
         mask_failed = iter(self._masks.failed if self._masks else ())

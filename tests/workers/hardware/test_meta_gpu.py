@@ -27,7 +27,7 @@ from vergence.engine.protocol import (
 )
 from vergence.engine.sizing.memory import GIB
 from vergence.frontend.params.resolver import pack_rules
-from vergence.workers import rows
+from vergence.workers import step_buffers
 from vergence.workers.hardware.progress import GpuProgress
 
 pytestmark = pytest.mark.slow
@@ -138,7 +138,7 @@ def test_a_staging_buffer_is_not_refilled_while_the_device_may_read_it(qwen, mon
             return worker.call(first, Plan(chunks=[Chunk(0, 2, 3)]))
 
     assert len(two_steps_in_flight()) == 2
-    monkeypatch.setattr(rows, "MAX_PLANS_IN_FLIGHT", 1)
+    monkeypatch.setattr(step_buffers, "MAX_PLANS_IN_FLIGHT", 1)
     with pytest.raises(CudaMisuse, match="pinned buffer changed"):
         two_steps_in_flight()
 
