@@ -13,6 +13,7 @@ from .protocol import (
     EncoderItem,
     FromCore,
     Limits,
+    Outputs,
     Ping,
     Plan,
     PromptTokens,
@@ -43,6 +44,7 @@ class Core:
         self._to_workers = to_workers
         # The frontend treats silence as a stall, so each message gets a step, even an empty one.
         self._reply_due = False
+        self._unsent: Outputs | None = None  # only within `complete`
         self._prompts: WeakKeyDictionary[Shared[PromptTokens], Prompt] = WeakKeyDictionary()
         # Different prompts may have the same image, and one copy is enough.
         self._items: WeakValueDictionary[bytes, EncoderItem] = WeakValueDictionary()
@@ -56,24 +58,38 @@ class Core:
         self._reply_due = True
 
     def complete(self, result: StepResult) -> None:
-        self._to_frontend(self._scheduler.complete(self._in_flight.popleft(), result))
+        step = self._in_flight.popleft()
+        self._unsent = self._scheduler.complete(step, result)
         self._reply_due = False
+        if step.has_drafts:  # nothing was planned behind it, so the workers are waiting
+            self._plan_step()
+        self._send_outputs()
 
     def advance(self) -> None:
         """Plans steps until the pipeline is full, or there is nothing to do."""
-        while len(self._in_flight) < self._depth:
-            must_step = not self._in_flight and (self._reply_due or len(self._scheduler) > 0)
-            step = self._scheduler.plan(even_if_empty=must_step)
-            # Before the plan, so that the frontend knows whom to suspect if it crashes a worker.
-            if events := self._scheduler.take_events():
-                self._to_frontend(Scheduled(events))
-            if not step:
-                break
-            if len(self._scheduler) and not step.plan.has_work:
-                # Better a restart than a silent hang.
-                raise RuntimeError(f"No request can move: {self._scheduler.stats()}")
-            self._in_flight.append(step)
-            self._to_workers(step.plan)
+        while len(self._in_flight) < self._depth and self._plan_step():
+            pass
+
+    def _plan_step(self) -> bool:
+        must_step = not self._in_flight and (self._reply_due or len(self._scheduler) > 0)
+        step = self._scheduler.plan(even_if_empty=must_step)
+        # Before the plan, so that the frontend knows whom to suspect if it crashes a worker.
+        if events := self._scheduler.take_events():
+            self._send_outputs()  # a preempted request is submitted again with all its output
+            self._to_frontend(Scheduled(events))
+        if not step:
+            return False
+        if len(self._scheduler) and not step.plan.has_work:
+            # Better a restart than a silent hang.
+            raise RuntimeError(f"No request can move: {self._scheduler.stats()}")
+        self._in_flight.append(step)
+        self._to_workers(step.plan)
+        return True
+
+    def _send_outputs(self) -> None:
+        if self._unsent:
+            self._to_frontend(self._unsent)
+            self._unsent = None
 
     def _request(self, submit: Submit) -> Request:
         if submit.prompt not in self._prompts:

@@ -52,6 +52,7 @@ class Step:
 
     plan: Plan
     runs: list[RunningRequest]  # one for each chunk
+    has_drafts: bool = False
 
 
 class Scheduler:
@@ -137,7 +138,7 @@ class Scheduler:
         evicted = self._encoder.take_evicted()
         freed_rows, self._freed_rows = self._freed_rows, []
         plan = Plan(evicted, encode, new_rows, list(chunks.values()), grammars, freed_rows)
-        step = Step(plan, list(chunks))
+        step = Step(plan, list(chunks), bool(drafts))
         self._step_with_drafts = step if drafts else None
         return step
 
