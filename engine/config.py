@@ -55,10 +55,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         flag("An explicit dtype adds no quantization; float32 is the exact mode"),
     ] = "auto"
     quantization: Annotated[
-        Literal["auto", "int8", "fp8", "none", "hf", "awq", "gptq", "compressed-tensors"],
+        Literal["auto", "int8", "int4", "fp8", "none", "hf", "awq", "gptq", "compressed-tensors"],
         flag(
             "auto is the checkpoint's format, and int8 on a CPU with --dtype auto; "
-            "fp8 quantizes a float checkpoint as it loads",
+            "int4 (on a CPU) and fp8 quantize a float checkpoint as it loads",
             "-q",
             "--model-format",
         ),

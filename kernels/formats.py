@@ -19,10 +19,11 @@ BLOCK_SIZE = 16  # tokens in a KV block
 KV_SCALE_BYTES = 4  # an int8 KV cache has a float32 scale for each head of each token
 CODES_GROUP_BYTES = 4  # a group's scale and zero point
 FP8_BLOCK = 128  # inputs that share a scale in an FP8 layer, unless a whole row does
-# Per weight, at usual widths: the groups' scales, and each row's scale, bias and outlier weights.
-ROTATED_OVERHEAD_BYTES = 0.04
-# The C kernels quantize activations by the same groups as the weights, so they split longer ones.
+# By bits, for each weight at usual widths: the groups' scales, and each row's scale, bias and
+# outlier weights.
+ROTATED_OVERHEAD_BYTES = {8: 0.04, 4: 0.025}
 MAX_HEAD_DIM = 512
+# The C kernels quantize activations by the same groups as the weights, so they split longer ones.
 MAX_C_CODES_GROUP = 128
 
 
@@ -48,7 +49,7 @@ class WeightFormat:
             case "codes" | "fp8":
                 return self.bits / 8 + CODES_GROUP_BYTES / self.group
             case "rotated":
-                return self.bits / 8 + ROTATED_OVERHEAD_BYTES
+                return self.bits / 8 + ROTATED_OVERHEAD_BYTES[self.bits]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,4 +117,8 @@ CPU_INT8 = Numerics(
     c_kernels=True,
     integer_matmul=True,
     int16_vision_attention=True,
+)
+# The encoder is bound by arithmetic, so fewer bits would cost accuracy and gain no speed.
+CPU_INT4 = replace(
+    CPU_INT8, weights=CPU_INT8.weights | {"decoder": WeightFormat("rotated", 4, MAX_C_CODES_GROUP)}
 )

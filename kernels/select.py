@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .checks.cpu import fastest_checked_isa
 from .cpu import CpuOps, LibraryUnavailableError
 from .formats import Numerics
 from .ops import Ops
@@ -16,8 +17,10 @@ logger = logging.getLogger("vergence")
 def select_ops(numerics: Numerics, threads: int) -> Ops[Any, Any]:
     """The C kernels, or else the reference, whose own `numerics` say what it really runs."""
     if numerics.c_kernels:
+        # PyTorch's threads spin after each of its ops, on the cores that the kernels need.
+        torch.set_num_threads(1)
         try:
-            ops = CpuOps(numerics, threads)
+            return CpuOps(numerics, threads, fastest_checked_isa(numerics))
         except LibraryUnavailableError as error:
             logger.warning(
                 "The CPU kernels are unavailable (%s), so Vergence runs on plain PyTorch, several "
@@ -25,9 +28,5 @@ def select_ops(numerics: Numerics, threads: int) -> Ops[Any, Any]:
                 "pip's --force-reinstall --no-deps --no-cache-dir.",
                 error,
             )
-        else:
-            # PyTorch's threads spin after each of its ops, on the cores that the kernels need.
-            torch.set_num_threads(1)
-            return ops
     torch.set_num_threads(threads)
     return ReferenceOps(numerics)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...kernels.formats import CPU_FLOAT32, CPU_INT8, Numerics, WeightFormat
+from ...kernels.formats import CPU_FLOAT32, CPU_INT4, CPU_INT8, Numerics, WeightFormat
 from ..config import EngineConfig
 from ..errors import StartupError
 from ..protocol import Device
@@ -38,6 +38,8 @@ def choose_precision(config: EngineConfig, spec: ModelSpec, has_bfloat16: bool =
 def _gpu_numerics(config: EngineConfig, spec: ModelSpec, has_bfloat16: bool) -> Numerics:
     if config.quantization == "int8":
         raise StartupError("--quantization int8 is for CPUs. Use a w8a8 checkpoint on a GPU.")
+    if config.quantization == "int4":
+        raise StartupError("--quantization int4 is for CPUs. Use an AWQ checkpoint on a GPU.")
     if config.dtype == "bfloat16" and not has_bfloat16:
         raise StartupError("This GPU has no bfloat16. Use --dtype float16.")
     default = "bfloat16" if has_bfloat16 and spec.stored_dtype != "float16" else "float16"
@@ -53,11 +55,12 @@ def _gpu_numerics(config: EngineConfig, spec: ModelSpec, has_bfloat16: bool) -> 
 def _cpu_numerics(config: EngineConfig, spec: ModelSpec) -> Numerics:
     dtype, quantization = config.dtype, config.quantization
     eight_bits = quantization == "int8" or _quantizes_to_fp8(config, spec)  # a CPU has no FP8
+    asked = CPU_INT4 if quantization == "int4" else CPU_INT8 if eight_bits else None
     if dtype == "auto":
-        return CPU_FLOAT32 if quantization == "none" else CPU_INT8
+        return asked or (CPU_FLOAT32 if quantization == "none" else CPU_INT8)
     if dtype == "float32":
-        return CPU_INT8 if eight_bits else CPU_FLOAT32
-    if eight_bits:
+        return asked or CPU_FLOAT32
+    if asked:
         raise StartupError(
             f"--quantization {quantization} computes in float32. Leave out --dtype {dtype}."
         )

@@ -147,14 +147,12 @@ class _Checker:
 
     def _fault(self, trial: Trial) -> str | None:
         try:
-            error = trial.error(self._kernels, self._reference)
+            return trial.fault(self._kernels, self._reference)
         except torch.OutOfMemoryError:
             raise  # not the kernel's fault, and the reference would need more memory still
         except Exception as failure:  # the compiler and the driver raise many kinds
             self._require_reference(trial)
             return f"{type(failure).__name__}: {failure}"
-        tolerance = trial.tolerance(self._kernels)
-        return None if error <= tolerance else f"off by {error:.2g}, beyond {tolerance:.2g}"
 
     def _require_reference(self, trial: Trial) -> None:
         """A trial interleaves the two back ends, so either of them may have raised."""

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 import torch
 from cffi import FFI
 
-Isa = Literal["avx512", "avx2", "portable"]  # fastest first
+Isa = Literal["amx", "avx512", "avx_vnni", "avx2", "i8mm", "neon", "portable"]  # fastest first
 CData = Any  # a C struct or pointer
 Call = tuple[int, CData]  # an op, and a pointer that owns its arguments
 MAX_ISA_VARIABLE = "VERGENCE_MAX_CPU_ISA"
@@ -93,6 +93,7 @@ class Launcher:
             raise ValueError(f"This processor runs {', '.join(supported_isas())}, but not {isa}.")
         if threads < 1:
             raise ValueError(f"The kernels need at least one thread, not {threads}.")
+        self.isa = isa
         self.lanes: int = self._kernels.lanes
         self.narrow_sums = bool(self._kernels.narrow_sums)
         self._pool = _library().vergence_open(threads)

@@ -23,6 +23,7 @@ READABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 C_FORMATS = {
     ("float", 32): api.FLOATS,
     ("rotated", 8): api.ROTATED,
+    ("rotated", 4): api.ROTATED_4,
     ("codes", 8): api.CODES_8,
     ("codes", 4): api.CODES_4,
 }
@@ -84,10 +85,10 @@ class Packer:
         depth, outliers = _round_up(inputs, api.HADAMARD_SIZE), None
         stored = self._numerics.weights[spec.role]
         if stored.kind == "rotated":
-            # Summing int8 products in int16 (AVX2) costs one bit, which only vision tolerates.
-            wide = self._launcher.narrow_sums and spec.role != "vision"
-            precision = api.I16 if wide else api.I8
-            group = _largest_divisor(depth, api.HADAMARD_SIZE, stored.group)
+            # Without VNNI, 8-bit weights are bounded line by line: see csrc/narrow.h.
+            bounded = self._launcher.narrow_sums and stored.bits == 8
+            longest = INT8_LINE if bounded else stored.group
+            precision, group = api.I8, _largest_divisor(depth, api.HADAMARD_SIZE, longest)
             if spec.role in OUTLIER_ROLES and inputs >= MIN_INPUTS_FOR_OUTLIERS:
                 outliers = find_outliers(self._launcher, matrix, depth)
         else:
@@ -116,7 +117,7 @@ class Packer:
         )
 
         stored = WeightFormat("codes", weight.bits, group)
-        # Sums in int16 (AVX2) can hold products with 4-bit codes, but not with 8-bit ones.
+        # Sums in int16 (AVX2) can hold products with any 4-bit codes, but not with 8-bit ones.
         wide = group < INT8_LINE or (self._launcher.narrow_sums and weight.bits == 8)
         integers = api.I16 if wide else api.I8
         precision = integers if self._numerics.integer_matmul else api.F32
@@ -163,6 +164,7 @@ class Packer:
             gated=spec.gated,
             group=stored.group,
             depth=depth,
+            amx=self._launcher.isa == "amx",
         )
         return layout, memory
 

@@ -11,6 +11,7 @@ from vergence.kernels.ops import PagedBatch
 from vergence.kernels.reference import ReferenceOps
 
 REFERENCE = ReferenceOps()
+EMULATE = True
 DIMS = [8, 12, 16, 64, 72, 80, 112, 128, 256]
 BLOCKS = 40
 

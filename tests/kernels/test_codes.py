@@ -9,6 +9,7 @@ from vergence.kernels.ops import LinearSpec, Norm
 from vergence.kernels.quantized import QuantizedWeight
 from vergence.kernels.reference import ReferenceOps
 
+EMULATE = True
 pytestmark = pytest.mark.parametrize("bits", [4, 8])
 
 

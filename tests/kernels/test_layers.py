@@ -20,6 +20,7 @@ from vergence.kernels.lora import Segment
 from vergence.kernels.ops import Mask
 from vergence.kernels.reference import ReferenceOps
 
+EMULATE = True
 AWQ = Scheme(4, 32, zeros=True)
 Q_AND_V = (Segment(0, 300, 0), Segment(330, 361, 1), Segment(361, 370, 0))
 MASKS = [Mask(1), Mask(24), Mask(100, True), Mask(0, True), Mask(40, False, 2.0)]

@@ -2,11 +2,12 @@ import pytest
 import torch
 
 from vergence.kernels.cpu import CpuOps
-from vergence.kernels.formats import CPU_FLOAT32, CPU_INT8
+from vergence.kernels.formats import CPU_FLOAT32, CPU_INT4, CPU_INT8
 from vergence.kernels.ops import LinearSpec, Norm
 from vergence.kernels.reference import ReferenceOps
 
 REFERENCE = ReferenceOps()
+EMULATE = True
 
 
 def layer(inputs, outputs, role="decoder", dtype=torch.float32, **options):
@@ -100,6 +101,43 @@ def test_full_range_operands_do_not_saturate(ops, role):
     spec = LinearSpec(x, None, role)  # once rotated, every value has the largest magnitude
     assert_near(ops, run(ops, spec, x[:128]), run(REFERENCE, spec, x[:128]))
     assert not run(ops, spec, x[-1:]).any()
+
+
+@pytest.mark.parametrize("role", ["decoder", "vision"])
+@pytest.mark.parametrize("size", [1e-22, 1e-12, 1, 1e12])
+def test_sums_of_aligned_operands_do_not_wrap(ops, role, size):
+    """Each row meets itself and its negative, the worst case for sums in int16."""
+    signs = torch.tensor([(-1) ** (i & i >> 3 & 7).bit_count() for i in range(64)])
+    hadamard = torch.tensor([[(-1) ** (i & j).bit_count() for i in range(64)] for j in range(64)])
+    rotated = torch.randn(96, 64) * (torch.rand(96, 64) < torch.linspace(0.02, 1, 96)[:, None])
+    rotated[:32] = rotated[:32].sign()
+    rotated[:, 0] = 1
+    x = (rotated @ hadamard.float()) * signs / 8
+    actual = run(ops, LinearSpec(torch.cat([x, -x]), None, role), x * size) / size
+    lengths = x.norm(dim=1)
+    error = (actual - x @ torch.cat([x, -x]).T) / (lengths[:, None] * lengths.repeat(2))
+    assert error.abs().max() < (0.02 if size > 1e-15 else 1.001)  # the tiniest may round to zero
+
+
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 576), (21, 100), (110, 2048)])
+def test_int4_is_as_near_as_four_bits_allow(isa, rows, inputs):
+    ops, spec, x = CpuOps(CPU_INT4, 2, isa), layer(inputs, 200), torch.randn(rows, inputs)
+    packed = ops.pack_linear(spec)
+    y = ops.linear(x, packed)
+    # The best uniform 4-bit grid for one normal distribution leaves 0.107 of its deviation.
+    assert 0.07 < (y - run(REFERENCE, spec, x)).std() < 0.11
+    stored = (ops.linear(torch.eye(inputs), packed) - spec.bias).T  # rotated, these round exactly
+    assert (stored - spec.weight).std() * inputs**0.5 < 0.105
+    assert (y - x @ stored.T - spec.bias).std() < 0.01  # the rest is the activations' rounding
+    assert torch.equal(torch.cat([ops.linear(part, packed) for part in x.split(5)]), y)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_int4_keeps_zeros_and_does_not_hide_a_non_finite_weight(isa, poison):
+    spec = LinearSpec(torch.randn(3, 200), None, "decoder")
+    spec.weight[0], spec.weight[1, 199] = 0, poison
+    zero, poisoned, plain = run(CpuOps(CPU_INT4, 1, isa), spec, torch.randn(1, 200))[0]
+    assert (zero.item(), poisoned.isfinite(), plain.isfinite()) == (0, False, True)
 
 
 @pytest.mark.parametrize("role", ["decoder", "vision"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from vergence.kernels.cpu import CpuOps, native
-from vergence.kernels.formats import BLOCK_SIZE, CPU_FLOAT32, CPU_INT8, Numerics
+from vergence.kernels.formats import BLOCK_SIZE, CPU_FLOAT32, CPU_INT4, CPU_INT8, Numerics
 from vergence.kernels.ops import LinearSpec
 from vergence.kernels.quantized import QuantizedWeight
 from vergence.kernels.reference import ReferenceOps
@@ -18,7 +18,9 @@ def packed_bytes_per_weight(numerics, weight, role):
     return layer.memory.nbytes / (weight.shape[0] * weight.shape[1])
 
 
-@pytest.mark.parametrize("numerics", [CPU_FLOAT32, CPU_INT8], ids=["float32", "int8"])
+@pytest.mark.parametrize(
+    "numerics", [CPU_FLOAT32, CPU_INT8, CPU_INT4], ids=["float32", "int8", "int4"]
+)
 @pytest.mark.parametrize("role", ["decoder", "head", "vision", "connector"])
 def test_float_layers_take_the_bytes_of_their_format(numerics, role):
     actual = packed_bytes_per_weight(numerics, torch.randn(32, 4096), role)

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from torch import Tensor
 
-from ...formats import Activation
+from ...formats import Activation, Role
 from ...ops import LinearSpec, Norm, Ops
 from ..random_inputs import RandomInputs, Scheme
 from .trial import FP8_TOLERANCE, INT8_TOLERANCE, TOLERANCES, LayerTrial, Op, Trial
@@ -39,6 +39,7 @@ class LinearTrial(LayerTrial):
     activation: Activation | None = None
     gated: bool = False
     batches: tuple[int, ...] = field(default=(3,), repr=False)
+    role: Role = field(default="decoder", repr=False)
     readers = ("weight_rows",)
 
     @classmethod
@@ -57,7 +58,7 @@ class LinearTrial(LayerTrial):
         if self.scheme:
             quantizes = self.scheme.int8_activations or ops.numerics.integer_matmul
         else:
-            quantizes = ops.numerics.weights["decoder"].kind == "rotated"
+            quantizes = ops.numerics.weights[self.role].kind == "rotated"
         return INT8_TOLERANCE * (1 + self.gated) if quantizes else TOLERANCES[ops.dtype]
 
     def restrict_to_tested(self, op: Op, checked: Ops[Any, Any]) -> Op:
@@ -72,7 +73,7 @@ class LinearTrial(LayerTrial):
         random = RandomInputs(ops)
         bias = random.normal(self.outputs) if self.bias else None
         weight = random.matrix(self.outputs, self.inputs, self.scheme)
-        layer = ops.pack_linear(LinearSpec(weight, bias, "decoder", self.activation, self.gated))
+        layer = ops.pack_linear(LinearSpec(weight, bias, self.role, self.activation, self.gated))
         for count in self.batches:
             x = random.normal(count, self.inputs)
             if self.activation is None:  # a massive activation, whose sums approach float16's limit

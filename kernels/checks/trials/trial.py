@@ -34,6 +34,10 @@ class Trial(ABC):
             errors.append((actual - expected).abs().amax(1) / expected.abs().amax(1))
         return torch.cat(errors).max().item()
 
+    def fault(self, ops: Ops[Any, Any], reference: Ops[Any, Any]) -> str | None:
+        error, tolerance = self.error(ops, reference), self.tolerance(ops)
+        return None if error <= tolerance else f"off by {error:.2g}, beyond {tolerance:.2g}"
+
 
 class LayerTrial(Trial):
     """The trial of an op that takes packed weights. It runs when they are packed."""

@@ -13,7 +13,8 @@ enum {
     BLOCK_SIZE = 16,  // tokens in a block of the KV cache
     MAX_HEAD_DIM = 512,
     HADAMARD_SIZE = 64,  // inputs that one Hadamard transform rotates
-    OUTLIERS = 16,       // input channels of a ROTATED layer that are not quantized
+    OUTLIERS = 16,       // input channels of a rotated layer that are not quantized
+    MAX_4_BIT_GROUP = 128,
     MAX_TAPS = 8,        // of a delta net's convolution
     LORA_PADDING = 64,   // the most columns that the LoRA kernel reads at once
     STATS_PARTS = 8,     // fixed, so that the column sums do not depend on the thread count
@@ -26,9 +27,9 @@ typedef enum { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU } Activation;
 typedef enum { IDENTITY_GATE, SIGMOID_GATE, SILU_GATE, GELU_TANH_GATE } GateKind;
 // What a 32-bit word of an operand holds: one float, two int16 or four int8.
 typedef enum { F32, I16, I8 } Precision;
-// How weights are stored: float32; int8, quantized at load after a Hadamard rotation; or a
-// checkpoint's own 8-bit or 4-bit codes.
-typedef enum { FLOATS, ROTATED, CODES_8, CODES_4 } Format;
+// How weights are stored: float32; in 8 or 4 bits, quantized at load after a Hadamard rotation; or
+// a checkpoint's own 8-bit or 4-bit codes.
+typedef enum { FLOATS, ROTATED, ROTATED_4, CODES_8, CODES_4 } Format;
 
 typedef struct {
     int64_t kind;
@@ -45,8 +46,8 @@ typedef struct {
 // A linear layer, cut into panels of two vectors of outputs. A gated panel is [gate, up].
 typedef struct {
     // [panel][group]: words as [word of input][column], then each column's group scale. For
-    // ROTATED that is a float16 factor on the entry in `scales`; for codes, one word of scale and
-    // zero point (codes.h). FLOATS has none.
+    // rotated weights that is a float16 factor on the entry in `scales`; for codes, one word of
+    // scale and zero point (codes.h). FLOATS has none.
     char *groups;
     float *scales, *bias;  // [panel][column]
     const int32_t *order;  // [depth]: the input at each position, or -1 for padding. May be NULL.
@@ -55,6 +56,7 @@ typedef struct {
     int64_t inputs, outputs, panels, activation, gated;
     int64_t group;  // inputs that share a scale: whole cache lines of activations
     int64_t depth;  // inputs, padded to whole groups
+    int64_t amx;    // whether batches of int8 rows are multiplied on AMX's tiles
 } Layer;
 
 // [block][head][keys as dim x BLOCK_SIZE, then values as BLOCK_SIZE x dim], and a vector of slack.
@@ -98,7 +100,7 @@ typedef struct {
 } LinearArgs;
 
 typedef struct {
-    Layer layer;  // FLOATS or ROTATED
+    Layer layer;  // not of codes
     const int32_t *ids;
     float *y;  // [count][inputs]
     int64_t count;
@@ -243,11 +245,9 @@ typedef struct {
 
 typedef struct {
     int64_t lanes;        // floats in a vector
-    int64_t narrow_sums;  // int8 products are summed in int16, which costs one bit of precision
+    int64_t narrow_sums;  // int8 products are summed in int16: see narrow.h
     Status (*ops[OP_COUNT])(Pool *, const void *args);
 } Kernels;
-
-extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;
 
 #pragma GCC visibility push(default)
 

@@ -225,6 +225,7 @@ static Status attention(Pool *pool, const void *context) {
     AttentionJob job = {.args = *(const AttentionArgs *)context};
     const AttentionArgs *args = &job.args;
     const int32_t *bounds = args->bounds;
+    if (!FAST_INT16) job.args.precision = F32;
     if (bounds[0] != 0 || bounds[args->runs] != args->tokens) return BAD_INDEX;
     if (args->queries > args->tokens || (args->queries < args->tokens && args->runs != 1))
         return BAD_INDEX;
@@ -245,6 +246,6 @@ static Status attention(Pool *pool, const void *context) {
             job.first_panels[run] +
             divide_up(min(bounds[run + 1], args->queries) - bounds[run], PANEL);
     pool_for(pool, job.first_panels[args->runs] * args->heads,
-             args->precision == I16 ? attend_i16 : attend_f32, &job);
+             FAST_INT16 && args->precision == I16 ? attend_i16 : attend_f32, &job);
     return OK;
 }

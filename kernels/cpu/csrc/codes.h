@@ -25,22 +25,21 @@ INLINE Ints extract_codes(Precision precision, int bits, Ints words, int part) {
     return (Ints)((Bits)words >> part * bits & mask * (precision == I8 ? 0x01010101u : 1));
 }
 
-// A line of activations times codes, which are widened once for all the rows. Only floats have
-// their `zeros` subtracted here.
+// `steps` words of activations times codes, which are widened once for all the rows. Only floats
+// have their `zeros` subtracted here.
 INLINE void multiply_codes(Precision precision, int bits, int rows, Ints sums[][2],
-                           const Ints *weights, const Floats zeros[2], const Word *words,
+                           const Ints *weights, const Floats zeros[2], const Word *words, int steps,
                            Lookahead *ahead) {
-    const int parts = (32 >> precision) / bits, together = dot_steps(precision);
-    ROLLED_FOR (int step = 0; step < LINE_WORDS; step += parts, weights += 2) {
+    const int parts = (32 >> precision) / bits;
+    ROLLED_FOR (int step = 0; step < steps; step += parts, weights += 2) {
         look_ahead(ahead, 1);
-        UNROLLED_FOR (int part = 0; part < parts; part += together) {
-            Ints wide[4];
-            UNROLLED_FOR (int i = 0; i < 2 * together; i++) {
-                wide[i] = extract_codes(precision, bits, weights[i % 2], part + i / 2);
-                if (precision == F32) wide[i] = (Ints)(to_floats(wide[i]) - zeros[i]);
+        UNROLLED_FOR (int part = 0; part < parts; part++) {
+            Ints wide[2];
+            UNROLLED_FOR (int side = 0; side < 2; side++) {
+                wide[side] = extract_codes(precision, bits, weights[side], part);
+                if (precision == F32) wide[side] = (Ints)(to_floats(wide[side]) - zeros[side]);
             }
-            multiply_tile(precision, rows, sums, wide, words + step + part, LINE_WORDS, 1, together,
-                          NULL);
+            multiply_tile(precision, rows, sums, wide, words + step + part, LINE_WORDS, 1, 1, NULL);
         }
     }
 }
@@ -60,31 +59,32 @@ INLINE Word join_codes(Precision precision, int bits, const int8_t *codes) {
 }
 
 INLINE void join_group(Precision precision, int bits, const int8_t *codes, int64_t count,
-                       Word *column) {
-    for (int64_t i = 0; i < count; i += 32 / bits, column += PANEL)
-        *column = join_codes(precision, bits, codes + i);
+                       Word *group, int64_t column) {
+    for (int64_t step = 0; step < count * bits / 32; step++)
+        group[word_index(precision, step, column)] =
+            join_codes(precision, bits, codes + step * 32 / bits);
 }
 
-// Writes one group of signed codes down a column of a panel.
-static void store_codes(const Layer *layer, const int8_t *codes, Word *column) {
+// Writes signed codes down a column of one group of a panel.
+static void store_codes(const Layer *layer, const int8_t *codes, Word *group, int64_t column) {
     int64_t count = layer->group;
-    if (layer->format != CODES_4) {
-        if (layer->precision == I16) join_group(I16, 8, codes, count, column);
-        else join_group(I8, 8, codes, count, column);  // floats take bytes in the same order
-        return;
-    }
+    bool bytes = weight_bits(layer->format) == 8;
+#define JOIN(precision) \
+    (bytes ? join_group(precision, 8, codes, count, group, column) \
+           : join_group(precision, 4, codes, count, group, column))
     switch (layer->precision) {
-    case I8: join_group(I8, 4, codes, count, column); break;
-    case I16: join_group(I16, 4, codes, count, column); break;
-    default: join_group(F32, 4, codes, count, column);
+    case I8: JOIN(I8); break;
+    case I16: JOIN(I16); break;
+    default: JOIN(F32);
     }
+#undef JOIN
 }
 
 static void pack_codes_panel(const void *job, int64_t panel, void *scratch) {
     const PackCodesArgs *args = job;
     const Layer *layer = &args->layer;
     int64_t groups = layer->depth / layer->group;
-    int middle = 1 << (weight_bits(layer->format) - 1);
+    int middle = middle_code(layer->format);
     for (int64_t column = 0; column < PANEL; column++) {
         int64_t row = source_row(layer, panel, column);
         if (row < 0) continue;  // the memory starts as zeros
@@ -92,9 +92,9 @@ static void pack_codes_panel(const void *job, int64_t panel, void *scratch) {
         layer->bias[panel * PANEL + column] = args->bias ? args->bias[row] : 0;
         char *target = panel_of(layer, panel);
         for (int64_t at = row * groups; at < (row + 1) * groups; at++) {
-            Word *words = (Word *)target + column;
-            store_codes(layer, args->codes + at * layer->group, words);
-            words[group_words(layer)] = join_scale(args->scales[at], middle + args->zeros[at]);
+            Word *words = (Word *)target, *trailer = words + group_words(layer);
+            store_codes(layer, args->codes + at * layer->group, words, column);
+            trailer[column] = join_scale(args->scales[at], middle + args->zeros[at]);
             target += group_bytes(layer);
         }
     }

@@ -129,7 +129,8 @@ static Status experts(Pool *pool, const void *context) {
         {&job.jobs, min(pairs, args->count) * sizeof(LinearJob)},
         {&job.hidden, pairs * args->down->inputs * sizeof(float)},
         {&job.outputs, pairs * args->down->outputs * sizeof(float)},
-        {&job.slots, 2 * pairs * slot},  // an expert's last block may be nearly empty
+        // An expert's last block may be nearly empty.
+        {&job.slots, 2 * pairs * slot + AMX_OVERREAD_BYTES},
     };
     const int count = sizeof parts / sizeof *parts;
     for (int i = 0; i < count; i++) total += round_up(parts[i].bytes, LINE_BYTES);

@@ -1,4 +1,11 @@
 // The vector types, and what each isa_*.c must define on them before it includes kernels.h.
+//
+// Before it includes this file, it defines:
+//   KERNELS          the name of its table
+//   LANES            floats in a vector
+//   LINEAR_ROWS, ATTENTION_ROWS, PAGED_VECTORS    the sizes of tiles that fit its registers
+//   NARROW_SUMS      whether it lacks a byte dot product that sums in int32
+//   FAST_INT16       whether dot_i16 does more in a cycle than dot_f32
 #pragma once
 
 #include "pool.h"
@@ -25,9 +32,9 @@ INLINE Floats fraction(Floats x);
 INLINE Floats scale_by_floor(Floats y, Floats x);
 
 // Each lane of `sums`, plus the dot product of that lane's four u8 x s8, two s16 or one float.
-// With NARROW_SUMS, dot_i8 takes two vectors a side, and adds their products four at a time in
-// int16.
-INLINE Ints dot_i8(Ints sums, const Ints unsigned_bytes[], const Ints signed_bytes[]);
+// With NARROW_SUMS, a lane of dot_i8's sums is two int16 that wrap, and each gets two products.
+// Arm's differs, and is used only by neon_group.h.
+INLINE Ints dot_i8(Ints sums, Ints unsigned_bytes, Ints signed_bytes);
 INLINE Ints dot_i16(Ints sums, Ints a, Ints b);
 INLINE Ints dot_f32(Ints sums, Ints a, Ints b);
 

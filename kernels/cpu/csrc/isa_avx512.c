@@ -1,17 +1,15 @@
-// The kernels for AVX-512 with VNNI: Cascade Lake, Zen 4 and later.
-#include "api.h"
+// The kernels for AVX-512 with VNNI: Cascade Lake, Zen 4 and later. They use AMX, which came with
+// Sapphire Rapids, only in layers that ask for it.
+#include "targets.h"
 
-#ifdef __x86_64__
+#if BUILDS_X86
 #include <immintrin.h>
-#include <math.h>
-#include <string.h>
 
-#ifdef __clang__
-#pragma clang attribute push( \
-    __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c"))), \
-    apply_to = function)
+#if BUILDS_RECENT_X86
+#define HAS_AMX
+BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c,amx-tile,amx-int8")
 #else
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c")
+BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c")
 #endif
 
 #define KERNELS avx512_kernels
@@ -20,6 +18,7 @@
 #define ATTENTION_ROWS 8
 #define PAGED_VECTORS 4
 #define NARROW_SUMS false
+#define FAST_INT16 true
 #include "isa.h"
 
 INLINE Ints splat_int(int32_t x) { return (Ints)_mm512_set1_epi32(x); }
@@ -45,8 +44,8 @@ INLINE Floats fraction(Floats x) {
 INLINE Floats scale_by_floor(Floats y, Floats x) { return _mm512_scalef_ps(y, x); }
 
 // With the intrinsics, GCC copies every accumulator on every step.
-INLINE Ints dot_i8(Ints sums, const Ints unsigned_bytes[], const Ints signed_bytes[]) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(*unsigned_bytes), "v"(*signed_bytes));
+INLINE Ints dot_i8(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
     return sums;
 }
 
@@ -78,7 +77,5 @@ INLINE void store_bytes(void *target, Ints x) {
 
 #include "kernels.h"
 
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

@@ -1,8 +1,5 @@
 // The kernels for any little-endian processor, on the compiler's generic 128-bit vectors.
-#include <math.h>
-#include <string.h>
-
-#include "api.h"
+#include "targets.h"
 
 #define KERNELS portable_kernels
 #define LANES 4
@@ -10,6 +7,7 @@
 #define ATTENTION_ROWS 4
 #define PAGED_VECTORS 2
 #define NARROW_SUMS false
+#define FAST_INT16 false
 #include "isa.h"
 
 typedef int16_t Shorts __attribute__((vector_size(16)));
@@ -49,8 +47,8 @@ INLINE Ints dot_i16(Ints sums, Ints a, Ints b) {
     return sums + low_shorts(a) * low_shorts(b) + (a >> 16) * (b >> 16);
 }
 
-INLINE Ints dot_i8(Ints sums, const Ints unsigned_bytes[], const Ints signed_bytes[]) {
-    UnsignedShorts a = (UnsignedShorts)*unsigned_bytes, b = (UnsignedShorts)*signed_bytes;
+INLINE Ints dot_i8(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
+    UnsignedShorts a = (UnsignedShorts)unsigned_bytes, b = (UnsignedShorts)signed_bytes;
     Ints even = (Ints)((Shorts)(a & 255) * ((Shorts)(b << 8) >> 8));
     Ints odd = (Ints)((Shorts)(a >> 8) * ((Shorts)b >> 8));
     return sums + low_shorts(even) + (even >> 16) + low_shorts(odd) + (odd >> 16);

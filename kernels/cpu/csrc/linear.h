@@ -6,7 +6,8 @@
 #pragma once
 
 #include "activation.h"
-#include "codes.h"
+#include "amx.h"
+#include "group.h"
 #include "norm.h"
 #include "outliers.h"
 #include "quantize.h"
@@ -15,41 +16,41 @@ enum {
     MAX_BLOCK_ROWS = 96,
     BLOCK_BYTES = 320 << 10,  // of prepared rows, which should stay in L2
     PREPARE_ROWS = 8,         // for each task
-    PREFETCH_BYTES = 8192,
 };
 
 typedef struct {
     LinearArgs args;
     const int32_t *sources;  // the row of x that each row takes, or NULL for its own
-    char *lines;         // [block][cache line of a row][row in block]
-    float *outliers;     // [row][OUTLIERS]
-    GroupScale *scales;  // [block][group][row in block]
+    char *lines;             // [block][cache line of a row][row in block]
+    float *outliers;         // [row][OUTLIERS]
+    GroupScale *scales;      // [block][group][row in block]
     int64_t block_rows, groups, group_lines;
 } LinearJob;
-
-// What a tile of rows needs to add one group of inputs to its totals.
-typedef struct {
-    const Ints *weights;
-    const Word *words;
-    const GroupScale *scales;
-    Floats (*totals)[2];
-    Lookahead ahead;  // this tile's share of a later group's weights
-    int64_t lines, line_stride;
-} Tile;
 
 // Quantizes a row of `count` values, padded with zeros. `buffer` may be x.
 INLINE void quantize_row(Precision precision, const LinearJob *job, const float *x, int64_t count,
                          float *buffer, char *lines, GroupScale *scales) {
     const Layer *layer = &job->args.layer;
     int64_t width = layer->group, line_stride = job->block_rows * LINE_BYTES;
-    bool rotated = layer->format == ROTATED, narrow = NARROW_SUMS && precision == I8;
+    bool rotated = is_rotated(layer->format);
     float *amaxes = buffer + layer->depth;
     for (int64_t group = 0, at = 0; group < job->groups; group++, at += width)
-        amaxes[group] = rotated ? hadamard_span(x + at, count - at, width, buffer + at, narrow)
+        amaxes[group] = rotated ? hadamard_span(x + at, count - at, width, buffer + at)
                                 : amax_of(x + at, width);
+#if NARROW_SUMS
+    if (is_bounded(layer->format)) {
+        for (int64_t group = 0; group < job->groups; group++)
+            amaxes[group] = bounded_amax(buffer + group * width, amaxes[group], true);
+        for (int64_t group = 0; group < job->groups; group++, lines += line_stride)
+            scales[group * job->block_rows] =
+                quantize_bounded(buffer + group * width, amaxes[group], lines);
+        return;
+    }
+#endif
+    int zero = rotated ? middle_code(layer->format) : 0;
     for (int64_t group = 0; group < job->groups; group++, lines += job->group_lines * line_stride)
         scales[group * job->block_rows] =
-            quantize_group(precision, !rotated, (rotated ? buffer : x) + group * width, width,
+            quantize_group(precision, zero, (rotated ? buffer : x) + group * width, width,
                            amaxes[group], lines, line_stride);
 }
 
@@ -88,50 +89,6 @@ static void prepare_rows(const void *context, int64_t index, void *scratch) {
     }
 }
 
-// Scales a group's sums, and adds them to the totals. `trailer` follows the group's weights.
-INLINE void add_sums(int rows, Format format, Precision precision, Ints sums[][2],
-                     const Ints *trailer, Tile tile) {
-    Floats group_scales[2], zeros[2];
-    UNROLLED_FOR (int side = 0; side < 2; side++) {
-        group_scales[side] = format == FLOATS ? splat(1)
-                             : format == ROTATED
-                                 ? load_halves((const uint16_t *)trailer + side * LANES)
-                                 : scales_in(trailer[side]);
-        zeros[side] = has_codes(format) ? zeros_in(trailer[side]) : splat(0);
-    }
-    UNROLLED_FOR (int row = 0; row < rows; row++) {
-        GroupScale input = precision == F32 ? (GroupScale){.scale = 1} : tile.scales[row];
-        UNROLLED_FOR (int side = 0; side < 2; side++) {
-            Floats sum = sum_as_floats(precision, sums[row][side]);
-            Floats *total = &tile.totals[row][side];
-            if (has_codes(format) && precision != F32)
-                sum = multiply_add(zeros[side], splat(input.negated_sum), sum);
-            *total = multiply_add(sum, input.scale * group_scales[side], *total);
-        }
-    }
-}
-
-INLINE void add_group(int rows, Format format, Precision precision, Tile tile) {
-    const int bits = weight_bits(format), line_vectors = 2 * LINE_WORDS * bits / (32 >> precision);
-    const Ints *trailer = tile.weights + tile.lines * line_vectors;
-    Ints sums[LINEAR_ROWS][2];
-    UNROLLED_FOR (int row = 0; row < rows; row++)
-        sums[row][0] = sums[row][1] = splat_int(format == ROTATED ? tile.scales[row].offset : 0);
-    Floats zeros[2] = {0};
-    if (has_codes(format)) zeros[0] = zeros_in(trailer[0]), zeros[1] = zeros_in(trailer[1]);
-    do {
-        if (bits == 32 >> precision)
-            multiply_tile(precision, rows, sums, tile.weights, tile.words, LINE_WORDS, 1,
-                          LINE_WORDS, &tile.ahead);
-        else
-            multiply_codes(precision, bits, rows, sums, tile.weights, zeros, tile.words,
-                           &tile.ahead);
-        tile.weights += line_vectors;
-        tile.words += tile.line_stride;
-    } while (--tile.lines);
-    add_sums(rows, format, precision, sums, tile.weights, tile);
-}
-
 // Applies the weights' scales, the bias, the activation and the residual.
 INLINE void epilogue_rows(Activation activation, const LinearArgs *args, int64_t panel,
                           Floats totals[][2], int64_t rows, float *y, int64_t columns) {
@@ -161,53 +118,60 @@ static void epilogue(const LinearArgs *args, int64_t panel, Floats totals[][2], 
     }
 }
 
+// Adds all of a panel's groups to the totals, a few rows at a time. `tile` is that of the first
+// group and row.
+INLINE void add_groups(Format format, Precision precision, const LinearJob *job, int64_t rows,
+                       Tile first, const float *y) {
+    const Layer *layer = &job->args.layer;
+    int64_t tiles = divide_up(rows, LINEAR_ROWS), tile_rows = divide_up(rows, tiles);
+    int64_t stride = group_bytes(layer), share = group_words(layer) * sizeof(Word) / tiles;
+    first.ahead.stride = divide_up(LINE_BYTES, tiles);
+    for (int64_t group = 0; group < job->groups; group++, next_group(&first, stride)) {
+        const char *ahead = (const char *)first.weights + max(stride, PREFETCH_BYTES);
+        for (int64_t back = trailer_bytes(format); back > 0; back -= LINE_BYTES)
+            prefetch(ahead + stride - back);
+        for (int64_t row = 0; row < rows; row += tile_rows, ahead += share) {
+            int64_t count = min(tile_rows, rows - row);
+            if (group == job->groups / 2)
+                for (int64_t i = row; i < row + count; i++)
+                    UNROLLED_FOR (int at = 0; at < PANEL; at += LINE_WORDS)
+                        prefetch(y + i * job->args.y_stride + at);
+            Tile tile = from_row(first, row);
+            tile.ahead.next = ahead;
+            WITH_CONSTANT_ROWS(count, LINEAR_ROWS, add_group, format, precision, tile)
+        }
+    }
+}
+
 INLINE void multiply_block(Format format, Precision precision, const LinearJob *job,
                            int64_t index) {
     const LinearArgs *args = &job->args;
     const Layer *layer = &args->layer;
     int64_t block = index / layer->panels, panel = index % layer->panels;
-    int64_t rows = min(job->block_rows, args->rows - block * job->block_rows);
+    int64_t first_row = block * job->block_rows,
+            rows = min(job->block_rows, args->rows - first_row);
     int64_t column = panel * (layer->gated ? LANES : PANEL);
-    float *y = args->y + block * job->block_rows * args->y_stride + column;
+    float *y = args->y + first_row * args->y_stride + column;
 
     Floats totals[MAX_BLOCK_ROWS][2];
     const char *weights = panel_of(layer, panel);
     if (layer->outliers) {
         for (int64_t at = 0; at < outlier_bytes(layer); at += LINE_BYTES)
             prefetch(weights + PREFETCH_BYTES + at);
-        const float *taken = job->outliers + block * job->block_rows * OUTLIERS;
-        multiply_outliers(weights, taken, rows, totals);
-        weights += outlier_bytes(layer);
+        multiply_outliers(weights, job->outliers + first_row * OUTLIERS, rows, totals);
     } else {
         memset(totals, 0, rows * sizeof *totals);
     }
-    int64_t tiles = divide_up(rows, LINEAR_ROWS), tile_rows = divide_up(rows, tiles);
-    int64_t stride = group_bytes(layer);
-    int64_t share = group_words(layer) * sizeof(Word) / tiles;
     Tile tile = {
+        .weights = (const Ints *)(weights + outlier_bytes(layer)),
+        .words = (const Word *)job->lines + first_row * job->groups * job->group_lines * LINE_WORDS,
+        .scales = job->scales + first_row * job->groups,
+        .totals = totals,
         .lines = job->group_lines,
-        .line_stride = job->block_rows * LINE_WORDS,
-        .ahead.stride = divide_up(LINE_BYTES, tiles),
+        .block_rows = job->block_rows,
     };
-    for (int64_t group = 0; group < job->groups; group++, weights += stride) {
-        int64_t first = (block * job->groups + group) * job->block_rows;
-        tile.weights = (const Ints *)weights;
-        tile.ahead.next = weights + max(stride, PREFETCH_BYTES);
-        for (int64_t back = trailer_bytes(format); back > 0; back -= LINE_BYTES)
-            prefetch(tile.ahead.next + stride - back);
-        for (int64_t row = 0; row < rows; row += tile_rows) {
-            int64_t count = min(tile_rows, rows - row);
-            if (group == job->groups / 2)
-                for (int64_t i = row; i < row + count; i++)
-                    UNROLLED_FOR (int at = 0; at < PANEL; at += LINE_WORDS)
-                        prefetch(y + i * args->y_stride + at);
-            tile.words = (const Word *)job->lines + (first * tile.lines + row) * LINE_WORDS;
-            tile.scales = job->scales + first + row;
-            tile.totals = totals + row;
-            WITH_CONSTANT_ROWS(count, LINEAR_ROWS, add_group, format, precision, tile)
-            tile.ahead.next += share;
-        }
-    }
+    if (precision == I8 && uses_amx(layer, rows)) add_groups_on_amx(format, layer, rows, tile);
+    else add_groups(format, precision, job, rows, tile, y);
     epilogue(args, panel, totals, rows, y, layer->outputs - column);
 }
 
@@ -217,8 +181,8 @@ INLINE void multiply_block(Format format, Precision precision, const LinearJob *
     }
 
 MULTIPLIER(FLOATS, F32)
-MULTIPLIER(ROTATED, I16)
 MULTIPLIER(ROTATED, I8)
+MULTIPLIER(ROTATED_4, I8)
 MULTIPLIER(CODES_8, F32)
 MULTIPLIER(CODES_8, I16)
 MULTIPLIER(CODES_8, I8)
@@ -228,7 +192,8 @@ MULTIPLIER(CODES_4, I8)
 
 static Task *const MULTIPLIERS[][3] = {
     [FLOATS] = {multiply_FLOATS_F32},
-    [ROTATED] = {NULL, multiply_ROTATED_I16, multiply_ROTATED_I8},
+    [ROTATED] = {[I8] = multiply_ROTATED_I8},
+    [ROTATED_4] = {[I8] = multiply_ROTATED_4_I8},
     [CODES_8] = {multiply_CODES_8_F32, multiply_CODES_8_I16, multiply_CODES_8_I8},
     [CODES_4] = {multiply_CODES_4_F32, multiply_CODES_4_I16, multiply_CODES_4_I8},
 };
@@ -269,7 +234,8 @@ static Status linear(Pool *pool, const void *context) {
     const Layer *layer = &job.args.layer;
     if (!job.args.rows) return OK;
     int64_t blocks = plan_blocks(&job), slots = blocks * job.block_rows;
-    char *memory = pool_reserve(pool, slots * slot_bytes(layer), prepare_bytes(layer));
+    char *memory =
+        pool_reserve(pool, slots * slot_bytes(layer) + AMX_OVERREAD_BYTES, prepare_bytes(layer));
     if (!memory) return OUT_OF_MEMORY;
     place_slots(&job, memory, slots);
     pool_for(pool, divide_up(job.args.rows, PREPARE_ROWS), prepare_rows, &job);

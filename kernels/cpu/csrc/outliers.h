@@ -1,7 +1,7 @@
-// Outlier channels: the few inputs of a ROTATED layer that are not quantized.
+// Outlier channels: the few inputs of a rotated layer that are not quantized.
 //
-// Their weights start each panel, as [pair of inputs][column] in bfloat16, and their activations
-// are one cache line of floats for each row.
+// Their weights start each panel, as [input][column] in float16, in units of the column's scale.
+// Their activations are one cache line of floats for each row.
 #pragma once
 
 #include "panels.h"
@@ -16,34 +16,22 @@ INLINE void take_outliers(const Layer *layer, float *row, float taken[OUTLIERS])
     }
 }
 
-static void store_outliers(const float taken[OUTLIERS], float scale, Word *column) {
-    for (int i = 0; i < OUTLIERS; i += 2, column += PANEL) {
-        union {
-            float values[2];
-            uint32_t bits[2];
-        } pair = {{taken[i] / scale, taken[i + 1] / scale}};
-        *column = (pair.bits[0] + 0x8000) >> 16 | ((pair.bits[1] + 0x8000) & 0xFFFF0000);
-    }
+static void store_outliers(const float taken[OUTLIERS], float scale, uint16_t *column) {
+    for (int i = 0; i < OUTLIERS; i++) column[i * PANEL] = to_half(taken[i] / scale);
 }
 
 // Writes a column's outliers, still divided by its scale, to their places in a row.
-static void restore_outliers(const Layer *layer, const Word *column, float *row) {
-    for (int i = 0; i < OUTLIERS; i++) {
-        uint32_t pair = column[i / 2 * PANEL];
-        ((Word *)row)[layer->outliers[i]] = i % 2 ? pair & 0xFFFF0000 : pair << 16;
-    }
+static void restore_outliers(const Layer *layer, const uint16_t *column, float *row) {
+    for (int i = 0; i < OUTLIERS; i++) row[layer->outliers[i]] = from_half(column[i * PANEL]);
 }
 
-INLINE void multiply_outlier_rows(int rows, const Bits *weights, const Word *words,
+INLINE void multiply_outlier_rows(int rows, const uint16_t *weights, const Word *words,
                                   Floats totals[][2]) {
     Ints sums[LINEAR_ROWS][2] = {0};
-    ROLLED_FOR (int step = 0; step < OUTLIERS; step += 2)
-        UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
-            Bits left = weights[step], right = weights[step + 1];
-            Ints wide[] = {(Ints)(odd ? left & 0xFFFF0000 : left << 16),
-                           (Ints)(odd ? right & 0xFFFF0000 : right << 16)};
-            multiply_tile(F32, rows, sums, wide, words + step + odd, OUTLIERS, 1, 1, NULL);
-        }
+    ROLLED_FOR (int step = 0; step < OUTLIERS; step++, weights += PANEL) {
+        Ints wide[] = {(Ints)load_halves(weights), (Ints)load_halves(weights + LANES)};
+        multiply_tile(F32, rows, sums, wide, words + step, OUTLIERS, 1, 1, NULL);
+    }
     UNROLLED_FOR (int row = 0; row < rows; row++)
         UNROLLED_FOR (int side = 0; side < 2; side++) totals[row][side] = (Floats)sums[row][side];
 }
@@ -53,5 +41,6 @@ static void multiply_outliers(const char *panel, const float *taken, int64_t row
                               Floats totals[][2]) {
     for (int64_t row = 0; row < rows; row += LINEAR_ROWS)
         WITH_CONSTANT_ROWS(min(LINEAR_ROWS, rows - row), LINEAR_ROWS, multiply_outlier_rows,
-                           (const Bits *)panel, (const Word *)taken + row * OUTLIERS, totals + row)
+                           (const uint16_t *)panel, (const Word *)taken + row * OUTLIERS,
+                           totals + row)
 }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "codes.h"
+#include "narrow.h"
 #include "outliers.h"
-#include "quantize.h"
 
 static void read_row(const Matrix *weight, int64_t row, float *values) {
     int64_t inputs = weight->inputs;
@@ -50,36 +50,67 @@ static Status column_stats(Pool *pool, const void *job) {
     return OK;
 }
 
-// Rotates a row and quantizes it to int8 in place. Returns the row's scale, which also covers a
-// weight of `min_row_amax`, and writes each group's scale as a float16 fraction of it.
-static float quantize_weights(const Layer *layer, float *values, float min_row_amax, float *amaxes,
+INLINE Ints nearest_code(Format format, Floats x) {
+    return nearest(format == ROTATED_4 ? minimum(splat(7), maximum(splat(-8), x)) : x);
+}
+
+// The step between 4-bit codes that gives a group the least squared error, of a few that clip its
+// extreme more and more. It may be negative, so that the extreme falls on the side that has -8.
+static float best_4_bit_step(const float *x, int64_t width, float amax) {
+    Floats lowest = {0};
+    for (int64_t i = 0; i < width; i += LANES) lowest = maximum(lowest, -load(x + i));
+    float sign = maximum_of(lowest) == amax ? 1 : -1, best = amax / 8, best_gain = 0;
+    for (float extreme = 7.6f; extreme < 10.5f; extreme += 0.4f) {
+        Floats products = {0}, squares = {0}, inverse = splat(sign * extreme / amax);
+        for (int64_t i = 0; i < width; i += LANES) {
+            Floats value = load(x + i), code = to_floats(nearest_code(ROTATED_4, value * inverse));
+            products = multiply_add(value, code, products);
+            squares = multiply_add(code, code, squares);
+        }
+        float product = sum_of(products), step = product / sum_of(squares);  // least squares
+        if (step * product > best_gain) best = step, best_gain = step * product;
+    }
+    return best;
+}
+
+// Rotates a group in place, and returns the step between its codes.
+static float rotate_group(const Layer *layer, float *x) {
+    float amax = hadamard_span(x, layer->group, layer->group, x);
+#if NARROW_SUMS
+    if (is_bounded(layer->format)) amax = bounded_amax(x, amax, false);
+#endif
+    return layer->format == ROTATED_4 ? best_4_bit_step(x, layer->group, amax) : amax / 127;
+}
+
+// Rotates a row and quantizes it in place, to a byte for each code. Returns the row's scale, which
+// also covers a weight of `min_row_amax`, and writes each group's as a float16 fraction of it.
+static float quantize_weights(const Layer *layer, float *values, float min_row_amax, float *steps,
                               uint16_t *group_scales) {
     int64_t width = layer->group, groups = layer->depth / width;
-    Floats top = splat(min_row_amax);
+    Floats top = splat(min_row_amax / 127);
     for (int64_t group = 0; group < groups; group++) {
-        float *span = values + group * width;
-        amaxes[group] = hadamard_span(span, width, width, span, false);
-        top = update_amax(top, splat(amaxes[group]));
+        steps[group] = rotate_group(layer, values + group * width);
+        top = update_amax(top, splat(steps[group]));
     }
     for (int64_t group = 0; group < groups; group++) {
         // Rounding moves a normal float16 by under 1 / 254, so the maximum still rounds to 127.
-        uint16_t halves[LANES];
-        store_halves(halves, maximum(splat(0x1p-14f), amaxes[group] / top));
-        group_scales[group] = halves[0];
-        Floats inverse = 127 / (load_halves(halves) * top);
+        float share = steps[group] / top[0];
+        group_scales[group] = to_half(fabsf(share) < 0x1p-14f ? 0x1p-14f : share);
+        float inverse = 1 / (from_half(group_scales[group]) * top[0]);
         for (int64_t i = group * width; i < (group + 1) * width; i += LANES)
-            store_bytes((char *)values + i, nearest(load(values + i) * inverse));
+            store_bytes((char *)values + i,
+                        nearest_code(layer->format, load(values + i) * inverse));
     }
-    return top[0] / (127 * HADAMARD_SIZE);
+    return top[0] / HADAMARD_SIZE;
 }
 
 static void pack_panel(const void *job, int64_t panel, void *scratch) {
     const PackArgs *args = job;
     const Layer *layer = &args->layer;
     int64_t groups = layer->depth / layer->group, steps = group_words(layer) / PANEL;
-    float *values = scratch, *amaxes = values + layer->depth;
-    uint16_t *group_scales = (uint16_t *)(amaxes + groups);
-    bool quantized = layer->format == ROTATED;
+    float *values = scratch, *spare = values + layer->depth;
+    uint16_t *group_scales = (uint16_t *)(spare + groups);
+    bool quantized = is_rotated(layer->format);
     for (int64_t column = 0; column < PANEL; column++) {
         int64_t row = source_row(layer, panel, column), at = panel * PANEL + column;
         memset(values, 0, layer->depth * sizeof(float));
@@ -88,15 +119,15 @@ static void pack_panel(const void *job, int64_t panel, void *scratch) {
         if (layer->outliers) take_outliers(layer, values, taken);
         float min_row_amax = amax_of(taken, OUTLIERS);
         layer->scales[at] =
-            quantized ? quantize_weights(layer, values, min_row_amax, amaxes, group_scales) : 1;
+            quantized ? quantize_weights(layer, values, min_row_amax, spare, group_scales) : 1;
         layer->bias[at] = row >= 0 && args->bias ? args->bias[row] : 0;
         char *target = panel_of(layer, panel);
-        if (layer->outliers) store_outliers(taken, layer->scales[at], (Word *)target + column);
+        if (layer->outliers) store_outliers(taken, layer->scales[at], (uint16_t *)target + column);
         target += outlier_bytes(layer);
         for (int64_t group = 0; group < groups; group++, target += group_bytes(layer)) {
             Word *words = (Word *)target;
             if (quantized) {
-                store_codes(layer, (int8_t *)values + group * layer->group, words + column);
+                store_codes(layer, (int8_t *)values + group * layer->group, words, column);
                 ((uint16_t *)(words + steps * PANEL))[column] = group_scales[group];
                 continue;
             }

@@ -164,7 +164,7 @@ static void paged_task(const void *context, int64_t index, void *scratch) {
         for (int64_t i = 0; i < dim; i += LANES)
             store(tile.queries[row] + i, load_up_to(q + i, dim - i) * scale);
         if (rotates_heads(&args->cache))
-            hadamard_span(tile.queries[row], dim, dim, tile.queries[row], false);
+            hadamard_span(tile.queries[row], dim, dim, tile.queries[row]);
         int64_t later = stop - 1 - token, through = args->context_lengths[sequence] - later;
         int64_t ahead = args->lookahead ? min(max(args->lookahead[token], 0), later) : 0;
         tile.first_visible[row] = args->window ? max(through - args->window, 0) : 0;

@@ -4,16 +4,17 @@
 #include "tile.h"
 
 enum { PROBE_BYTES = 3 << 18, PROBE_SUMS = 12 };  // for each task
-enum { PROBE_AHEAD = 2048 };                      // words, as far as the linear layers prefetch
 
 INLINE Ints multiply_only(Precision precision, Ints operand) {
     Ints sums[PROBE_SUMS];
     UNROLLED_FOR (int i = 0; i < PROBE_SUMS; i++) sums[i] = splat_int(0x40000000 + i);
-    const Ints operands[] = {operand, operand};
-    for (size_t step = 0; step < PROBE_BYTES / sizeof(Ints) / PROBE_SUMS;
-         step += dot_steps(precision))
+    size_t steps = PROBE_BYTES / sizeof(Ints) / PROBE_SUMS;
+#ifdef HAS_I8MM  // whose instruction does two steps' work
+    if (precision == I8) steps /= 2;
+#endif
+    for (size_t step = 0; step < steps; step++)
         UNROLLED_FOR (int i = 0; i < PROBE_SUMS; i++)
-            sums[i] = dot(precision, sums[i], operands, operands);
+            sums[i] = dot(precision, sums[i], operand, operand);
     UNROLLED_FOR (int i = 0; i < PROBE_SUMS; i++) operand ^= sums[i];
     return operand;
 }
@@ -24,7 +25,7 @@ static void probe_task(const void *job, int64_t index, void *scratch) {
     if (args->data) {
         const float *data = (const float *)((const char *)args->data + index * PROBE_BYTES);
         for (size_t i = 0; i < PROBE_BYTES / sizeof *data; i += LANES) {
-            if (i % LINE_WORDS == 0) prefetch(data + i + PROBE_AHEAD);
+            if (i % LINE_WORDS == 0) prefetch((const char *)(data + i) + PREFETCH_BYTES);
             result ^= (Ints)load(data + i);
         }
     } else {

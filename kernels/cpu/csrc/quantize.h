@@ -7,13 +7,13 @@
 
 #include "vector.h"
 
-enum { HADAMARD_VECTORS = HADAMARD_SIZE / LANES, WEIGHT_ZERO = 128 };
+enum { HADAMARD_VECTORS = HADAMARD_SIZE / LANES };
 
 typedef struct {
     float scale;
-    union {                 // the correction for the weights' zero point
-        int32_t offset;     // if that is WEIGHT_ZERO
-        float negated_sum;  // if each column has its own
+    union {                                // the correction for the weights' zero point
+        int32_t offsets[1 + NARROW_SUMS];  // if all columns share it: what the sums start from
+        float negated_sum;                 // if each column has its own
     };
 } GroupScale;
 
@@ -61,39 +61,25 @@ INLINE void unrotate(float *x, int64_t width) {
     }
 }
 
-INLINE Floats sum_of_four(Floats x) {
-    x += swap_lanes(x, 1);
-    return x + swap_lanes(x, LANES / 2);
-}
-
-// For each four products that are summed in int16: the larger of their positive and their negative
-// sum, with a margin for rounding.
-INLINE Floats signed_sum_bound(Floats x) {
-    return (sum_of_four(absolute(x)) + absolute(sum_of_four(x))) * (0.5f * 127 / 126);
-}
-
 // Rotates `count` values, padded with zeros to `width`, into `rotated`, which may be x. Returns the
-// magnitude that should quantize to 127, which is not finite if any value is not.
-//
-// With `narrow`, among each four values that dot_i8 adds in int16, those of one sign sum to at
-// most 128 once rounded. Their products with any unsigned bytes then cannot overflow.
-INLINE float hadamard_span(const float *x, int64_t count, int64_t width, float *rotated,
-                           bool narrow) {
+// largest magnitude, which is not finite if any value is not.
+INLINE float hadamard_span(const float *x, int64_t count, int64_t width, float *rotated) {
     Floats amax = splat(MIN_AMAX);
     for (int64_t start = 0; start < width; start += HADAMARD_SIZE) {
         Floats values[HADAMARD_VECTORS];
         hadamard(x + start, count - start, values);
         UNROLLED_FOR (int i = 0; i < HADAMARD_VECTORS; i++) {
             store(rotated + start + i * LANES, values[i]);
-            amax = update_amax(amax, narrow ? signed_sum_bound(values[i]) : values[i]);
+            amax = update_amax(amax, values[i]);
         }
     }
     return reduce_amax(amax);
 }
 
-// Writes `width` activations as int8 or int16, one cache line in every `line_stride` bytes.
-INLINE GroupScale quantize_group(Precision precision, bool per_column_zeros, const float *x,
-                                 int64_t width, float amax, char *lines, int64_t line_stride) {
+// Writes `width` activations as int8 or int16, one cache line in every `line_stride` bytes. `zero`
+// is the weights' zero point, or 0 if each column has its own.
+INLINE GroupScale quantize_group(Precision precision, int zero, const float *x, int64_t width,
+                                 float amax, char *lines, int64_t line_stride) {
     typedef int16_t Narrow __attribute__((vector_size(2 * LANES)));
     const int per_line = precision == I8 ? LINE_BYTES : LINE_BYTES / 2;
     const float limit = precision == I8 ? 127 : 4095;
@@ -108,6 +94,6 @@ INLINE GroupScale quantize_group(Precision precision, bool per_column_zeros, con
         }
     float scale = amax * (1 / limit);
     int32_t total = sum_of_ints((Ints)sum);
-    return per_column_zeros ? (GroupScale){scale, .negated_sum = -total}
-                            : (GroupScale){scale, .offset = -WEIGHT_ZERO * total};
+    return zero ? (GroupScale){scale, .offsets = {-zero * total}}
+                : (GroupScale){scale, .negated_sum = -total};
 }

@@ -35,8 +35,8 @@ INLINE void store_token(DataType type, const RopeAndCacheArgs *args, int64_t tok
         const float *value = head_of(args->v, token, head);
         rope_head(&args->q, token, head_of(args->k, token, head), key);
         if (rotates_heads(cache)) {
-            hadamard_span(key, dim, dim, key, false);
-            hadamard_span(value, dim, dim, rotated, false);
+            hadamard_span(key, dim, dim, key);
+            hadamard_span(value, dim, dim, rotated);
             value = rotated;
         }
         store_cached(type, keys_of(type, cache, block, head), true, offset, key, dim);

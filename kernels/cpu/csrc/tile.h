@@ -3,7 +3,10 @@
 
 #include "vector.h"
 
-enum { PANEL = 2 * LANES };  // columns
+enum {
+    PANEL = 2 * LANES,      // columns
+    PREFETCH_BYTES = 8192,  // how far ahead of a linear layer's multiplications
+};
 
 typedef int32_t Word;
 
@@ -21,14 +24,11 @@ INLINE void look_ahead(Lookahead *ahead, int steps) {
     }
 }
 
-// Words that one call of `dot` takes from each side.
-INLINE int dot_steps(Precision precision) { return precision == I8 && NARROW_SUMS ? 2 : 1; }
-
-INLINE Ints dot(Precision precision, Ints sums, const Ints columns[], const Ints row[]) {
+INLINE Ints dot(Precision precision, Ints sums, Ints columns, Ints row) {
     switch (precision) {
     case I8: return dot_i8(sums, columns, row);
-    case I16: return dot_i16(sums, *columns, *row);
-    default: return dot_f32(sums, *columns, *row);
+    case I16: return dot_i16(sums, columns, row);
+    default: return dot_f32(sums, columns, row);
     }
 }
 
@@ -37,18 +37,12 @@ INLINE Ints dot(Precision precision, Ints sums, const Ints columns[], const Ints
 INLINE void multiply_tile(Precision precision, int rows, Ints sums[][2], const Ints *panel,
                           const Word *words, int64_t row_stride, int64_t step_stride, int64_t steps,
                           Lookahead *ahead) {
-    const int together = dot_steps(precision);
     // Unrolled, this loop makes GCC spill the sums.
-    ROLLED_FOR (int64_t step = 0; step < steps; step += together) {
-        if (ahead) look_ahead(ahead, together);
-        Ints left[2], right[2], word[2];
-        UNROLLED_FOR (int i = 0; i < together; i++) {
-            left[i] = panel[2 * (step + i)];
-            right[i] = panel[2 * (step + i) + 1];
-        }
+    ROLLED_FOR (int64_t step = 0; step < steps; step++) {
+        if (ahead) look_ahead(ahead, 1);
+        Ints left = panel[2 * step], right = panel[2 * step + 1];
         UNROLLED_FOR (int row = 0; row < rows; row++) {
-            UNROLLED_FOR (int i = 0; i < together; i++)
-                word[i] = splat_int(words[row * row_stride + (step + i) * step_stride]);
+            Ints word = splat_int(words[row * row_stride + step * step_stride]);
             sums[row][0] = dot(precision, sums[row][0], left, word);
             sums[row][1] = dot(precision, sums[row][1], right, word);
         }

@@ -51,6 +51,14 @@ INLINE Floats load(const float *source) {
 
 INLINE void store(float *target, Floats x) { memcpy(target, &x, sizeof x); }
 
+INLINE uint16_t to_half(float x) {
+    uint16_t halves[LANES];
+    store_halves(halves, splat(x));
+    return halves[0];
+}
+
+INLINE float from_half(uint16_t half) { return load_halves((uint16_t[LANES]){half})[0]; }
+
 INLINE Ints lane_numbers(void) {
     static const _Alignas(64)
         int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

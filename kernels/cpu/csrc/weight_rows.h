@@ -7,17 +7,19 @@
 
 // One group of a column, in units of the row's scale.
 static void read_group(const Layer *layer, const char *group, int64_t column, float *values) {
-    const Word *words = (const Word *)group + column;
+    const Word *words = (const Word *)group;
     if (layer->format == FLOATS) {
-        for (int64_t i = 0; i < layer->group; i++) ((Word *)values)[i] = words[i * PANEL];
+        for (int64_t i = 0; i < layer->group; i++) ((Word *)values)[i] = words[i * PANEL + column];
         return;
     }
-    uint16_t halves[LANES] = {((const uint16_t *)((const Word *)group + group_words(layer)))[column]};
-    float scale = load_halves(halves)[0];
+    const uint16_t *trailer = (const uint16_t *)(words + group_words(layer));
+    float scale = from_half(trailer[column]);
+    int bits = weight_bits(layer->format), per_word = 32 / bits,
+        middle = middle_code(layer->format);
     for (int64_t i = 0; i < layer->group; i++) {
-        uint32_t word = words[i / 4 * PANEL];
-        int shift = code_shift(layer->precision == I16 ? I16 : I8, 8, i % 4);
-        values[i] = ((int)(word >> shift & 0xFF) - WEIGHT_ZERO) * scale;
+        uint32_t word = words[word_index(I8, i / per_word, column)];
+        int code = word >> code_shift(I8, bits, i % per_word) & ((1 << bits) - 1);
+        values[i] = (code - middle) * scale;
     }
     unrotate(values, layer->group);
 }
@@ -32,7 +34,7 @@ static void weight_row_task(const void *job, int64_t index, void *scratch) {
         read_group(layer, group, column, values + start);
         group += group_bytes(layer);
     }
-    if (layer->outliers) restore_outliers(layer, (const Word *)panel + column, values);
+    if (layer->outliers) restore_outliers(layer, (const uint16_t *)panel + column, values);
     for (int64_t i = 0; i < layer->inputs; i++) y[i] = values[i] * layer->scales[row];
 }
 
