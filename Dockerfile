@@ -34,6 +34,7 @@ COPY --from=build /opt/vergence /opt/vergence
 ENV PATH=/opt/vergence/bin:$PATH \
     HF_HOME=/cache/huggingface \
     TRITON_CACHE_DIR=/cache/triton \
+    VERGENCE_WEIGHT_CACHE=/cache/weights \
     XDG_DATA_HOME=/data
 USER 10001:10001
 WORKDIR /data

@@ -70,6 +70,12 @@ def private_data_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def no_weight_cache():
+    """Keeps test servers out of the user's cache folder. The cache's own tests name another."""
+    os.environ["VERGENCE_WEIGHT_CACHE"] = "off"
+
+
+@pytest.fixture(scope="session", autouse=True)
 def default_sigint():
     """A shell's background job ignores SIGINT. Subprocesses would inherit that, and miss Ctrl-C."""
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -15,6 +15,7 @@ from ..engine.protocol import Allocate, Join, Limits, Load, Loaded, Plan, Progre
 from ..engine.sizing.footprint import paused_bytes, with_max_item
 from .hardware.devices import Hardware, open_hardware
 from .hardware.peak_memory import run_largest_encode, run_largest_prefill
+from .loading.cache_folder import CacheFolder
 from .models import load_network
 from .ranks import Ranks, Rendezvous
 from .runner import Runner
@@ -77,8 +78,9 @@ async def _start(core: CoreLink) -> tuple[Runner, Hardware]:
     spec = with_max_item(spec, load.limits.max_item_patches)
     rendezvous.join(*load.rendezvous, ops.device)
     dummy, first_start = config.load_format == "dummy", not join.start.limits
+    cache = CacheFolder.from_environment()
     network = load_network(
-        checkpoint, spec, ops, hardware.report_progress, ranks, dummy, first_start
+        checkpoint, spec, ops, hardware.report_progress, ranks, dummy, first_start, cache
     )
     grammars = Grammars(join.start.vocabulary, spec.decoder.vocab_size)
     grammars.load_tokenizer()

@@ -15,8 +15,9 @@ from . import native, operands
 from .allocators import LINE_BYTES, BufferPool, Bytes, map_pages
 from .lora import PackedLora, pack_lora
 from .native import Call, CData, Isa, Launcher, Program, api, call, pointer
-from .packing import PackedExperts, PackedLayer, Packer
+from .packing import PackedExperts, PackedLayer
 from .recording import Recording, RefuseHostReads, RefuseTorchOps, Replay
+from .reuse import ReusingPacker
 
 # Smaller outputs come from malloc, which reuses their memory by itself.
 MIN_POOLED_FLOATS = 1 << 16
@@ -35,10 +36,14 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
         isa = isa or native.supported_isas()[0]
         super().__init__(f"C for {isa}", torch.device("cpu"), numerics)
         self._launcher = Launcher(isa, threads)
-        self._packer = Packer(self._launcher, numerics)
+        self._packer = ReusingPacker(self._launcher, numerics)
         self._outputs = BufferPool(max_per_size=4)
         self._arena = BufferPool(max_per_size=None)  # shared by all recordings
         self._recording: Recording | None = None
+
+    @property
+    def packer(self) -> ReusingPacker:
+        return self._packer
 
     def pack_linear(self, spec: LinearSpec) -> PackedLayer:
         return self._packer.pack(spec)

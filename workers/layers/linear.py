@@ -120,7 +120,8 @@ def read_linear(
     matrices, biases, columns = [], [], input_shard or range(inputs)
     for name, width, rows in outputs:
         stored = weights / name
-        matrices.append(read_matrix(stored, (width, inputs), rows, columns, role))
+        if not weights.prepacked:
+            matrices.append(read_matrix(stored, (width, inputs), rows, columns, role))
         if bias:
             biases.append(stored.read("bias", width)[rows.start : rows.stop])
         # Some quantizers give every layer a bias of zeros.
@@ -129,7 +130,9 @@ def read_linear(
     # Before an all-reduce, only rank 0 adds the bias.
     adds_bias = bias and not (input_shard and weights.ranks.rank)
     fused_bias = torch.cat(biases) * scale if adds_bias else None
-    matrix = scale_matrix(stack_matrices(weights, matrices), scale)
+    if weights.prepacked:  # only its shape is needed
+        matrix = torch.tensor(torch.nan).expand(sum(len(x.rows) for x in outputs), len(columns))
+    else:
+        matrix = as_served(weights, scale_matrix(stack_matrices(weights, matrices), scale), role)
     sources = [Source((weights / name).module, (n, inputs), rows) for name, n, rows in outputs]
-    matrix = as_served(weights, matrix, role)
     return StoredLinear(matrix, fused_bias, role, sources=sources, columns=columns, scale=scale)

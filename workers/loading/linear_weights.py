@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...engine.errors import StartupError
 from ...engine.specs.quantization import SUPPORTED, QuantizationSpec
+from ...kernels.cpu.allocators import HUGE_PAGE_BYTES, map_pages
 from ...kernels.formats import Role
 from ...kernels.quantized import Fp8Weight, QuantizedWeight
 from .fp8 import dummy_fp8, read_fp8
@@ -65,7 +66,7 @@ def stack_matrices(weights: Weights, parts: list[Matrix]) -> Matrix:
     floats = [part for part in parts if isinstance(part, Tensor)]
     quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
     if not quantized:
-        return torch.cat(floats)
+        return _stack_floats(floats)
     first = quantized[0]
     if floats and isinstance(first, Fp8Weight):  # the quantizer was told to ignore some of them
         return torch.cat([x.float() if isinstance(x, Tensor) else x.dequantize() for x in parts])
@@ -94,6 +95,17 @@ def scale_matrix(matrix: Matrix, scale: float) -> Matrix:
     if isinstance(matrix, Tensor):
         return matrix * scale
     return replace(matrix, scales=matrix.scales * scale)
+
+
+def _stack_floats(parts: list[Tensor]) -> Tensor:
+    """Most of a copy's cost is in page faults, so it is made on huge pages, or not at all."""
+    first, size = parts[0], sum(part.nbytes for part in parts)
+    if len(parts) == 1:
+        return first.contiguous()
+    if size < HUGE_PAGE_BYTES or any(not x.is_cpu or x.dtype != first.dtype for x in parts):
+        return torch.cat(parts)
+    stacked = torch.frombuffer(map_pages(size, huge=True), dtype=first.dtype)
+    return torch.cat(parts, out=stacked.view(-1, first.shape[1]))
 
 
 def _with_equal_groups(

@@ -41,6 +41,7 @@ class Weights:
     ranks: Ranks
     report_progress: Callable[[], None]
     adapters: Adapters = field(default_factory=Adapters)
+    prepacked: bool = False  # the back end has every linear layer already, and reads no values
     _readers: dict[str, Callable[[], Tensor]] = field(default_factory=dict)  # by tensor name
     _unread: set[str] = field(default_factory=set)
     _prefix: str = ""
@@ -65,7 +66,7 @@ class Weights:
                     tensors = {name: read() for name, read in readers.items()}
                     if damage := find_damage(tensors, self.report_progress):
                         logger.warning("%s looks damaged: %s. Download it again.", path, damage)
-        if self._unread:
+        if self._unread and not self.prepacked:  # then these files passed when they were packed
             raise StartupError(
                 f"{self.checkpoint.name} has {len(self._unread)} tensor(s) that its config.json "
                 f"does not account for: {', '.join(sorted(self._unread)[:MAX_NAMES_SHOWN])}."

@@ -8,6 +8,8 @@ from ...engine.checkpoint import Checkpoint
 from ...engine.specs import ModelSpec
 from ...kernels.ops import Ops
 from ..loading.adapters import Adapters
+from ..loading.cache_folder import CacheFolder
+from ..loading.weight_cache import load_with_cache
 from ..loading.weights import DummyWeights, Weights
 from ..ranks import Ranks
 from .cogvlm2 import load_cogvlm2
@@ -42,18 +44,26 @@ def load_network(
     ranks: Ranks | None = None,
     dummy: bool = False,
     check: bool = True,
+    cache: CacheFolder | None = None,
 ) -> Network:
     """`check` is whether a model on transformers' own code is checked against that."""
-    adapters = Adapters(spec.adapters, ops.device)
-    source = (DummyWeights if dummy else Weights)(
-        checkpoint, spec, ops, ranks or Ranks(), report_progress, adapters
-    )
-    with source.open() as weights:
-        if spec.hf:
-            from ..hf.loading import load_hf  # transformers' models are slow to import
+    ranks = ranks or Ranks()
 
-            network = load_hf(weights, check)
-        else:
-            network = NETWORKS[spec.family](weights, spec)
-    adapters.finish_loading()
-    return replace(network, adapters=adapters)
+    def load(prepacked: bool) -> Network:
+        adapters = Adapters(spec.adapters, ops.device)
+        source = (DummyWeights if dummy else Weights)(
+            checkpoint, spec, ops, ranks, report_progress, adapters, prepacked
+        )
+        with source.open() as weights:
+            if spec.hf:
+                from ..hf.loading import load_hf  # transformers' models are slow to import
+
+                network = load_hf(weights, check)
+            else:
+                network = NETWORKS[spec.family](weights, spec)
+        adapters.finish_loading()
+        return replace(network, adapters=adapters)
+
+    if cache is None or dummy:
+        return load(False)
+    return load_with_cache(Weights(checkpoint, spec, ops, ranks, report_progress), cache, load)
