@@ -166,8 +166,10 @@ async def test_the_blocking_engine_works_inside_a_running_loop(engine, tiny_vlm)
 
 
 def test_a_blocking_engine_that_cannot_start_says_why(tmp_path):
+    before = set(psutil.Process().children())
     with pytest.raises(StartupError, match=r"config\.json"):
         Engine(tmp_path).start()
+    assert set(psutil.Process().children()) <= before  # its core starts before the checks
 
 
 @pytest.mark.usefixtures("in_process")

@@ -17,6 +17,8 @@ from .cache_key import cache_key
 from .weights import Weights
 
 MIN_BYTES = 64 << 20  # a smaller model packs in a tenth of a second
+# The start waits for a small file, or a command that gives one answer would exit first.
+MAX_AWAITED_BYTES, MAX_WAIT_S = 512 << 20, 1.0
 MAX_READING_THREADS = 8
 WRITER_NAME, WRITER_NICENESS = "weight cache", 19
 
@@ -61,7 +63,9 @@ def load_with_cache(weights: Weights, cache: CacheFolder, load: Callable[[bool],
         loaded = load(False)
     with suppress(OSError):
         if _size(layers) >= MIN_BYTES and current_key() == key:  # no file changed meanwhile
-            threading.Thread(None, _write, WRITER_NAME, (cache, key, layers), daemon=True).start()
+            writer = threading.Thread(None, _write, WRITER_NAME, (cache, key, layers), daemon=True)
+            writer.start()
+            writer.join(MAX_WAIT_S if _size(layers) <= MAX_AWAITED_BYTES else 0)
     return loaded
 
 
