@@ -31,6 +31,7 @@ from vergence.kernels.formats import CPU_FLOAT32, CPU_INT8
 from vergence.kernels.ops import PagedBatch
 from vergence.workers.layers import StepInputs
 from vergence.workers.loading import cache_folder, cache_key, weight_cache
+from vergence.workers.loading.adapters import StoredLinear
 from vergence.workers.loading.cache_folder import CacheFolder
 from vergence.workers.models import load_network
 from vergence.workers.ranks import Ranks
@@ -50,9 +51,14 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def packed(monkeypatch):
-    """Gains an item for each layer that is really packed."""
+    """Gains an item for each layer of a checkpoint that is really packed."""
     roles, pack = [], Packer.pack
-    monkeypatch.setattr(Packer, "pack", lambda self, x: roles.append(x.role) or pack(self, x))
+
+    def counted(self, spec):
+        roles.extend([spec.role] * isinstance(spec, StoredLinear))
+        return pack(self, spec)
+
+    monkeypatch.setattr(Packer, "pack", counted)
     return roles
 
 
@@ -97,7 +103,7 @@ async def assert_a_second_start_is_the_same(folder, packed, **options):
             answers.append((await answer_of(engine, ask("What?", noise(1)), params)).logprobs)
         finish_writing()
     assert answers[0] and answers[0] == answers[1]
-    assert not {"head", "connector"} & {*packed}
+    assert not packed
 
 
 @pytest.mark.usefixtures("in_process", "cache")
