@@ -26,7 +26,8 @@ def http(server):
 def with_faults(folder):
     """An environment in which files in `folder` inject faults. See faults/sitecustomize.py."""
     hooks = str(Path(__file__).with_name("faults"))
-    return os.environ | {"PYTHONPATH": hooks, "FAULTS_FOLDER": str(folder)}
+    path = os.pathsep.join(filter(None, [hooks, os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "FAULTS_FOLDER": str(folder)}
 
 
 def wait_for(condition, timeout_s=90):
