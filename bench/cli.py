@@ -13,9 +13,11 @@ from ..frontend.cli.lifecycle import SIGNAL_STATUS_BASE
 from ..frontend.cli.parser import HelpFormatter, Parser
 from .load.flags import add_load_flags, add_output_flags, amount, positive
 from .pages import DOCUMENT_MODEL, read_pages, report_page
+from .peers.flags import PEER_FLAGS, add_peer_flags, peer_options
 from .workloads import WORKLOADS
 
-COMPARE_FLAGS = {"--model", "--rounds", "--only", "--no-baseline"}
+COMPARE_FLAGS = {"--model", "--rounds", "--only", "--no-baseline", "--busy", "--real-size"}
+COMPARE_FLAGS |= PEER_FLAGS
 ACCEPT_SERVE_FLAGS = ("compare", "load", "soak", "page", "grammar", "agent", "adapter")
 DEFAULT_RULE = """\
 With no NAME it runs `compare`; or `load`, if given one of its own flags, such
@@ -57,16 +59,28 @@ def _exit_on_signal(number: int, _frame: object) -> None:
 
 
 def _compare(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
-    """The speed targets, as ratios to plain transformers"""
-    from .speed.compare import ROWS, compare
+    """The speed targets, as ratios to plain transformers and to other engines"""
+    from .speed.compare import BUSY, REAL_SIZE_ROWS, ROWS, compare, real_size_model
 
     _add_model(parser)
     parser.add_argument("--rounds", type=positive, default=1, help="Take the median of this many")
     about = f"Some of {', '.join(ROWS)}"
     parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS, metavar="ROW", help=about)
     parser.add_argument("--no-baseline", action="store_true", help="Skip transformers")
+    parser.add_argument("--busy", action="store_true", help="Add a row: solo beside a busy loop")
+    about = "Time a 2B model with random weights, or a Qwen-VL --model, against the best peer"
+    parser.add_argument("--real-size", action="store_true", help=about)
+    add_peer_flags(parser)
     a = parser.parse_strictly(words)
-    compare(a.model, serve_flags, a.rounds, a.only, not a.no_baseline)
+    model, rows, options = a.model, a.only, peer_options(a, all_by_default=a.real_size)
+    if a.real_size:
+        rows = REAL_SIZE_ROWS if rows is ROWS else rows
+        if not {*rows} <= {*REAL_SIZE_ROWS}:
+            parser.error(f"--real-size has only the rows {', '.join(REAL_SIZE_ROWS)}")
+        model = real_size_model() if model == DEFAULT_MODEL else model
+    with_baseline = not (a.no_baseline or a.real_size)
+    rows = [*rows, BUSY] if a.busy else rows
+    compare(model, serve_flags, a.rounds, rows, with_baseline, options, a.real_size)
     return True
 
 
@@ -141,16 +155,17 @@ def _reading(parser: Parser, words: list[str], _: list[str]) -> bool:
 
 
 def _page(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
-    """Seconds a page, with and without its text layer, beside transformers"""
+    """Seconds a page, with and without its text layer, beside other engines"""
     from .speed import page
 
     about = "A PDF, or FILE#page=1-3 (default: a made-up report)"
     parser.add_argument("files", nargs="*", metavar="FILE", help=about)
     _add_model(parser, DOCUMENT_MODEL)
     parser.add_argument("--no-baseline", action="store_true", help="Skip transformers")
+    add_peer_flags(parser)
     a = parser.parse_strictly(words)
     pages = list(read_pages(a.files)) or [report_page(seed=0)]
-    return page.run(a.model, pages, not a.no_baseline, serve_flags)
+    return page.run(a.model, pages, not a.no_baseline, serve_flags, peer_options(a))
 
 
 def _grammar(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:

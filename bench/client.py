@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import aiohttp
 import msgspec
+import uvloop
 from aiohttp.http import HttpProcessingError
 from msgspec import Struct
 
@@ -178,6 +179,16 @@ class Client:
                 reply.take(await response.read(), time.perf_counter())
             else:
                 await _take_events(response.content, reply)
+
+
+def time_requests(base_url: str, bodies: list[Json], timeout_s: float) -> tuple[float, list[Reply]]:
+    """`Client.time_in_full`, for code that has no event loop."""
+
+    async def send() -> tuple[float, list[Reply]]:
+        async with Client(base_url, timeout_s) as client:
+            return await client.time_in_full(bodies)
+
+    return uvloop.run(send())
 
 
 async def _take_events(stream: aiohttp.StreamReader, reply: Reply) -> None:

@@ -23,10 +23,14 @@ STOP_TIMEOUT_S = 45.0
 NO_SPECULATION = ("--num-speculative-tokens", "0")
 
 
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return probe.getsockname()[1]
+
+
 class LocalServer:
     def __init__(self, *flags: str, env: Mapping[str, str] | None = None) -> None:
-        with socket.create_server((HOST, 0)) as probe:
-            self.port: int = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"http://{HOST}:{self.port}"
         self.base_url = f"{self.url}/v1"
         command = [sys.executable, "-Pm", "vergence.frontend.cli", "serve", *flags]

@@ -97,6 +97,11 @@ def image_warm_up(inputs: Inputs) -> Json:
     return greedy(user_turn(screenshot(inputs.seed("warm-up"), (1024, 512)), QUESTION), 8, 1024)
 
 
+def untiled_warm_up(inputs: Inputs) -> Json:
+    """For Qwen-VL, whose `longest_edge` is a count of pixels."""
+    return greedy(user_turn(screenshot(inputs.seed("warm-up"), (512, 256)), QUESTION), 8)
+
+
 def _photo(inputs: Inputs, index: int) -> list[Json]:
     return [greedy(user_turn(inputs.photo(index), QUESTION), 1)]
 

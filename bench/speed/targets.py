@@ -7,7 +7,8 @@ from rich.table import Table
 
 Readings = dict[str, list[float]]  # a value for each round
 
-MAX_START_S = 10
+MAX_START_S, MAX_REAL_SIZE_START_S = 4, 15
+PAGE_FACTOR = 5.5  # for a page from a PDF, over the baseline
 MIN_COPIED_SHARE = 0.9  # below it, the copy row says nothing about copying
 
 
@@ -32,21 +33,28 @@ class SpeedTarget:
 
 
 TARGETS = [
-    SpeedTarget("photo", "s", "photo baseline", "baseline", 2.2),
+    SpeedTarget("photo", "s", "photo baseline", "baseline", 3),
     SpeedTarget("follow-up", "s", "photo baseline", "baseline photo", 200, as_fraction=True),
-    SpeedTarget("moved", "s", "photo baseline", "baseline photo", 20, as_fraction=True),
-    SpeedTarget("crowd", "req/s", "crowd baseline", "baseline", 2.4),
-    SpeedTarget("solo", "tok/s", "solo baseline", "baseline", 7.5),
-    SpeedTarget("many", "tok/s", "many baseline", "baseline", 5.5),
+    SpeedTarget("moved", "s", "photo baseline", "baseline photo", 24, as_fraction=True),
+    SpeedTarget("crowd", "req/s", "crowd baseline", "baseline", 3.5),
+    SpeedTarget("solo", "tok/s", "solo baseline", "baseline", 9),
+    SpeedTarget("busy", "tok/s", "solo", "quiet solo", 0.6),
+    SpeedTarget("many", "tok/s", "many baseline", "baseline", 6),
     SpeedTarget("screenshot", "s", "screenshot setup", "new screen", 3),
     SpeedTarget("pause", "s", "pause photo", "that photo", 8, as_fraction=True),
     SpeedTarget("copy", "tok/s", "solo", "solo", 2),
 ]
+REAL_SIZE_TARGETS = [
+    SpeedTarget("photo", "s", "photo peer", "best peer", 1.5),
+    SpeedTarget("solo", "tok/s", "solo peer", "best peer", 1.1),
+    SpeedTarget("busy", "tok/s", "solo", "quiet solo", 0.6),
+    SpeedTarget("many", "tok/s", "many peer", "best peer", 1.5),
+]
 
 
-def table(readings: Readings, rounds: int) -> Table:
+def table(readings: Readings, rounds: int, real_size: bool = False) -> Table:
     result = Table("", "Vergence", "Against", "Ratio", "Target", "Met", title=f"Median of {rounds}")
-    for target in TARGETS:
+    for target in REAL_SIZE_TARGETS if real_size else TARGETS:
         if target.row not in readings:
             continue
         against, ratio, met = "", "", ""
@@ -60,9 +68,10 @@ def table(readings: Readings, rounds: int) -> Table:
         ours = f"{median(readings[target.row]):.4g} {target.unit}"
         bound = ("≤ " if target.as_fraction else "≥ ") + target.format_gain(target.factor)
         result.add_row(target.row, ours, against, ratio, bound, met)
-    start_s = max(readings["start"])
-    met = verdict(start_s <= MAX_START_S)
-    result.add_row("start", f"{start_s:.1f} s", "", "", f"≤ {MAX_START_S} s", met)
+    if "first start" in readings:
+        result.add_row("first start", f"{max(readings['first start']):.1f} s")
+    start_s, most_s = max(readings["start"]), MAX_REAL_SIZE_START_S if real_size else MAX_START_S
+    result.add_row("start", f"{start_s:.1f} s", "", "", f"≤ {most_s} s", verdict(start_s <= most_s))
     return result
 
 

@@ -14,7 +14,7 @@ from support.tiny import save_with_random_weights
 from vergence.bench.pages import report_page
 from vergence.bench.server import LocalServer
 from vergence.bench.speed import page
-from vergence.bench.speed.compare import ROWS, compare, copied_share, longest_pause
+from vergence.bench.speed.compare import BUSY, ROWS, compare, copied_share, longest_pause
 from vergence.bench.speed.targets import table
 from vergence.bench.workloads import PASSAGE, WORKLOADS, Inputs
 from vergence.engine.checkpoint import Checkpoint
@@ -107,10 +107,11 @@ def test_a_changed_screenshot_differs_in_its_first_tile_and_the_overview(model):
 
 @pytest.mark.slow
 def test_compare_measures_every_target(model, capsys):
-    readings = compare(model, [], rounds=1, only=ROWS, with_baseline=True)
+    readings = compare(model, [], rounds=1, only=[*ROWS, BUSY], with_baseline=True)
     lines = [line.split("│") for line in capsys.readouterr().out.splitlines() if "│" in line]
     verdicts = {cells[1].strip(): cells[-2].strip() for cells in lines if cells[1].strip()}
-    assert list(verdicts) == [*ROWS, "start"]
+    assert list(verdicts) == [*ROWS[:5], BUSY, *ROWS[5:], "first start", "start"]
+    assert verdicts.pop("first start") == ""
     assert verdicts.pop("copy") == "void"  # random weights copy nothing
     assert set(verdicts.values()) <= {"yes", "NO"}
     assert len(readings["start"]) == 2
@@ -122,6 +123,7 @@ def test_figures_are_judged_against_their_targets():
         "photo baseline": [21],
         "follow-up": [0.1],
         "solo": [100],
+        "busy": [61],
         "pause": [1],
         "pause photo": [7],
         "copy": [200],
@@ -130,12 +132,23 @@ def test_figures_are_judged_against_their_targets():
     }
     columns = [list(column.cells) for column in table(readings, 3).columns]
     assert [(name, *rest) for name, _, _, *rest in zip(*columns, strict=True)] == [
-        ("photo", "2.1x", "≥ 2.2x", "[bold red]NO"),
+        ("photo", "2.1x", "≥ 3x", "[bold red]NO"),
         ("follow-up", "1/210", "≤ 1/200", "yes"),
-        ("solo", "", "≥ 7.5x", ""),
+        ("solo", "", "≥ 9x", ""),
+        ("busy", "0.61x", "≥ 0.6x", "yes"),
         ("pause", "1/7", "≤ 1/8", "[bold red]NO"),
         ("copy", "2x", "≥ 2x", "yes"),
-        ("start", "", "≤ 10 s", "[bold red]NO"),
+        ("start", "", "≤ 4 s", "[bold red]NO"),
+    ]
+
+
+def test_at_real_size_the_targets_are_against_the_best_peer():
+    readings = {"photo": [10], "photo peer": [14], "solo": [12], "solo peer": [10], "start": [11]}
+    columns = [list(column.cells) for column in table(readings, 1, real_size=True).columns]
+    assert list(zip(*columns[3:], strict=True)) == [
+        ("1.4x", "≥ 1.5x", "[bold red]NO"),
+        ("1.2x", "≥ 1.1x", "yes"),
+        ("", "≤ 15 s", "yes"),
     ]
 
 
