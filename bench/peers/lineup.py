@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,6 +34,7 @@ OPENVINO_WEIGHTS = {
 VLLM_FLAGS = [
     *("--max-model-len", "8192", "--max-num-seqs", "16", "--skip-mm-profiling"),
     *("--limit-mm-per-prompt", '{"image": 1, "video": 0}', "--generation-config", "vllm"),
+    "--trust-request-mm-kwargs",  # crowd sets its own tiling
 ]
 VLLM_ENVIRONMENT = {
     "VLLM_API_KEY": "",
@@ -77,35 +78,38 @@ class Lineup:
         settings = {"model": self._checkpoint.folder}
         return self._driven(BASELINE, 4, sys.executable, "transformers", settings)
 
-    def transformers(self, place: str | None) -> list[Peer]:
+    def transformers(self, place: str | None) -> Iterator[Peer]:
         settings = {"model": self._checkpoint.folder, "fastest": True}
         settings["beside_baseline"] = self._with_baseline and place is None
-        return [self._driven("transformers", 4, place or sys.executable, "transformers", settings)]
+        yield self._driven("transformers", 4, place or sys.executable, "transformers", settings)
 
-    def openvino(self, place: str | None) -> list[Peer]:
-        python, bits = place or self._openvino_python(), self._options.bits
+    def openvino(self, place: str | None) -> Iterator[Peer]:
+        python, weights = place or self._openvino_python(), f"int{self._options.bits}"
 
         def export(folder: Path) -> None:
             command = [python, "-m", "optimum.commands.optimum_cli", "export", "openvino"]
             command += ["--model", self._checkpoint.folder, "--task", "image-text-to-text"]
-            _build("Exporting to OpenVINO", [*command, *OPENVINO_WEIGHTS[bits], folder])
-            _build("Quantizing its encoder", [python, "-m", "drivers.quantize_encoder", folder])
+            command += OPENVINO_WEIGHTS[self._options.bits]
+            _build("Exporting to OpenVINO", [*command, folder])
 
-        folder = str(self._converted(f"openvino-int{bits}", export))
+        def quantize_encoder(folder: Path) -> None:
+            command = [python, "-m", "drivers.quantize_encoder", exported, folder]
+            _build("Quantizing OpenVINO's encoder", command)
+
+        def peer(variant: str, folder: Path, precision: str) -> Peer:
+            settings = {"folder": str(folder), "precision": precision}
+            return self._driven(f"OpenVINO {weights}, {variant}", 2.5, python, "openvino", settings)
+
+        exported = self._converted(f"openvino-{weights}", export)
         # With f32 it rounds activations to int8 where there is VNNI, which can beat bf16.
         precisions = ["f32", "bf16"] if has_bfloat16(self._options.isa) else ["f32"]
-        return [
-            self._driven(
-                f"OpenVINO int{bits} {precision}",
-                2.5,
-                python,
-                "openvino",
-                {"folder": folder, "precision": precision},
-            )
-            for precision in precisions
-        ]
+        yield from (peer(precision, exported, precision) for precision in precisions)
+        folder = self._converted(f"openvino-{weights}-static", quantize_encoder)
+        static = peer("static encoder", folder, precisions[-1])
+        static.only_images = True
+        yield static
 
-    def vllm(self, place: str | None) -> list[Peer]:
+    def vllm(self, place: str | None) -> Iterator[Peer]:
         timeout_s, isa = self._options.timeout_s, self._options.isa
         if place is None:
             raise VergenceError(
@@ -114,7 +118,8 @@ class Lineup:
             )
         if is_url(place):
             settings = "as its server was started" + ", which --isa cannot limit" * bool(isa)
-            return [ServedPeer("vLLM", timeout_s, base_url(place), settings)]
+            yield ServedPeer("vLLM", timeout_s, base_url(place), settings)
+            return
 
         def quantize(folder: Path) -> None:
             command = [sys.executable, "-m", "drivers.write_w8a8", self._checkpoint.folder, folder]
@@ -127,7 +132,7 @@ class Lineup:
         compiled = cache_folder() / "vllm" / (isa or "host")
         caches = {"VLLM_CACHE_ROOT": str(compiled), "TORCHINDUCTOR_CACHE_DIR": str(compiled)}
         env, memory = self._env | VLLM_ENVIRONMENT | caches, 2.5 * self._weights + 5 * GB
-        return [LaunchedPeer("vLLM int8", memory, timeout_s, command, env, f"W8A8, {dtype}")]
+        yield LaunchedPeer("vLLM int8", memory, timeout_s, command, env, f"W8A8, {dtype}")
 
     def _driven(
         self, name: str, bytes_a_weight: float, python: str, driver: str, settings: Json

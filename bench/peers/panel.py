@@ -57,10 +57,14 @@ class Panel:
         lineup = Lineup(checkpoint, options, with_baseline)
         panel = cls([lineup.baseline()] if with_baseline else [], warm_ups)
         for name, place in options.places.items():
+            before = len(panel._waiting)
             try:
-                panel._waiting += PEERS[name](lineup, place)
+                for peer in PEERS[name](lineup, place):
+                    if any(map(_has_images, warm_ups)) or not peer.only_images:
+                        panel._waiting.append(peer)
             except VergenceError as error:
-                panel._report(f"{name} was left out. {error}")
+                extent = "partly " if len(panel._waiting) > before else ""
+                panel._report(f"{name} was {extent}left out. {error}")
         return panel
 
     @contextmanager
@@ -95,6 +99,8 @@ class Panel:
 
     def _time_running(self, work: Work) -> None:
         for peer in list(self._running):
+            if peer.only_images and not _has_images(work.bodies):
+                continue
             with self._dropping(peer, f"failed in {work.row}"):
                 timing = peer.time(work.bodies) or self._baseline_timing(work)
                 self._log(f"{work.row}: {timing.seconds:.3g} s for {peer.name}")
@@ -133,3 +139,7 @@ class Panel:
         if problem not in self.problems:
             self.problems.append(problem)
             self._log(problem)
+
+
+def _has_images(bodies: list[Json]) -> bool:
+    return any("image_url" in part for body in bodies for part in body["messages"][0]["content"])

@@ -27,6 +27,7 @@ class Peer(ABC):
     def __init__(self, name: str, memory_bytes: float, timeout_s: float) -> None:
         self.name = name
         self.memory_bytes = memory_bytes  # a generous estimate
+        self.only_images = False  # for one that differs from another peer only in its encoder
         self._timeout_s = timeout_s
         self._held = ExitStack()
 

@@ -4,7 +4,6 @@ import asyncio
 import difflib
 import itertools
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -29,6 +28,7 @@ from ..processor import describe_host, isa_environment
 from ..server import NO_SPECULATION, LocalServer
 from ..workloads import PASSAGE, WORKLOADS, Inputs, image_warm_up, text_warm_up, untiled_warm_up
 from .busy_loop import busy_loop
+from .starts import Starts
 from .targets import TARGETS, Readings, table
 
 ROWS = ("photo", "follow-up", "moved", "crowd", "solo", "many", "screenshot", "pause", "copy")
@@ -65,23 +65,17 @@ def compare(
     else:
         panel = Panel.prepare(checkpoint, options, with_baseline, warm_ups)
     readings: Readings = defaultdict(list)
-
-    @contextmanager
-    def started(reading: str, flags: list[str]) -> Iterator[LocalServer]:
-        began = time.perf_counter()
-        with LocalServer(model, *flags, env=env) as server:
-            readings[reading].append(time.perf_counter() - began)
-            yield server
-
     plain_flags = [*serve_flags, *NO_SPECULATION]
-    with started("first start", plain_flags):
-        pass
-    with started("start", plain_flags) as server, panel.running():
-        plain = [each.row for each in TARGETS if each.row in chosen - {"copy"}]
-        _measure(server, panel, warm_ups, plain, rounds, readings)
-    if "copy" in chosen:
-        with started("start", serve_flags) as server:
-            _measure(server, panel, warm_ups, ["copy"], rounds, readings)
+    with Starts(model, env) as starts:
+        with starts.server(plain_flags):
+            pass  # the first start packs the weights, and later ones read them back
+        with starts.server(plain_flags) as server, panel.running():
+            plain = [each.row for each in TARGETS if each.row in chosen - {"copy"}]
+            _measure(server, panel, warm_ups, plain, rounds, readings)
+        if "copy" in chosen:
+            with starts.server(serve_flags) as server:
+                _measure(server, panel, warm_ups, ["copy"], rounds, readings)
+    readings["first start"], readings["start"] = starts.seconds[:1], starts.seconds[1:]
     panel.finish()
 
     console = Console()

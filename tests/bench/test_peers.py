@@ -32,6 +32,7 @@ from vergence.frontend.cli import main
 
 STAND_IN = [sys.executable, str(Path(__file__).with_name("stand_in.py"))]
 SOLO = Work("solo", WORKLOADS["solo"].first_bodies(Inputs("a")), 100)
+PHOTO = Work("photo", [untiled_warm_up(Inputs("a"))], 100)
 MANY = Work("many", WORKLOADS["many"].first_bodies(Inputs("a"))[:2], 200)
 
 
@@ -126,11 +127,19 @@ def test_each_peer_gets_its_model_once_and_the_limit(small_real_size, tmp_path, 
 
     def prepare(isa, *names):
         options = PeerOptions(dict.fromkeys(names, str(python)), isa=isa, bits=4)
-        return Panel.prepare(Checkpoint.open(str(small_real_size)), options, False, [])
+        return Panel.prepare(Checkpoint.open(str(small_real_size)), options, False, [PHOTO.bodies])
 
-    assert list(run(prepare(None, "openvino"))) == ["OpenVINO int4 f32", "OpenVINO int4 bf16"]
+    panel = prepare(None, "openvino")
+    with panel.running():
+        panel.time(PHOTO)
+        panel.time(SOLO)
+    assert {name: len(each) for name, each in panel.results.items()} == {
+        "OpenVINO int4, f32": 2,
+        "OpenVINO int4, bf16": 2,
+        "OpenVINO int4, static encoder": 1,
+    }
     limited = prepare("avx2", "openvino", "transformers")
-    assert list(run(limited)) == ["OpenVINO int4 f32", "transformers"]
+    assert list(run(limited)) == ["OpenVINO int4, f32", "transformers"]
     assert {timing.settings for each in limited.results.values() for _, timing in each} == {"AVX2"}
     (exports,) = tmp_path.glob("cache/models/*-openvino-int4/exports")
     assert exports.read_text().count("--weight-format int4") == 1
@@ -215,7 +224,7 @@ def test_the_real_size_model_is_whole(small_real_size):
     assert len(transformers.AutoTokenizer.from_pretrained(small_real_size)) == 2000
     baseline = Baseline(str(small_real_size))
     assert baseline.run([SOLO.bodies[0] | {"max_tokens": 1}])[1] < 35  # words are whole tokens
-    assert baseline.run([untiled_warm_up(Inputs("a"))])[1] > 16 * 8
+    assert baseline.run(PHOTO.bodies)[1] > 16 * 8
 
 
 def test_transformers_takes_the_fastest_dtype_for_each_batch(small_real_size, monkeypatch):

@@ -1,4 +1,4 @@
-"""Gives an exported OpenVINO model's vision encoder int8 activations, with static scales.
+"""Copies an exported OpenVINO model, and gives its encoder int8 activations with static scales.
 
 With int8 weights alone, OpenVINO multiplies in float32 unless the processor has VNNI or bf16.
 The scales are calibrated on noise, which gives the right speed but no useful answers.
@@ -25,11 +25,9 @@ SHAPES = {
 }
 
 
-def quantize_encoder(folder: Path) -> None:
-    path = max(folder.glob(ENCODERS), key=lambda file: file.with_suffix(".bin").stat().st_size)
-    core = openvino.Core()
-    core.set_property({"ENABLE_MMAP": False})  # the file is overwritten
-    model = core.read_model(path)
+def quantize_encoder(source: Path, target: Path) -> None:
+    path = max(source.glob(ENCODERS), key=lambda file: file.with_suffix(".bin").stat().st_size)
+    model = openvino.Core().read_model(path)
     passes = Manager()
     passes.register_pass(ConstantFolding())  # NNCF wants the weights as floats
     passes.run_passes(model)
@@ -38,13 +36,15 @@ def quantize_encoder(folder: Path) -> None:
         nncf.Dataset([{port.any_name: _noise(port) for port in model.inputs}]),
         subset_size=1,
         model_type=nncf.ModelType.TRANSFORMER,
-        ignored_scope=nncf.IgnoredScope(types=["ScaledDotProductAttention"], validate=False),
         advanced_parameters=nncf.AdvancedQuantizationParameters(
             disable_bias_correction=True,
             smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
         ),
     )
-    openvino.save_model(quantized, path, compress_to_fp16=False)
+    openvino.save_model(quantized, target / path.name, compress_to_fp16=False)
+    for file in source.glob("[!.]*"):
+        if file.stem != path.stem:
+            (target / file.name).hardlink_to(file)
 
 
 def _noise(port: Any) -> np.ndarray:
@@ -56,4 +56,4 @@ def _noise(port: Any) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    quantize_encoder(Path(sys.argv[1]))
+    quantize_encoder(*map(Path, sys.argv[1:]))
