@@ -23,8 +23,9 @@ from transformers import AutoProcessor
 from ...engine.checkpoint import Checkpoint
 from ...engine.errors import VergenceError
 from ...engine.sizing.host import usable_cores
+from ...engine.sizing.precision import Precision
 from ...engine.specs import read_spec
-from ...kernels.formats import CPU_FLOAT32, CPU_INT8
+from ...kernels.formats import CPU_FLOAT32, CPU_INT4, CPU_INT8
 from ...kernels.ops import Ops
 from ...kernels.select import select_ops
 from ..extra import require_cpu_kernels
@@ -212,17 +213,24 @@ def report(title: str, groups: dict[str, list[Score]]) -> bool:
     return all(total.gates.values())
 
 
-def run(model: str) -> bool:
-    """Prints the tables, and says whether every gate held, with and without the int8 KV cache."""
+def run(model: str, with_int4: bool = False) -> bool:
+    """Prints the tables, and says whether every gate held, with and without the int8 KV cache.
+
+    The gates are for defaults, so int4's table does not count.
+    """
     require_cpu_kernels()  # or the exact mode would be compared with itself
     cases = all_cases()
     exact = select_ops(CPU_FLOAT32, usable_cores())
-    modes = [select_ops(each, usable_cores()) for each in (CPU_INT8, CPU_INT8.with_int8_kv())]
+    gated = [CPU_INT8, CPU_INT8.with_int8_kv()]
+    modes = [select_ops(each, usable_cores()) for each in gated + [CPU_INT4] * with_int4]
     comparison = Comparison(model, exact, *modes)
     results: list[dict[str, list[Score]]] = [{} for _ in modes]
     for case in track(cases, "Comparing", transient=True):
         for groups, score in zip(results, comparison.score(case), strict=True):
             groups.setdefault(case.group, []).append(score)
-    titles = [f"int8, {ops.description}, KV cache in {ops.kv_dtype}" for ops in modes]
+    titles = [
+        f"{Precision(ops.numerics).name}, {ops.description}, KV cache in {ops.kv_dtype}"
+        for ops in modes
+    ]
     verdicts = list(map(report, titles, results))
-    return all(verdicts)
+    return all(verdicts[: len(gated)])

@@ -16,7 +16,7 @@ from ...kernels.cpu import CpuOps, Isa, supported_isas
 from ...kernels.cpu.allocators import map_pages
 from ...kernels.cpu.native import Launcher, Program, api, call, pointer
 from ...kernels.cpu.packing import PackedLayer
-from ...kernels.formats import BLOCK_SIZE, CPU_INT8
+from ...kernels.formats import BLOCK_SIZE, CPU_INT4, CPU_INT8
 from ...kernels.ops import LinearSpec, Norm, PagedBatch
 from ...kernels.quantized import QuantizedWeight
 from ..extra import require_cpu_kernels
@@ -123,20 +123,22 @@ def decode_layers(ops: CpuOps) -> Iterator[Benchmark]:
         )
 
 
-def compare_formats(ops: CpuOps) -> Table:
-    """Checkpoints' formats beside the default, on a layer as wide as a 7B model's."""
+def compare_formats(ops: CpuOps, int4: CpuOps) -> Table:
+    """The other formats beside the default, on a layer as wide as a 7B model's."""
 
     def quantized(bits: Literal[4, 8], groups: int) -> QuantizedWeight:
         codes = torch.randint(-8, 8, (4096, 3584), dtype=torch.int8)
         return QuantizedWeight(bits, codes, torch.rand(4096, groups), codes[:, :groups])
 
-    weights = {
-        "int8": torch.randn(4096, 3584),
-        "4-bit": quantized(4, 3584 // 128),
-        "w8a8": quantized(8, 1),
+    floats = torch.randn(4096, 3584)
+    formats = {
+        "int8": (ops, floats),
+        "int4": (int4, floats),
+        "4-bit checkpoint": (ops, quantized(4, 3584 // 128)),
+        "w8a8 checkpoint": (ops, quantized(8, 1)),
     }
-    layer_sets = [cold_layers(ops, weight) for weight in weights.values()]
-    table = Table("Batch", *weights, title="Decoding speed, against int8")
+    layer_sets = [cold_layers(*each) for each in formats.values()]
+    table = Table("Batch", *formats, title="Decoding speed, against int8")
     for rows in (1, 4, 16, 64):
         steps = [replay_layers(ops, layers, rows) for layers in layer_sets]
         rounds = [[seconds_of(step) for step in steps] for _ in range(FORMAT_ROUNDS)]
@@ -179,7 +181,7 @@ def run() -> None:
     benchmarks = [benchmark for section in sections for benchmark in section]
     passes = [[best_rate(benchmark) for benchmark in benchmarks] for _ in range(PASSES)]
     rates = dict(zip(benchmarks, map(max, *passes), strict=True))
-    formats = compare_formats(ops)
+    formats = compare_formats(ops, CpuOps(CPU_INT4, threads, isa))
     torch.set_num_threads(threads)
     sections.append([peer := pytorch_gemm()])
     rates[peer] = max(best_rate(peer) for _ in range(PASSES))

@@ -54,6 +54,11 @@ def _gpu_numerics(config: EngineConfig, spec: ModelSpec, has_bfloat16: bool) -> 
 
 def _cpu_numerics(config: EngineConfig, spec: ModelSpec) -> Numerics:
     dtype, quantization = config.dtype, config.quantization
+    if quantization == "int4" and spec.hf:
+        raise StartupError(
+            "--quantization int4 needs a native family: on transformers' code, its rounding would "
+            "hide a fault from the check at start-up. Leave it out, for int8."
+        )
     eight_bits = quantization == "int8" or _quantizes_to_fp8(config, spec)  # a CPU has no FP8
     asked = CPU_INT4 if quantization == "int4" else CPU_INT8 if eight_bits else None
     if dtype == "auto":

@@ -153,6 +153,10 @@ INLINE void multiply_block(Format format, Precision precision, const LinearJob *
     int64_t column = panel * (layer->gated ? LANES : PANEL);
     float *y = args->y + first_row * args->y_stride + column;
 
+    UNROLLED_FOR (int at = 0; at < PANEL; at += LINE_WORDS) {  // for the epilogue
+        prefetch(layer->scales + panel * PANEL + at);
+        prefetch(layer->bias + panel * PANEL + at);
+    }
     Floats totals[MAX_BLOCK_ROWS][2];
     const char *weights = panel_of(layer, panel);
     if (layer->outliers) {

@@ -1,6 +1,7 @@
-// Each thread starts with a contiguous range of tasks, and steals from the back of the others' when
-// it runs out. A loop ends when its tasks are done, so it never waits for a thread that took none,
-// and a descheduled thread holds up only the task that it is running.
+// Each thread starts with a contiguous range of tasks, and steals from the others' when it runs
+// out: from the front too, since a task prefetches the next one's weights. A loop ends when its
+// tasks are done, so it never waits for a thread that took none, and a descheduled thread holds up
+// only the task that it is running.
 #include "pool.h"
 
 #include <pthread.h>
@@ -88,14 +89,12 @@ static void await_change(Counter *counter, int64_t seen) {
 }
 
 // The index of a task that the caller must run, or -1 if none is left.
-static int64_t claim(Worker *worker, bool from_front) {
+static int64_t claim(Worker *worker) {
     uint64_t range = worker->range;
     for (;;) {
         uint32_t start = (uint32_t)range, stop = range >> 32;
         if (start == stop) return -1;
-        uint64_t rest = from_front ? range + 1 : range - (UINT64_C(1) << 32);
-        if (atomic_compare_exchange_weak(&worker->range, &range, rest))
-            return from_front ? start : stop - 1;
+        if (atomic_compare_exchange_weak(&worker->range, &range, range + 1)) return start;
     }
 }
 
@@ -108,7 +107,7 @@ static void work(Pool *pool, int self) {
     int64_t done = 0;
     for (int i = 0, threads = pool->threads; i < threads; i++) {
         Worker *worker = &pool->workers[(self + i) % threads];
-        for (int64_t index; (index = claim(worker, i == 0)) >= 0; done++)
+        for (int64_t index; (index = claim(worker)) >= 0; done++)
             pool->task(pool->job, index, scratch_of(pool, self));
     }
     if (done && atomic_fetch_sub(&pool->unfinished_tasks, done) == done)
