@@ -36,7 +36,7 @@ INLINE Floats scale_by_floor(Floats y, Floats x);
 // Arm's differs, and is used only by neon_group.h.
 INLINE Ints dot_i8(Ints sums, Ints unsigned_bytes, Ints signed_bytes);
 INLINE Ints dot_i16(Ints sums, Ints a, Ints b);
-INLINE Ints dot_f32(Ints sums, Ints a, Ints b);
+INLINE Ints dot_f32(Ints sums, Ints a, Ints b);  // b's lanes are all equal
 
 INLINE Floats load_halves(const uint16_t *source);
 INLINE void store_halves(uint16_t *target, Floats x);

@@ -12,7 +12,8 @@ BEGIN_TARGET("arch=armv8.2-a+dotprod+i8mm")
 
 // Each side is two runs of eight bytes, and the sums are their four dot products.
 INLINE Ints dot_i8(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
-    return vusmmlaq_s32(sums, (uint8x16_t)unsigned_bytes, (int8x16_t)signed_bytes);
+    __asm__("usmmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(unsigned_bytes), "w"(signed_bytes));
+    return sums;
 }
 
 #include "kernels.h"

@@ -38,8 +38,10 @@ INLINE Ints dot_i16(Ints sums, Ints a, Ints b) {
                                    vmull_high_s16(left, right));
 }
 
+// With the intrinsics, GCC copies every accumulator on every step, and broadcasts b.
 INLINE Ints dot_f32(Ints sums, Ints a, Ints b) {
-    return (Ints)multiply_add((Floats)a, (Floats)b, (Floats)sums);
+    __asm__("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sums) : "w"(a), "w"(((Floats)b)[0]));
+    return sums;
 }
 
 INLINE Floats load_halves(const uint16_t *source) {

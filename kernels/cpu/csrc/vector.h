@@ -26,11 +26,7 @@ INLINE float *head_of(Heads x, int64_t token, int64_t head) {
 // Prefetches into L2.
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 
-INLINE Floats splat(float x) {
-    int32_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    return (Floats)splat_int(bits);
-}
+INLINE Floats splat(float x) { return x - (Floats){0}; }  // which keeps even the sign of a zero
 
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats absolute(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
