@@ -1,6 +1,6 @@
 """Tuned CPU kernels: C in csrc/, called through cffi."""
 
-from .native import Isa, LibraryUnavailableError, supported_isas
+from .native import Isa, LibraryUnavailableError, UnknownIsaError, supported_isas
 from .ops import CpuOps
 
-__all__ = ["CpuOps", "Isa", "LibraryUnavailableError", "supported_isas"]
+__all__ = ["CpuOps", "Isa", "LibraryUnavailableError", "UnknownIsaError", "supported_isas"]

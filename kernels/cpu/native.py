@@ -3,7 +3,7 @@
 import os
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,6 +35,10 @@ class LibraryUnavailableError(Exception):
     """The library was not built, or does not load."""
 
 
+class UnknownIsaError(ValueError):
+    """The environment names no instruction set."""
+
+
 @cache
 def _library() -> Any:
     spec = find_spec("._library", __package__)
@@ -51,7 +55,7 @@ def supported_isas() -> list[Isa]:
     names = get_args(Isa)
     best = os.environ.get(MAX_ISA_VARIABLE, "").strip().lower() or names[0]
     if best not in names:
-        raise ValueError(f"{MAX_ISA_VARIABLE} is {best!r}. Use one of {', '.join(names)}.")
+        raise UnknownIsaError(f"{MAX_ISA_VARIABLE} is {best!r}. Use one of {', '.join(names)}.")
     return [isa for isa in names[names.index(best) :] if _library().vergence_kernels(isa.encode())]
 
 
@@ -100,7 +104,9 @@ class Launcher:
         if not self._pool:
             raise MemoryError("There is no memory for the kernels' threads.")
         # Not closed at exit, when a daemon thread may still be inside a kernel.
-        weakref.finalize(self, _close, self._pool, os.getpid()).atexit = False
+        # The function is looked up now, since a collection may start while cffi holds its lock.
+        close = _library().vergence_close
+        weakref.finalize(self, _close, close, self._pool, os.getpid()).atexit = False
 
     def run(self, program: Program) -> None:
         status = _library().vergence_run(
@@ -112,6 +118,6 @@ class Launcher:
             raise IndexError("A slot, block, table row, length or bound is out of range.")
 
 
-def _close(pool: CData, owner_pid: int) -> None:
+def _close(close: Callable[[CData], None], pool: CData, owner_pid: int) -> None:
     if os.getpid() == owner_pid:  # a forked child has no threads to join
-        _library().vergence_close(pool)
+        close(pool)

@@ -77,7 +77,7 @@ class CpuOps(Ops[PackedLayer, PagedCache]):
 
     def weight_rows(self, ids: Tensor, layer: PackedLayer) -> Tensor:
         layout, ids = layer.layout, ids.int()
-        if layout.format not in (api.FLOATS, api.ROTATED) or layout.gated:
+        if layout.format in (api.CODES_8, api.CODES_4) or layout.gated:
             raise ValueError("Only a layer that was packed from floats, ungated, gives its rows.")
         y = self._empty(len(ids), layout.inputs)
         source, target = operands.indices("ids", ids, None), pointer(y.data_ptr())

@@ -22,7 +22,7 @@ INT8_LINE, INT16_LINE = 64, 32
 READABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 C_FORMATS = {
     ("float", 32): api.FLOATS,
-    ("rotated", 8): api.ROTATED,
+    ("rotated", 8): api.ROTATED_8,
     ("rotated", 4): api.ROTATED_4,
     ("codes", 8): api.CODES_8,
     ("codes", 4): api.CODES_4,

@@ -126,7 +126,7 @@ def test_int4_is_as_near_as_four_bits_allow(isa, rows, inputs):
     y = ops.linear(x, packed)
     # The best uniform 4-bit grid for one normal distribution leaves 0.107 of its deviation.
     assert 0.07 < (y - run(REFERENCE, spec, x)).std() < 0.11
-    stored = (ops.linear(torch.eye(inputs), packed) - spec.bias).T  # rotated, these round exactly
+    stored = ops.weight_rows(torch.arange(200), packed)
     assert (stored - spec.weight).std() * inputs**0.5 < 0.105
     assert (y - x @ stored.T - spec.bias).std() < 0.01  # the rest is the activations' rounding
     assert torch.equal(torch.cat([ops.linear(part, packed) for part in x.split(5)]), y)

@@ -18,6 +18,7 @@ from ...engine.sizing.host import free_memory_bytes, usable_cores, usable_gpu_by
 from ...engine.sizing.memory import size
 from ...engine.sizing.precision import choose_precision, describe_cpu, describe_gpu
 from ...engine.specs import ModelSpec
+from ...kernels.cpu import UnknownIsaError
 from ...kernels.ops import Ops
 from ...kernels.select import select_ops
 from ..rows import StepShape
@@ -64,7 +65,10 @@ class Cpu(Hardware):
         self.report_progress = report_progress
         precision = choose_precision(config, join.start.spec)
         cores = _own_cores(join)
-        self.ops = select_ops(precision.numerics, cores)
+        try:
+            self.ops = select_ops(precision.numerics, cores)
+        except UnknownIsaError as error:
+            raise StartupError(str(error)) from None
         precision = precision._replace(numerics=self.ops.numerics)  # it may have fallen back
         free_bytes = free_memory_bytes() // join.local_ranks
         self.description = describe_cpu(precision, cores, free_bytes, self.ops.description)

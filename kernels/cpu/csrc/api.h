@@ -29,7 +29,7 @@ typedef enum { IDENTITY_GATE, SIGMOID_GATE, SILU_GATE, GELU_TANH_GATE } GateKind
 typedef enum { F32, I16, I8 } Precision;
 // How weights are stored: float32; in 8 or 4 bits, quantized at load after a Hadamard rotation; or
 // a checkpoint's own 8-bit or 4-bit codes.
-typedef enum { FLOATS, ROTATED, ROTATED_4, CODES_8, CODES_4 } Format;
+typedef enum { FLOATS, ROTATED_8, ROTATED_4, CODES_8, CODES_4 } Format;
 
 typedef struct {
     int64_t kind;

@@ -185,7 +185,7 @@ INLINE void multiply_block(Format format, Precision precision, const LinearJob *
     }
 
 MULTIPLIER(FLOATS, F32)
-MULTIPLIER(ROTATED, I8)
+MULTIPLIER(ROTATED_8, I8)
 MULTIPLIER(ROTATED_4, I8)
 MULTIPLIER(CODES_8, F32)
 MULTIPLIER(CODES_8, I16)
@@ -196,7 +196,7 @@ MULTIPLIER(CODES_4, I8)
 
 static Task *const MULTIPLIERS[][3] = {
     [FLOATS] = {multiply_FLOATS_F32},
-    [ROTATED] = {[I8] = multiply_ROTATED_I8},
+    [ROTATED_8] = {[I8] = multiply_ROTATED_8_I8},
     [ROTATED_4] = {[I8] = multiply_ROTATED_4_I8},
     [CODES_8] = {multiply_CODES_8_F32, multiply_CODES_8_I16, multiply_CODES_8_I8},
     [CODES_4] = {multiply_CODES_4_F32, multiply_CODES_4_I16, multiply_CODES_4_I8},

@@ -19,7 +19,7 @@ enum {
 };
 
 // Whether both sides must be bounded. A group is then one line, which is two runs.
-INLINE bool is_bounded(Format format) { return NARROW_SUMS && format == ROTATED; }
+INLINE bool is_bounded(Format format) { return NARROW_SUMS && format == ROTATED_8; }
 
 #if NARROW_SUMS
 _Static_assert(LANES == 8, "a run is four vectors of floats");
@@ -59,7 +59,7 @@ INLINE GroupScale quantize_bounded(const float *x, float amax, char *line) {
             store_bytes(line + i, quants);
             sum += quants;
         }
-        Bits offsets = (Bits)nearest(sum_by_chain(to_floats(sum)) * (float)-middle_code(ROTATED));
+        Bits offsets = (Bits)nearest(sum_by_chain(to_floats(sum)) * (float)-middle_code(ROTATED_8));
         result.offsets[run] = (offsets[0] & 0xFFFF) | offsets[2] << 16;
     }
     return result;

@@ -5,7 +5,7 @@
 
 INLINE bool has_codes(Format format) { return format == CODES_8 || format == CODES_4; }
 
-INLINE bool is_rotated(Format format) { return format == ROTATED || format == ROTATED_4; }
+INLINE bool is_rotated(Format format) { return format == ROTATED_8 || format == ROTATED_4; }
 
 INLINE int weight_bits(Format format) {
     return format == FLOATS ? 32 : format == ROTATED_4 || format == CODES_4 ? 4 : 8;
