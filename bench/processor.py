@@ -30,6 +30,7 @@ INSTRUCTION_SETS = {
     "asimd": "NEON",
 }
 BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
+INT8_DOT_FLAGS = {"avx512_vnni", "avx_vnni", "amx_int8", "asimddp"}
 
 
 def isa_environment(isa: str | None) -> dict[str, str]:
@@ -42,6 +43,10 @@ def isa_environment(isa: str | None) -> dict[str, str]:
 
 def has_bfloat16(isa: str | None) -> bool:
     return isa is None and bool(_flags() & BFLOAT16_FLAGS)
+
+
+def has_int8_dot_product(isa: str | None) -> bool:
+    return isa is None and bool(_flags() & INT8_DOT_FLAGS)
 
 
 def describe_host(isa: str | None) -> str:

@@ -15,7 +15,7 @@ from ...engine.errors import VergenceError
 from ..cache import built, cache_folder, is_built
 from ..client import Json
 from ..load.target import base_url
-from ..processor import has_bfloat16, isa_environment
+from ..processor import has_bfloat16, has_int8_dot_product, isa_environment
 from .child import run_to_end
 from .peer import DrivenPeer, LaunchedPeer, Peer, ServedPeer
 
@@ -125,14 +125,17 @@ class Lineup:
             command = [sys.executable, "-m", "drivers.write_w8a8", self._checkpoint.folder, folder]
             _build("Quantizing for vLLM", command)
 
-        folder = self._converted("w8a8", quantize)
         dtype = "bfloat16" if has_bfloat16(isa) else "float32"
+        # Without VNNI, its int8 layers decode several times slower than its float32 ones.
+        int8 = has_int8_dot_product(isa)
+        folder = self._converted("w8a8", quantize) if int8 else self._checkpoint.folder
+        settings, bytes_a_weight = (f"W8A8, {dtype}", 2.5) if int8 else (dtype, 4)
         command = [place, "-m", "drivers.run_vllm", "serve", folder, "--dtype", dtype, *VLLM_FLAGS]
         # Code that it compiled for one instruction set must not serve under another.
         compiled = cache_folder() / "vllm" / (isa or "host")
         caches = {"VLLM_CACHE_ROOT": str(compiled), "TORCHINDUCTOR_CACHE_DIR": str(compiled)}
-        env, memory = self._env | VLLM_ENVIRONMENT | caches, 2.5 * self._weights + 5 * GB
-        yield LaunchedPeer("vLLM int8", memory, timeout_s, command, env, f"W8A8, {dtype}")
+        env, memory = self._env | VLLM_ENVIRONMENT | caches, bytes_a_weight * self._weights + 5 * GB
+        yield LaunchedPeer("vLLM", memory, timeout_s, command, env, settings)
 
     def _driven(
         self, name: str, bytes_a_weight: float, python: str, driver: str, settings: Json

@@ -118,15 +118,20 @@ def test_a_server_that_never_listens_is_reported(code, problem):
     assert problem in panel.problems[0]
 
 
-def test_each_peer_gets_its_model_once_and_the_limit(small_real_size, tmp_path, monkeypatch):
-    monkeypatch.setattr(processor, "_flags", lambda: {"avx2", "avx512_bf16"})
+@pytest.fixture
+def python(tmp_path, monkeypatch):
+    """An interpreter that runs the stand-in whatever it is asked, on a large and recent host."""
+    monkeypatch.setattr(processor, "_flags", lambda: {"avx2", "avx512_vnni", "avx512_bf16"})
     monkeypatch.setattr("vergence.bench.peers.panel.free_memory_bytes", lambda: 1e18)
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\nexec {" ".join(STAND_IN)} "$@"\n')
     python.chmod(0o755)
+    return str(python)
 
+
+def test_each_peer_gets_its_model_once_and_the_limit(small_real_size, tmp_path, python):
     def prepare(isa, *names):
-        options = PeerOptions(dict.fromkeys(names, str(python)), isa=isa, bits=4)
+        options = PeerOptions(dict.fromkeys(names, python), isa=isa, bits=4)
         return Panel.prepare(Checkpoint.open(str(small_real_size)), options, False, [PHOTO.bodies])
 
     panel = prepare(None, "openvino")
@@ -145,9 +150,11 @@ def test_each_peer_gets_its_model_once_and_the_limit(small_real_size, tmp_path, 
     assert exports.read_text().count("--weight-format int4") == 1
 
 
-def test_a_server_is_timed_over_http():
-    panel = Panel([LaunchedPeer("served", 0, 30, STAND_IN, {}, "")], [SOLO.bodies])
-    assert (run(panel), panel.problems) == ({"served": ["solo", "many", "solo"]}, [])
+def test_vllm_is_timed_over_http_and_stays_float_without_vnni(small_real_size, python):
+    options = PeerOptions({"vllm": python}, isa="avx2")
+    panel = Panel.prepare(Checkpoint.open(str(small_real_size)), options, False, [SOLO.bodies])
+    assert (run(panel), panel.problems) == ({"vLLM": ["solo", "many", "solo"]}, [])
+    assert panel.results["vLLM"][0][1].settings == "float32"
 
 
 def test_missing_peers_are_left_out_and_nothing_is_installed(small_real_size, tmp_path):
