@@ -136,10 +136,11 @@ def _soak(parser: Parser, words: list[str], serve_flags: list[str]) -> bool:
 def _accuracy(parser: Parser, words: list[str], _: list[str]) -> bool:
     """How far the fast default is from the exact mode"""
     _add_model(parser)
+    parser.add_argument("--int4", action="store_true", help="Also measure --quantization int4")
     arguments = parser.parse_strictly(words)
     from .quality import accuracy
 
-    return accuracy.run(arguments.model)
+    return accuracy.run(arguments.model, arguments.int4)
 
 
 def _reading(parser: Parser, words: list[str], _: list[str]) -> bool:

@@ -75,6 +75,8 @@ def test_all_that_is_imported_is_declared():
     }
     imported = set()
     for path in (path for name in PACKAGES for path in (ROOT / name).rglob("*.py")):
+        if path.parent == ROOT / "bench/peers/drivers":  # these run in the peers' environments
+            continue
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
