@@ -1,13 +1,13 @@
 """What the benchmarks build once and keep: peers' environments, and models."""
 
 import fcntl
-import os
 import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from ..engine.errors import VergenceError
+from ..workers.loading.cache_folder import user_cache_folder
 
 LOCK_TIMEOUT_S = 3600.0
 LOCK_INTERVAL_S = 0.5
@@ -15,7 +15,7 @@ COMPLETE = ".complete"
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vergence", "bench")
+    return user_cache_folder() / "bench"
 
 
 def is_built(name: str) -> bool:

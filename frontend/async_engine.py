@@ -256,10 +256,9 @@ class AsyncEngine:
     async def _load(self) -> None:
         journal = Journal()
         async with showing_stages() as stages:
-            # Importing torch takes the workers longer than all that is checked here meanwhile.
             self._replicas = Replicas(self.config, journal, self.monitor)
             preparing = asyncio.to_thread(prepare, self.config, stages)
-            _, model = await all_or_none([self._replicas.spawn(), preparing])
+            _, model = await all_or_none([self._replicas.spawn_early(), preparing])
             assert model
             self.config, self.checkpoint = model.start.config, model.start.checkpoint
             prompts, grammars = self._start_preprocessing(model)

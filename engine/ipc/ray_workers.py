@@ -26,8 +26,11 @@ EXIT_REPORT_TIMEOUT_S = 2.0
 # Ray takes up to a minute to notice a host that is cut off. ZeroMQ's own thread answers a
 # heartbeat, however busy the worker is. With no other replica to move to, there is no such hurry.
 HEARTBEAT_S, CUT_OFF_AFTER_S = 0.25, 3.0
-# The variables of the collective libraries and their transports, which the server passes on.
-SHARED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "UCX_", "FI_")
+# The variables that the server passes on: the collective libraries', and a worker's own.
+SHARED_PREFIXES = (
+    *("NCCL_", "TORCH_NCCL_", "GLOO_", "UCX_", "FI_"),
+    *("VERGENCE_WEIGHT_CACHE", "VERGENCE_MAX_CPU_ISA"),
+)
 
 logger = logging.getLogger("vergence")
 

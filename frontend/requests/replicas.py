@@ -8,17 +8,21 @@ from msgspec.structs import replace
 
 from ...engine.config import EngineConfig
 from ...engine.protocol import Limits, Start
+from ...engine.sizing.host import usable_cores
 from ..telemetry.monitor import Monitor
 from ..telemetry.stages import Stages
 from .journal import Journal
 from .supervisor import Supervisor
 from .tasks import all_or_none
 
+MAX_EARLY_WORKERS = 8
+
 logger = logging.getLogger("vergence")
 
 
 class Replicas:
     def __init__(self, config: EngineConfig, journal: Journal, monitor: Monitor) -> None:
+        self._total_workers = config.total_workers
         self._supervisors = [
             Supervisor(config, replica, journal, monitor)
             for replica in range(config.data_parallel_size)
@@ -28,8 +32,13 @@ class Replicas:
     def ready(self) -> int:
         return sum(supervisor.ready for supervisor in self._supervisors)
 
-    async def spawn(self) -> None:
-        await all_or_none(each.spawn() for each in self._supervisors)
+    async def spawn_early(self) -> None:
+        """Lets the workers import torch while the settings are checked, unless they are many.
+
+        A count that the check is about to refuse could otherwise exhaust the host first.
+        """
+        if self._total_workers <= min(usable_cores(), MAX_EARLY_WORKERS):
+            await all_or_none(each.spawn() for each in self._supervisors)
 
     async def start(self, start: Start, stages: Stages) -> Limits:
         """Returns limits that hold on each, since a request may move to any."""

@@ -66,6 +66,8 @@ class Supervisor:
     async def start(self, start: Start, stages: Stages) -> Ready:
         """Has the first core load the model. Any failure is final."""
         self._start = replace(start, replica=self._replica)
+        if not self._core:
+            await self.spawn()
         with self._failing_to_start():
             ready = await self._load(stages)
         self._start = replace(self._start, limits=ready.limits)  # a restart keeps the limits

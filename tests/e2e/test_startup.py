@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from unittest.mock import AsyncMock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support.photos import ask, noise
 from support.rig import run_command, thread_server
 from support.serving import CHAT, http, wait_for
 from vergence.bench.server import LocalServer
+from vergence.engine.ipc.process import Child
 from vergence.frontend.cli import main
 
 NORM = "model.norm.weight"
@@ -164,3 +166,11 @@ def test_plan_reads_no_weights(tiny_vlm, tmp_path, capsys):
     assert plan["tokens_per_image"]["640x480"] > 5 * 16
     assert main(["plan", "--trust-remote-code", "--backend", "turbomind", str(folder)]) == 0
     assert "longest context     4096" in capsys.readouterr().out
+
+
+def test_too_many_replicas_are_refused_before_any_is_started(refusal, tiny_llm, monkeypatch):
+    started = AsyncMock()
+    monkeypatch.setattr(Child, "start", started)
+    huge = '{"vocab_size": 2000000000}'
+    assert "does not fit in" in refusal(str(tiny_llm), "-dp", "500", "--hf-overrides", huge)
+    started.assert_not_called()

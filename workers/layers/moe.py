@@ -66,8 +66,10 @@ class NormedMoe(Half):
         )
         experts = read_experts(weights / "experts", spec)
         scales = router.read("per_expert_scale", spec.experts).float()
-        downs = [_scaled(*each) for each in zip(experts.down, scales, strict=True)]
-        self._experts = self._ops.pack_experts(replace(experts, down=downs))
+        if not weights.prepacked:
+            downs = [_scaled(*each) for each in zip(experts.down, scales, strict=True)]
+            experts = replace(experts, down=downs)
+        self._experts = self._ops.pack_experts(experts)
 
     def __call__(self, x: Tensor, step: StepInputs) -> Tensor:
         ops, (after_shared, after_experts, after_both) = self._ops, self._post_norms

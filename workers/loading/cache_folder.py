@@ -20,6 +20,10 @@ MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs")
 OWN_FILE = re.compile(r"[0-9a-f]{32}\.packed(?P<draft>\.\w+)?")
 
 
+def user_cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vergence").expanduser()
+
+
 @dataclass(frozen=True)
 class CacheFolder:
     folder: Path
@@ -29,9 +33,8 @@ class CacheFolder:
         chosen = os.environ.get(FOLDER_VARIABLE, "").strip()
         if chosen.lower() == OFF:
             return None
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vergence", "weights")
         try:
-            return cls(Path(chosen or default).expanduser())
+            return cls(Path(chosen).expanduser() if chosen else user_cache_folder() / "weights")
         except RuntimeError:  # a container's user may have no home
             return None
 
