@@ -5,6 +5,7 @@
 #include "pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -16,6 +17,7 @@ enum {
     LINE_BYTES = 64,
     HUGE_PAGE_BYTES = 2 << 20,
     SPIN_NS = 100000,  // spans the Python between two ops, but not the gap between two steps
+    TURN_NS = 300000,  // well under the shortest time slice that Linux gives
 };
 
 // A counter that threads can wait on.
@@ -114,10 +116,16 @@ static void work(Pool *pool, int self) {
         advance(&pool->loops_finished);
 }
 
+// A thread that is preempted inside a task stalls the loop for another process's whole time slice.
+// So it offers its core between loops, where the others can go on without it.
 static void *serve(void *argument) {
     Worker *worker = argument;
     Pool *pool = worker->pool;
-    for (int64_t seen = 0;;) {
+    for (int64_t seen = 0, turn_end = 0;;) {
+        if (now_ns() > turn_end) {
+            sched_yield();
+            turn_end = now_ns() + TURN_NS;
+        }
         await_change(&pool->loops_started, seen);
         seen = pool->loops_started.value;
         if (pool->closing) return NULL;
