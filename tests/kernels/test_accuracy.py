@@ -48,7 +48,7 @@ def test_int8_stays_near_the_exact_mode(scores):
 
 TIPS_A_TIE = pytest.mark.xfail(
     reason="The exact mode prefers transcribing this page to describing it by 0.1 in logprob. "
-    "On AVX-512, the int8 KV cache moves that by 0.3.",
+    "The int8 KV cache can move that by 0.3.",
     strict=False,
 )
 

@@ -14,8 +14,8 @@
 enum {
     NARROW_STEPS = LINE_WORDS / 2,
     // Their product fits int16. Activations get less, since their pairs are bounded too.
-    MAX_WEIGHT_LENGTH = 192,
-    MAX_ACTIVATION_LENGTH = 170,
+    MAX_WEIGHT_LENGTH = 186,
+    MAX_ACTIVATION_LENGTH = 176,
 };
 
 // Whether both sides must be bounded. A group is then one line, which is two runs.

@@ -73,13 +73,29 @@ static float best_4_bit_step(const float *x, int64_t width, float amax) {
     return best;
 }
 
+// Likewise for 8 bits, where nothing may be clipped: of the shortest step and a few that are a
+// little longer, the one on whose multiples the values happen to fall best.
+static float best_8_bit_step(const float *x, int64_t width, float amax) {
+    float best = amax / 127, least = INFINITY;
+    for (float extreme = 127; extreme > 125; extreme -= 0.5f) {
+        Floats squares = {0}, inverse = splat(extreme / amax);
+        for (int64_t i = 0; i < width; i += LANES) {
+            Floats value = load(x + i) * inverse, error = value - to_floats(nearest(value));
+            squares = multiply_add(error, error, squares);
+        }
+        float error = sum_of(squares) / (extreme * extreme);
+        if (error < least) best = amax / extreme, least = error;
+    }
+    return best;
+}
+
 // Rotates a group in place, and returns the step between its codes.
 static float rotate_group(const Layer *layer, float *x) {
     float amax = hadamard_span(x, layer->group, layer->group, x);
 #if NARROW_SUMS
     if (is_bounded(layer->format)) amax = bounded_amax(x, amax, false);
 #endif
-    return layer->format == ROTATED_4 ? best_4_bit_step(x, layer->group, amax) : amax / 127;
+    return (layer->format == ROTATED_4 ? best_4_bit_step : best_8_bit_step)(x, layer->group, amax);
 }
 
 // Rotates a row and quantizes it in place, to a byte for each code. Returns the row's scale, which
