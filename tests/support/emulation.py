@@ -14,9 +14,9 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-import pytest
 from cffi import FFI
 
+from support.prerequisites import require
 from vergence.kernels.cpu import native, supported_isas
 
 ROOT = Path(__file__).parents[2]
@@ -64,8 +64,7 @@ class ArmGuest:
     narrow_sums = False
 
     def __init__(self, folder, isa, cpu=None):
-        if not (shutil.which(ARM_COMPILER) and shutil.which(QEMU)):
-            pytest.skip("Needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user")
+        require(shutil.which(ARM_COMPILER) and shutil.which(QEMU), f"{ARM_COMPILER} and {QEMU}")
         names = "api.c", "pool.c", *(f"isa_{each}.c" for each in ARM_CPUS)
         sources = HARNESS / "guest.c", *(SOURCES / name for name in names)
         path = build(folder / "guest", ARM_COMPILER, "-static", "-Wl,--wrap=memset", *sources)
