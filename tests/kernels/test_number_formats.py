@@ -49,6 +49,11 @@ def test_the_c_kernels_have_the_same_block_size():
     assert native.api.BLOCK_SIZE == BLOCK_SIZE
 
 
+def test_amx_has_room_to_unpack_the_longest_4_bit_group():
+    groups = CPU_INT4.weights["decoder"].group, CPU_INT8.codes_format(4, 4096).group
+    assert max(groups) <= native.api.MAX_4_BIT_GROUP
+
+
 def test_the_formats_import_without_torch():
     code = "import sys, vergence.kernels.formats; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
